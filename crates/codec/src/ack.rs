@@ -1,0 +1,119 @@
+//! The packets that are little more than a reason code: the four acknowledgements of a PUBLISH
+//! (MQTT 5 §3.4–§3.7), DISCONNECT (§3.14) and AUTH (§3.15).
+
+use crate::properties::Place;
+use crate::wire::{Reader, put_packet, put_u16};
+use crate::{Error, PacketId, PacketKind, Properties, Reason, Version};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AckKind {
+    PubAck,
+    PubRec,
+    PubRel,
+    PubComp,
+}
+
+impl AckKind {
+    #[inline]
+    pub fn packet_kind(self) -> PacketKind {
+        match self {
+            Self::PubAck => PacketKind::PubAck,
+            Self::PubRec => PacketKind::PubRec,
+            Self::PubRel => PacketKind::PubRel,
+            Self::PubComp => PacketKind::PubComp,
+        }
+    }
+
+    #[inline]
+    fn allows(self, reason: Reason) -> bool {
+        match self {
+            Self::PubAck | Self::PubRec => {
+                matches!(reason.0, 0x00 | 0x10 | 0x80 | 0x83 | 0x87 | 0x90 | 0x91 | 0x97 | 0x99)
+            }
+            Self::PubRel | Self::PubComp => matches!(reason.0, 0x00 | 0x92),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ack<'a> {
+    pub kind: AckKind,
+    pub packet_id: PacketId,
+    pub notice: Notice<'a>,
+}
+
+impl<'a> Ack<'a> {
+    /// The longest that one without properties can be.
+    pub const PLAIN_LEN: usize = 5;
+
+    #[inline]
+    pub fn new(kind: AckKind, packet_id: PacketId, reason: Reason) -> Self {
+        Self { kind, packet_id, notice: Notice::new(reason) }
+    }
+
+    #[inline]
+    pub(crate) fn decode(kind: AckKind, body: &'a [u8], version: Version) -> Result<Self, Error> {
+        let mut reader = Reader(body);
+        let packet_id = reader.packet_id()?;
+        let notice = Notice::decode(kind.packet_kind(), reader.0, version)?;
+        if !kind.allows(notice.reason) {
+            return Err(Error::InvalidReason(notice.reason.0));
+        }
+        Ok(Self { kind, packet_id, notice })
+    }
+
+    #[inline]
+    pub fn encode(&self, version: Version, out: &mut Vec<u8>) {
+        let first = self.kind.packet_kind().first_byte();
+        if self.notice.is_implied(version) {
+            let [high, low] = self.packet_id.get().to_be_bytes();
+            return out.extend_from_slice(&[first, 2, high, low]);
+        }
+        put_packet(out, first, |out| {
+            put_u16(out, self.packet_id.get());
+            self.notice.encode_fields(version, out);
+        });
+    }
+}
+
+/// A reason code and properties, either of which may be left off the end of a packet. MQTT 3 has neither.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Notice<'a> {
+    pub reason: Reason,
+    pub properties: Properties<'a>,
+}
+
+impl<'a> Notice<'a> {
+    #[inline]
+    pub fn new(reason: Reason) -> Self {
+        Self { reason, properties: Properties::default() }
+    }
+
+    #[inline]
+    pub(crate) fn decode(kind: PacketKind, bytes: &'a [u8], version: Version) -> Result<Self, Error> {
+        let mut reader = Reader(bytes);
+        let mut notice = Self::default();
+        if version.is_5() && !reader.is_empty() {
+            notice.reason = Reason(reader.u8()?);
+            if !reader.is_empty() {
+                notice.properties = Properties::decode(&mut reader, version, Place::of(kind))?;
+            }
+        }
+        reader.finish()?;
+        Ok(notice)
+    }
+
+    #[inline]
+    fn is_implied(&self, version: Version) -> bool {
+        !version.is_5() || (self.reason == Reason::SUCCESS && self.properties.is_empty())
+    }
+
+    pub(crate) fn encode_fields(&self, version: Version, out: &mut Vec<u8>) {
+        if !self.is_implied(version) {
+            out.push(self.reason.0);
+            if !self.properties.is_empty() {
+                self.properties.encode(version, out);
+            }
+        }
+    }
+}

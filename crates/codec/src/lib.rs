@@ -1,0 +1,71 @@
+//! MQTT 3.1, 3.1.1 and 5.0 on the wire, in both directions. Internal to Weir: the API may change.
+//!
+//! [`Header::decode`] finds where a packet ends, and [`Packet::decode`] checks it and returns a view that
+//! borrows the input, so decoding never allocates. Encoders append to a buffer that the caller reuses.
+
+mod ack;
+mod connect;
+mod error;
+mod header;
+mod packet;
+mod properties;
+mod publish;
+mod reason;
+mod subscribe;
+mod topic;
+mod wire;
+
+pub use ack::{Ack, AckKind, Notice};
+pub use connect::{ConnAck, Connect, Will};
+pub use error::Error;
+pub use header::{Header, MAX_PACKET_BYTES, PacketKind};
+pub use packet::Packet;
+pub use properties::{Properties, Property, PropertyId, Value};
+pub use publish::{Part, Publish};
+pub use reason::Reason;
+pub use subscribe::{Outcomes, RetainHandling, Subscribe, SubscribeOptions, Unsubscribe};
+pub use topic::{MAX_TOPIC_SLASHES, SubscriptionFilter, TopicFilter, TopicName};
+
+/// Names one exchange on a connection. Never zero [MQTT-2.2.1-3].
+pub type PacketId = std::num::NonZeroU16;
+
+/// A protocol version. The discriminant is its level in CONNECT.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    V31 = 3,
+    V311 = 4,
+    V5 = 5,
+}
+
+impl Version {
+    pub const ALL: [Self; 3] = [Self::V31, Self::V311, Self::V5];
+
+    pub fn from_level(level: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|version| *version as u8 == level)
+    }
+
+    #[inline]
+    pub fn is_5(self) -> bool {
+        self == Self::V5
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum QoS {
+    #[default]
+    AtMostOnce = 0,
+    AtLeastOnce = 1,
+    ExactlyOnce = 2,
+}
+
+impl QoS {
+    #[inline]
+    pub fn from_level(level: u8) -> Result<Self, Error> {
+        match level {
+            0 => Ok(Self::AtMostOnce),
+            1 => Ok(Self::AtLeastOnce),
+            2 => Ok(Self::ExactlyOnce),
+            _ => Err(Error::InvalidQoS),
+        }
+    }
+}

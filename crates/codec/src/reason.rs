@@ -1,0 +1,65 @@
+//! MQTT 5 reason codes (§2.4), and what becomes of them in MQTT 3.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reason(pub u8);
+
+impl Reason {
+    pub const SUCCESS: Self = Self(0x00);
+    pub const DISCONNECT_WITH_WILL: Self = Self(0x04);
+    pub const NO_MATCHING_SUBSCRIBERS: Self = Self(0x10);
+    pub const NO_SUBSCRIPTION_EXISTED: Self = Self(0x11);
+    pub const UNSPECIFIED_ERROR: Self = Self(0x80);
+    pub const MALFORMED_PACKET: Self = Self(0x81);
+    pub const PROTOCOL_ERROR: Self = Self(0x82);
+    pub const UNSUPPORTED_PROTOCOL_VERSION: Self = Self(0x84);
+    pub const CLIENT_ID_NOT_VALID: Self = Self(0x85);
+    pub const BAD_USERNAME_OR_PASSWORD: Self = Self(0x86);
+    pub const NOT_AUTHORIZED: Self = Self(0x87);
+    pub const SERVER_UNAVAILABLE: Self = Self(0x88);
+    pub const SERVER_BUSY: Self = Self(0x89);
+    pub const SERVER_SHUTTING_DOWN: Self = Self(0x8b);
+    pub const BAD_AUTHENTICATION_METHOD: Self = Self(0x8c);
+    pub const KEEP_ALIVE_TIMEOUT: Self = Self(0x8d);
+    pub const SESSION_TAKEN_OVER: Self = Self(0x8e);
+    pub const TOPIC_ALIAS_INVALID: Self = Self(0x94);
+    pub const PACKET_TOO_LARGE: Self = Self(0x95);
+    pub const QUOTA_EXCEEDED: Self = Self(0x97);
+    pub const RETAIN_NOT_SUPPORTED: Self = Self(0x9a);
+    pub const QOS_NOT_SUPPORTED: Self = Self(0x9b);
+
+    /// An MQTT 3 CONNACK's return code is an index into this.
+    const RETURN_CODES: [Self; 6] = [
+        Self::SUCCESS,
+        Self::UNSUPPORTED_PROTOCOL_VERSION,
+        Self::CLIENT_ID_NOT_VALID,
+        Self::SERVER_UNAVAILABLE,
+        Self::BAD_USERNAME_OR_PASSWORD,
+        Self::NOT_AUTHORIZED,
+    ];
+
+    #[inline]
+    pub fn is_failure(self) -> bool {
+        self.0 >= 0x80
+    }
+
+    pub(crate) fn from_return_code(code: u8) -> Option<Self> {
+        Self::RETURN_CODES.get(usize::from(code)).copied()
+    }
+
+    /// The nearest code that an MQTT 3 CONNACK can carry.
+    pub(crate) fn return_code(self) -> u8 {
+        match Self::RETURN_CODES.iter().position(|reason| *reason == self) {
+            Some(code) => code as u8,
+            None if self == Self::SERVER_BUSY || self == Self::QUOTA_EXCEEDED => 3,
+            None => 5,
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#04x}", self.0)
+    }
+}

@@ -1,0 +1,142 @@
+//! The data types that packets are made of (MQTT 5 §1.5).
+
+use crate::{Error, PacketId};
+
+/// The unread part of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub fn take(&mut self, count: usize) -> Result<&'a [u8], Error> {
+        let (taken, rest) = self.0.split_at_checked(count).ok_or(Error::Truncated)?;
+        self.0 = rest;
+        Ok(taken)
+    }
+
+    #[inline]
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+        let (taken, rest) = self.0.split_first_chunk().ok_or(Error::Truncated)?;
+        self.0 = rest;
+        Ok(*taken)
+    }
+
+    #[inline]
+    pub fn u8(&mut self) -> Result<u8, Error> {
+        self.array().map(u8::from_be_bytes)
+    }
+
+    #[inline]
+    pub fn u16(&mut self) -> Result<u16, Error> {
+        self.array().map(u16::from_be_bytes)
+    }
+
+    pub fn u32(&mut self) -> Result<u32, Error> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    #[inline]
+    pub fn packet_id(&mut self) -> Result<PacketId, Error> {
+        PacketId::new(self.u16()?).ok_or(Error::ZeroPacketId)
+    }
+
+    /// Accepts padding, which small 3.x clients use to fill in a length afterwards.
+    #[inline]
+    pub fn padded_varint(&mut self) -> Result<u32, Error> {
+        let mut value = 0;
+        for shift in [0, 7, 14, 21] {
+            let byte = self.u8()?;
+            value |= u32::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(value);
+            }
+        }
+        Err(Error::InvalidVarint)
+    }
+
+    /// Accepts only the shortest form [MQTT-1.5.5-1].
+    #[inline]
+    pub fn varint(&mut self) -> Result<u32, Error> {
+        let before = self.0.len();
+        let value = self.padded_varint()?;
+        if before - self.0.len() == varint_len(value as usize) {
+            Ok(value)
+        } else {
+            Err(Error::InvalidVarint)
+        }
+    }
+
+    #[inline]
+    pub fn binary(&mut self) -> Result<&'a [u8], Error> {
+        let len = self.u16()?;
+        self.take(len.into())
+    }
+
+    pub fn text(&mut self) -> Result<&'a str, Error> {
+        check_text(self.binary()?)
+    }
+
+    #[inline]
+    pub fn finish(self) -> Result<(), Error> {
+        if self.is_empty() { Ok(()) } else { Err(Error::TrailingBytes) }
+    }
+}
+
+/// Refuses what MQTT 5 §1.5.4 forbids and, like Mosquitto, what it advises against.
+pub(crate) fn check_text(bytes: &[u8]) -> Result<&str, Error> {
+    let text = str::from_utf8(bytes).map_err(|_| Error::InvalidUtf8)?;
+    let is_noncharacter = |c: u32| (0xfdd0..=0xfdef).contains(&c) || c & 0xfffe == 0xfffe;
+    if text.chars().any(|c| c.is_control() || is_noncharacter(c.into())) {
+        return Err(Error::ForbiddenCharacter);
+    }
+    Ok(text)
+}
+
+#[inline]
+pub(crate) fn varint_len(value: usize) -> usize {
+    match value {
+        0..0x80 => 1,
+        0x80..0x4000 => 2,
+        0x4000..0x20_0000 => 3,
+        _ => 4,
+    }
+}
+
+#[inline]
+pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: usize) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+#[inline]
+pub(crate) fn put_u16(out: &mut Vec<u8>, value: u16) {
+    out.extend_from_slice(&value.to_be_bytes());
+}
+
+#[inline]
+pub(crate) fn put_len(out: &mut Vec<u8>, bytes: &[u8]) {
+    put_u16(out, u16::try_from(bytes.len()).expect("an MQTT string is at most 65,535 bytes"));
+}
+
+pub(crate) fn put_binary(out: &mut Vec<u8>, bytes: &[u8]) {
+    put_len(out, bytes);
+    out.extend_from_slice(bytes);
+}
+
+/// Appends a packet whose length is known only once `body` has written it.
+pub(crate) fn put_packet(out: &mut Vec<u8>, first: u8, body: impl FnOnce(&mut Vec<u8>)) {
+    out.push(first);
+    let start = out.len();
+    body(out);
+    let len = out.len() - start;
+    put_varint(out, len);
+    out[start..].rotate_right(varint_len(len));
+}

@@ -1,0 +1,187 @@
+//! What the shards share. `ARCHITECTURE.md` gives the reason for each.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, LockResult, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::Duration;
+
+use weir_codec::TopicName;
+
+use crate::budget::{Account, Budget, Heap, Ledger, Quota, Status, StatusBoard};
+use crate::mail::Mailbox;
+use crate::retained::Retained;
+use crate::routes::Routes;
+use crate::stats::Stats;
+use crate::{Instant, Priority, Settings, Shard, sys};
+
+/// The least of the budget that makes a shard worth its buffers.
+const MEMORY_PER_SHARD: usize = 2 << 20;
+/// How long a wait for memory counts against those who sit on theirs.
+const CONTENTION_MEMORY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShardId(u16);
+
+impl ShardId {
+    /// The one that publishes `$SYS`.
+    pub const FIRST: Self = Self(0);
+
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// The side of a shard that others see.
+pub(crate) struct Outpost {
+    pub mailbox: Mailbox,
+    pub ledger: Arc<Ledger>,
+    /// No backlog on the shard ranks higher for shedding than this.
+    pub rank: AtomicU64,
+    pub stats: Mutex<Stats>,
+}
+
+pub struct Broker {
+    pub(crate) settings: Settings,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) outposts: Box<[Outpost]>,
+    routes: RwLock<Routes>,
+    /// May be locked while `routes` is, and never the other way round.
+    retained: RwLock<Retained>,
+    retained_bytes: AtomicUsize,
+    pub(crate) connections: Quota,
+    pub(crate) connections_by_listener: Box<[Quota]>,
+    pub(crate) clients: Quota,
+    /// Input that is held as it arrives, without a reservation for its whole packet.
+    pub(crate) loose_input: Quota,
+    /// How many sessions are making their publishers wait.
+    pub(crate) congested: AtomicUsize,
+    pub(crate) status: StatusBoard,
+    contended_until: AtomicU64,
+    seed: u128,
+}
+
+pub(crate) fn unpoisoned<Guard>(result: LockResult<Guard>) -> Guard {
+    result.expect("a panic ends the process, so no lock is ever poisoned")
+}
+
+impl Broker {
+    /// Makes `shards` shards, or as many as the memory limit allows. `seed` keeps clients from choosing
+    /// their shard or guessing an assigned id.
+    pub fn start(
+        settings: Settings,
+        shards: usize,
+        seed: u128,
+        heap: Option<Box<dyn Heap>>,
+    ) -> (Arc<Self>, Vec<Shard>) {
+        let shards = shards.min(settings.memory_limit / MEMORY_PER_SHARD).clamp(1, u16::MAX.into());
+        let budget = Arc::new(Budget::new(settings.memory_limit, shards, heap));
+        let outpost = |_| Outpost {
+            mailbox: Mailbox::new(&budget, shards),
+            ledger: Arc::new(Ledger::new(Arc::clone(&budget))),
+            rank: AtomicU64::new(0),
+            stats: Mutex::default(),
+        };
+        let outposts: Box<[Outpost]> = (0..shards).map(outpost).collect();
+        let broker = Arc::new(Self {
+            routes: RwLock::default(),
+            retained: RwLock::new(Retained::new(&Account::new(Arc::clone(&outposts[0].ledger)))),
+            retained_bytes: AtomicUsize::new(0),
+            connections: Quota::new(settings.max_connections),
+            connections_by_listener: settings.listeners.iter().map(|it| Quota::new(it.max_connections)).collect(),
+            clients: Quota::new(settings.max_clients),
+            loose_input: Quota::new(Some(settings.memory_limit / 16)),
+            congested: AtomicUsize::new(0),
+            status: StatusBoard::default(),
+            contended_until: AtomicU64::new(0),
+            settings,
+            budget,
+            outposts,
+            seed,
+        });
+        let shards = broker.shard_ids().map(|id| Shard::new(id, Arc::clone(&broker))).collect();
+        (broker, shards)
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn connection_count(&self) -> usize {
+        self.connections.used()
+    }
+
+    /// Bytes charged to the budget.
+    pub fn memory_used(&self) -> usize {
+        self.budget.used()
+    }
+
+    pub(crate) fn shard_ids(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.outposts.len() as u16).map(ShardId)
+    }
+
+    #[inline]
+    pub(crate) fn outpost(&self, shard: ShardId) -> &Outpost {
+        &self.outposts[shard.index()]
+    }
+
+    pub(crate) fn keyed_hash(&self, value: impl Hash) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (self.seed, value).hash(&mut hasher);
+        hasher.finish()
+    }
+
+    /// The shard that owns a client's session.
+    pub(crate) fn home_of(&self, client_id: &str) -> ShardId {
+        ShardId((self.keyed_hash(client_id) % self.outposts.len() as u64) as u16)
+    }
+
+    #[inline]
+    pub(crate) fn priority_of(&self, topic: TopicName<'_>) -> Priority {
+        self.settings.priorities.of(topic).unwrap_or_else(|| sys::default_priority(topic))
+    }
+
+    #[inline]
+    pub(crate) fn routes(&self) -> RwLockReadGuard<'_, Routes> {
+        unpoisoned(self.routes.read())
+    }
+
+    pub(crate) fn routes_mut(&self) -> RwLockWriteGuard<'_, Routes> {
+        unpoisoned(self.routes.write())
+    }
+
+    pub(crate) fn retained(&self) -> RwLockReadGuard<'_, Retained> {
+        unpoisoned(self.retained.read())
+    }
+
+    pub(crate) fn edit_retained<T>(&self, edit: impl FnOnce(&mut Retained) -> T) -> T {
+        let mut retained = unpoisoned(self.retained.write());
+        let result = edit(&mut retained);
+        self.retained_bytes.store(retained.bytes(), Relaxed);
+        result
+    }
+
+    pub(crate) fn retained_bytes(&self) -> usize {
+        self.retained_bytes.load(Relaxed)
+    }
+
+    /// Retained messages are never evicted, so they may not take all the room that backlogs need.
+    pub(crate) fn retained_room(&self) -> usize {
+        self.settings.memory_limit / 100 * 60
+    }
+
+    pub(crate) fn status_due(&self, now: Instant) -> Status {
+        let memory = (self.budget.used(), self.budget.ceiling(crate::budget::Tier::Backlog));
+        self.status.due([memory, (self.retained_bytes(), self.retained_room())], now)
+    }
+
+    pub(crate) fn note_contention(&self, now: Instant) {
+        self.contended_until.fetch_max((now + CONTENTION_MEMORY).0, Relaxed);
+    }
+
+    /// Whether someone needs the memory that half-moved packets hold.
+    pub(crate) fn is_contended(&self, now: Instant) -> bool {
+        now.0 < self.contended_until.load(Relaxed) || self.status.announced() == Status::Full
+    }
+}

@@ -1,0 +1,284 @@
+//! The memory budget. Everything that grows holds a [`Charge`], and asks for room before it allocates.
+//!
+//! Charges say what is in use. The allocator may hold more, in holes that it cannot give back, so room is
+//! also checked against what the process really has resident.
+
+mod quota;
+mod status;
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+pub use quota::Quota;
+pub use status::{Status, StatusBoard};
+
+/// What the memory is for. Each purpose may fill the budget further than the one before it, so that a full
+/// broker still passes live traffic, admits the client that will drain it, and reads acknowledgements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    /// Queued and retained messages.
+    Backlog,
+    /// Sessions that outlive their connection, and their subscriptions.
+    Lasting,
+    /// Messages for subscribers that are keeping up.
+    Passing,
+    /// Connections, and what ends with them.
+    Client,
+    /// Small packets, and the bookkeeping for what has been accepted already.
+    Reserve,
+}
+
+impl Tier {
+    const PERCENT_OF_LIMIT: [u64; 5] = [80, 84, 88, 92, 100];
+    /// How far past the limit the heap may be. The promise allows 8 MiB; code and libraries take the rest.
+    const RESIDENT_SLACK: [usize; 5] = [0, 512 << 10, 1 << 20, 2 << 20, 3 << 20];
+}
+
+/// The process's allocator, as the operating system sees it.
+pub trait Heap: Send + Sync {
+    /// Resident bytes that no file backs.
+    fn resident(&self) -> usize;
+    /// Gives free pages back to the system.
+    fn trim(&self);
+}
+
+/// What the allocator takes for a block of `len` bytes.
+pub const fn block(len: usize) -> usize {
+    (len + 8).next_multiple_of(16) + 16
+}
+
+/// Measuring again is pointless until this much has been allocated or freed.
+const CHURN_BETWEEN_MEASURES: usize = 256 << 10;
+/// Less than this is not worth a trim.
+const MIN_TRIM: usize = 1 << 20;
+
+pub struct Budget {
+    limit: usize,
+    ceilings: [usize; 5],
+    /// How much an account takes or returns at once, to keep shards off this cache line.
+    step: usize,
+    used: AtomicUsize,
+    peak: AtomicUsize,
+    peak_since_trim: AtomicUsize,
+    heap: Option<Box<dyn Heap>>,
+    /// The last measure plus every charge since, as if nothing freed were reused.
+    resident: AtomicUsize,
+    churn: AtomicUsize,
+    /// Large packets reserved whole. Their pages turn resident later, with no further charge.
+    pub reserved: Quota,
+}
+
+impl Budget {
+    pub fn new(limit: usize, shards: usize, heap: Option<Box<dyn Heap>>) -> Self {
+        Self {
+            limit,
+            ceilings: Tier::PERCENT_OF_LIMIT.map(|percent| (limit as u64 / 100 * percent) as usize),
+            step: (limit / 512 / shards).min(32 << 10),
+            used: AtomicUsize::new(0),
+            peak: AtomicUsize::new(0),
+            peak_since_trim: AtomicUsize::new(0),
+            resident: AtomicUsize::new(heap.as_ref().map_or(0, |heap| heap.resident())),
+            heap,
+            churn: AtomicUsize::new(0),
+            reserved: Quota::new(Some(limit / 4)),
+        }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    #[inline]
+    pub fn ceiling(&self, tier: Tier) -> usize {
+        self.ceilings[tier as usize]
+    }
+
+    #[inline]
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    pub fn peak(&self) -> usize {
+        self.peak.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn has_room(&self, bytes: usize, tier: Tier) -> bool {
+        self.used().saturating_add(bytes) <= self.ceiling(tier)
+            && (self.fits_resident(bytes, tier) || self.fits_once_measured(bytes, tier))
+    }
+
+    #[inline]
+    fn fits_resident(&self, bytes: usize, tier: Tier) -> bool {
+        self.resident.load(Relaxed).saturating_add(bytes) <= self.limit + Tier::RESIDENT_SLACK[tier as usize]
+    }
+
+    #[cold]
+    fn fits_once_measured(&self, bytes: usize, tier: Tier) -> bool {
+        let Some(heap) = &self.heap else {
+            self.resident.store(0, Relaxed);
+            return true;
+        };
+        if self.churn.load(Relaxed).saturating_add(bytes) < CHURN_BETWEEN_MEASURES {
+            return false;
+        }
+        self.measure(&**heap);
+        if !self.fits_resident(bytes, tier) {
+            self.trim();
+        }
+        self.fits_resident(bytes, tier)
+    }
+
+    fn measure(&self, heap: &dyn Heap) {
+        self.churn.store(0, Relaxed);
+        self.resident.store(heap.resident() + self.reserved.used(), Relaxed);
+    }
+
+    /// Whether a burst has left enough behind to be worth a trim.
+    #[inline]
+    pub fn has_receded(&self) -> bool {
+        let peak = self.peak_since_trim.load(Relaxed);
+        peak.saturating_sub(self.used()) >= MIN_TRIM.max(peak / 8)
+    }
+
+    pub fn trim(&self) {
+        self.peak_since_trim.store(self.used(), Relaxed);
+        if let Some(heap) = &self.heap {
+            heap.trim();
+            self.measure(&**heap);
+        }
+    }
+
+    fn take(&self, bytes: usize) {
+        let used = self.used.fetch_add(bytes, Relaxed) + bytes;
+        self.peak.fetch_max(used, Relaxed);
+        self.peak_since_trim.fetch_max(used, Relaxed);
+        for counter in [&self.resident, &self.churn] {
+            _ = counter.fetch_update(Relaxed, Relaxed, |count| Some(count.saturating_add(bytes)));
+        }
+    }
+
+    fn give(&self, bytes: usize) {
+        self.used.fetch_sub(bytes, Relaxed);
+        self.churn.fetch_add(bytes, Relaxed);
+    }
+}
+
+/// The side of an account that other threads reach, by dropping what it paid for.
+#[repr(align(128))]
+pub struct Ledger {
+    budget: Arc<Budget>,
+    refunded: AtomicUsize,
+    pub messages: AtomicU64,
+    pub message_bytes: AtomicU64,
+}
+
+impl Ledger {
+    pub fn new(budget: Arc<Budget>) -> Self {
+        Self { budget, refunded: 0.into(), messages: 0.into(), message_bytes: 0.into() }
+    }
+
+    #[inline]
+    fn refund(&self, bytes: usize) {
+        if self.refunded.fetch_add(bytes, Relaxed) + bytes >= self.budget.step {
+            self.settle();
+        }
+    }
+
+    fn settle(&self) {
+        self.budget.give(self.refunded.swap(0, Relaxed));
+    }
+}
+
+/// One shard's access to the budget.
+pub struct Account {
+    ledger: Arc<Ledger>,
+    credit: Cell<usize>,
+}
+
+impl Account {
+    pub fn new(ledger: Arc<Ledger>) -> Self {
+        Self { ledger, credit: Cell::new(0) }
+    }
+
+    #[inline]
+    pub fn budget(&self) -> &Budget {
+        &self.ledger.budget
+    }
+
+    #[inline]
+    pub fn has_room(&self, bytes: usize, tier: Tier) -> bool {
+        self.budget().has_room(bytes, tier)
+    }
+
+    /// Always succeeds: the caller has asked for room, or knows a small bound.
+    #[inline]
+    pub fn charge(&self, bytes: usize) -> Charge {
+        self.spend(bytes);
+        Charge { ledger: Arc::clone(&self.ledger), bytes }
+    }
+
+    #[inline]
+    fn spend(&self, bytes: usize) {
+        let credit = self.credit.get().checked_sub(bytes).unwrap_or_else(|| {
+            let budget = self.budget();
+            budget.take(bytes - self.credit.get() + budget.step);
+            budget.step
+        });
+        self.credit.set(credit);
+    }
+
+    /// Makes the budget's figure exact, as far as this account goes.
+    pub fn settle(&self) {
+        self.budget().give(self.credit.take());
+        self.ledger.settle();
+    }
+}
+
+/// Bytes taken from the budget until this is dropped.
+pub struct Charge {
+    ledger: Arc<Ledger>,
+    bytes: usize,
+}
+
+impl Charge {
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    #[inline]
+    pub fn grow(&mut self, bytes: usize, account: &Account) {
+        account.spend(bytes);
+        self.bytes += bytes;
+    }
+
+    #[inline]
+    pub fn shrink(&mut self, bytes: usize) {
+        self.bytes -= bytes;
+        self.ledger.refund(bytes);
+    }
+
+    #[inline]
+    pub fn resize(&mut self, bytes: usize, account: &Account) {
+        if bytes > self.bytes {
+            self.grow(bytes - self.bytes, account);
+        } else if bytes < self.bytes {
+            self.shrink(self.bytes - bytes);
+        }
+    }
+}
+
+impl Drop for Charge {
+    #[inline]
+    fn drop(&mut self) {
+        self.ledger.refund(self.bytes);
+    }
+}

@@ -1,0 +1,45 @@
+//! A counter with a limit, shared between shards.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub struct Quota {
+    limit: usize,
+    used: AtomicUsize,
+}
+
+impl Quota {
+    pub fn new(limit: Option<usize>) -> Self {
+        Self { limit: limit.unwrap_or(usize::MAX), used: AtomicUsize::new(0) }
+    }
+
+    #[inline]
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    #[inline]
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn has_room(&self, amount: usize) -> bool {
+        self.used().saturating_add(amount) <= self.limit
+    }
+
+    #[must_use]
+    pub fn try_take(&self, amount: usize) -> bool {
+        let take = |used: usize| used.checked_add(amount).filter(|used| *used <= self.limit);
+        self.used.fetch_update(Relaxed, Relaxed, take).is_ok()
+    }
+
+    pub fn take(&self, amount: usize) {
+        self.used.fetch_add(amount, Relaxed);
+    }
+
+    pub fn give(&self, amount: usize) {
+        let before = self.used.fetch_sub(amount, Relaxed);
+        debug_assert!(before >= amount, "only what was taken is given back");
+    }
+}

@@ -1,0 +1,80 @@
+//! Topic aliases (MQTT 5 §3.3.2.3.4). They last as long as the connection.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use weir_codec::{Reason, TopicName};
+
+use super::{Connection, Ending};
+use crate::budget::{Tier, block};
+use crate::context::Context;
+
+#[derive(Default)]
+pub struct Aliases {
+    inbound: HashMap<u16, Arc<[u8]>, foldhash::fast::RandomState>,
+    outbound: HashMap<Box<[u8]>, u16, foldhash::fast::RandomState>,
+}
+
+/// A name, with its share of the tables.
+fn cost(name: &[u8]) -> usize {
+    block(name.len()) + 256
+}
+
+/// How a topic goes out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outbound {
+    Plain,
+    New(u16),
+    Known(u16),
+}
+
+impl Connection {
+    /// Records what a PUBLISH says of an alias, and returns the topic if the PUBLISH left it out.
+    pub fn resolve_alias(
+        &mut self,
+        alias: u16,
+        topic: Option<TopicName<'_>>,
+        cx: &Context,
+    ) -> Result<Option<Arc<[u8]>>, Box<Ending>> {
+        let most = cx.settings().listeners[usize::from(self.peer.listener)].max_topic_alias;
+        if alias > most {
+            let cause = format!("protocol error (topic alias {alias} is above max_topic_alias, {most})");
+            return Err(Ending::new(Reason::TOPIC_ALIAS_INVALID, cause));
+        }
+        let inbound = &mut self.aliases.get_or_insert_default().inbound;
+        let Some(name) = topic.map(TopicName::as_bytes) else {
+            let unknown = || Ending::protocol_error(format_args!("topic alias {alias} was never set"));
+            return inbound.get(&alias).cloned().map(Some).ok_or_else(unknown);
+        };
+        let old = inbound.get(&alias);
+        if old.is_none_or(|old| **old != *name) {
+            self.charge.shrink(old.map_or(0, |old| cost(old)));
+            inbound.remove(&alias);
+            if !cx.account.has_room(cost(name), Tier::Client) {
+                return Err(Ending::new(Reason::QUOTA_EXCEEDED, "out of memory (no room for a topic alias)"));
+            }
+            self.charge.grow(cost(name), &cx.account);
+            inbound.insert(alias, name.into());
+        }
+        Ok(None)
+    }
+
+    /// The first topics sent get the aliases, and keep them.
+    pub(super) fn outbound_alias(&self, topic: TopicName<'_>, cx: &Context) -> Outbound {
+        let outbound = self.aliases.as_ref().map(|aliases| &aliases.outbound);
+        if let Some(alias) = outbound.and_then(|outbound| outbound.get(topic.as_bytes())) {
+            return Outbound::Known(*alias);
+        }
+        let taken = outbound.map_or(0, HashMap::len) as u16;
+        if taken < self.terms.max_outbound_alias && cx.account.has_room(cost(topic.as_bytes()), Tier::Backlog) {
+            Outbound::New(taken + 1)
+        } else {
+            Outbound::Plain
+        }
+    }
+
+    pub(super) fn remember_outbound_alias(&mut self, topic: TopicName<'_>, alias: u16, cx: &Context) {
+        self.charge.grow(cost(topic.as_bytes()), &cx.account);
+        self.aliases.get_or_insert_default().outbound.insert(topic.as_bytes().into(), alias);
+    }
+}

@@ -1,0 +1,52 @@
+//! Why a connection ends: words for the log, and what the client is told.
+
+use std::borrow::Cow;
+
+use weir_codec::{Error, PacketKind, Reason};
+
+#[derive(Debug)]
+pub struct Ending {
+    /// Starts with Mosquitto's words, where it has any. Empty if the client asked to leave.
+    pub cause: Cow<'static, str>,
+    /// Sent to an MQTT 5 client.
+    pub reason: Option<Reason>,
+    /// An MQTT 3 client is sent `reason` too, in a CONNACK.
+    pub is_refusal: bool,
+}
+
+impl Ending {
+    pub fn silent(cause: impl Into<Cow<'static, str>>) -> Box<Self> {
+        Box::new(Self { cause: cause.into(), reason: None, is_refusal: false })
+    }
+
+    pub fn new(reason: Reason, cause: impl Into<Cow<'static, str>>) -> Box<Self> {
+        Box::new(Self { cause: cause.into(), reason: Some(reason), is_refusal: false })
+    }
+
+    /// For a CONNECT that is valid, but not acceptable.
+    pub fn refusal(reason: Reason, cause: impl Into<Cow<'static, str>>) -> Box<Self> {
+        Box::new(Self { cause: cause.into(), reason: Some(reason), is_refusal: true })
+    }
+
+    #[cold]
+    pub fn protocol_error(fault: impl std::fmt::Display) -> Box<Self> {
+        Self::new(Reason::PROTOCOL_ERROR, format!("protocol error ({fault})"))
+    }
+
+    #[cold]
+    pub fn invalid(kind: Option<PacketKind>, error: Error) -> Box<Self> {
+        let reason = error.reason();
+        let class = if reason == Reason::MALFORMED_PACKET { "malformed packet" } else { "protocol error" };
+        let cause = match kind {
+            Some(kind) => format!("{class} ({kind}: {error})"),
+            None => format!("{class} ({error})"),
+        };
+        match error {
+            // Like Mosquitto, say nothing to a peer that may not be speaking MQTT at all.
+            Error::LengthOverflow | Error::ImpossibleLength(_) | Error::UnknownProtocol | Error::InvalidUsername => {
+                Self::silent(cause)
+            }
+            _ => Self::new(reason, cause),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Bytes that were read but not yet dealt with: the start of a packet, or packets that had to wait.
+//!
+//! A length is only a claim, so input is charged as it arrives, against a small shared quota. If every
+//! packet grew that way, they could all stop half-finished. So once that quota is spent, a packet goes on
+//! only with a reservation for all of it.
+
+use std::sync::Arc;
+
+use weir_codec::{Header, PacketKind, TopicName};
+
+use crate::budget::{Charge, Quota, Tier, block};
+use crate::context::Context;
+use crate::{Broker, Instant};
+
+/// The most that is read from a socket at once.
+pub const READ_CHUNK: usize = 128 << 10;
+const SMALL_READ: usize = 4 << 10;
+/// Every connection has paid for this much, so acknowledgements flow whatever else is full.
+pub const MIN_READ: usize = 256;
+
+impl Context {
+    /// How much can be read such that all of it, and the replies to it, could be kept.
+    #[inline]
+    pub fn read_size(&self) -> usize {
+        let loose = &self.broker.loose_input;
+        let chunk = READ_CHUNK.min(loose.limit() / 4);
+        if loose.has_room(chunk) && !self.buffers.is_overdrawn() && self.account.has_room(chunk, Tier::Lasting) {
+            chunk
+        } else if self.account.has_room(SMALL_READ, Tier::Passing) {
+            SMALL_READ
+        } else {
+            MIN_READ
+        }
+    }
+}
+
+pub struct Input {
+    bytes: Vec<u8>,
+    charge: Charge,
+    broker: Arc<Broker>,
+    /// Which quota `counted` is taken from.
+    is_reserved: bool,
+    counted: usize,
+    /// When progress was last checked, and how much had arrived.
+    pub checkpoint: (Instant, usize),
+}
+
+impl Input {
+    pub fn new(pieces: [&[u8]; 2], cx: &Context) -> Box<Self> {
+        let bytes = pieces.concat();
+        let (charge, broker) = (cx.account.charge(0), Arc::clone(&cx.broker));
+        let checkpoint = (cx.now, bytes.len());
+        let mut input = Box::new(Self { bytes, charge, broker, is_reserved: false, counted: 0, checkpoint });
+        input.recharge(cx);
+        input
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The first packet's header, once it has all arrived.
+    pub fn header(&self) -> Option<Header> {
+        Header::decode(&self.bytes).ok().flatten()
+    }
+
+    /// The first packet's header, if the packet is not all here.
+    pub fn unfinished(&self) -> Option<Header> {
+        self.header().filter(|header| header.packet_len() > self.bytes.len())
+    }
+
+    /// The topic of the PUBLISH that is arriving, if that much has.
+    pub fn topic(&self) -> Option<TopicName<'_>> {
+        let header = self.header().filter(|header| header.kind == PacketKind::Publish)?;
+        let (len, rest) = self.bytes[header.header_len.into()..].split_first_chunk()?;
+        TopicName::parse(rest.get(..u16::from_be_bytes(*len).into())?).ok()
+    }
+
+    /// Takes from `bytes` up to the end of the first packet, and returns the rest.
+    pub fn top_up<'a>(&mut self, mut bytes: &'a [u8], cx: &Context) -> &'a [u8] {
+        while let (Ok(None), [first, rest @ ..]) = (Header::decode(&self.bytes), bytes) {
+            self.append(&[*first], cx);
+            bytes = rest;
+        }
+        let Some(header) = self.unfinished() else { return bytes };
+        let (own, rest) = bytes.split_at(bytes.len().min(header.packet_len() - self.bytes.len()));
+        self.bytes.reserve_exact(self.capacity_after(own.len(), header) - self.bytes.len());
+        self.append(own, cx);
+        rest
+    }
+
+    pub fn append(&mut self, bytes: &[u8], cx: &Context) {
+        self.bytes.reserve_exact(bytes.len());
+        self.bytes.extend_from_slice(bytes);
+        self.recharge(cx);
+    }
+
+    /// Doubles, so that it is never more than twice what has really arrived.
+    fn capacity_after(&self, more: usize, header: Header) -> usize {
+        let (needed, capacity) = (self.bytes.len() + more, self.bytes.capacity());
+        if needed <= capacity { capacity } else { needed.max(2 * capacity).min(header.packet_len()).max(capacity) }
+    }
+
+    /// What reading `more` bytes of the first packet would allocate.
+    pub fn growth_for(&self, more: usize, header: Header) -> usize {
+        self.capacity_after(more, header) - self.bytes.capacity()
+    }
+
+    /// Allocates the whole first packet. With `is_in_quota`, the caller has taken its length from
+    /// [`crate::budget::Budget::reserved`].
+    pub fn reserve(&mut self, header: Header, is_in_quota: bool, cx: &Context) {
+        if is_in_quota {
+            self.quota().give(self.counted);
+            (self.is_reserved, self.counted) = (true, header.packet_len());
+        }
+        self.bytes.reserve_exact(header.packet_len() - self.bytes.len());
+        self.checkpoint = (cx.now, self.bytes.len());
+        self.recharge(cx);
+    }
+
+    fn quota(&self) -> &Quota {
+        if self.is_reserved { &self.broker.budget.reserved } else { &self.broker.loose_input }
+    }
+
+    fn recharge(&mut self, cx: &Context) {
+        let capacity = self.bytes.capacity();
+        self.charge.resize(block(size_of::<Self>()) + block(capacity), &cx.account);
+        if !self.is_reserved && capacity > self.counted {
+            self.quota().take(capacity - self.counted);
+            self.counted = capacity;
+        }
+    }
+}
+
+impl Drop for Input {
+    fn drop(&mut self) {
+        self.quota().give(self.counted);
+    }
+}

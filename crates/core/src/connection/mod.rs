@@ -1,0 +1,146 @@
+//! One network connection: what it has sent of its next packet, what it is owed, and the terms agreed.
+
+mod aliases;
+mod buffers;
+mod ending;
+mod input;
+mod output;
+mod transmit;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use weir_codec::{MAX_PACKET_BYTES, Version};
+
+pub use aliases::Aliases;
+pub use buffers::Buffers;
+pub use ending::Ending;
+pub use input::{Input, MIN_READ, READ_CHUNK};
+pub use output::{Flow, Output};
+pub use transmit::{Handling, TooLarge};
+
+use crate::Instant;
+use crate::budget::{Charge, block};
+use crate::context::Context;
+use crate::session::SessionId;
+use crate::slab::slab_id;
+use crate::time::{Alarm, Timer};
+
+slab_id! {
+    /// Names a connection on its shard.
+    ConnectionId
+}
+
+impl ConnectionId {
+    /// Small, and unique among the shard's open connections.
+    pub fn index(self) -> usize {
+        self.0.index as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    pub address: SocketAddr,
+    /// An index into [`crate::Settings::listeners`].
+    pub listener: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    AwaitingConnect { opened: Instant },
+    Connected(SessionId),
+    /// Its last bytes leave at the next flush.
+    Closed,
+}
+
+/// Why a connection's input is not being dealt with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pause {
+    /// It has had its share of this turn.
+    Turn,
+    /// Another shard must empty its mailbox, or shed.
+    Shard,
+    /// A subscriber is catching up.
+    Reader,
+    /// There is no room yet for the packet that it has begun.
+    Intake,
+    /// It is not reading its replies.
+    Replies,
+}
+
+/// What CONNECT settled.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub version: Version,
+    pub is_bridge: bool,
+    pub keepalive_secs: u16,
+    /// The most unacknowledged messages that the client takes.
+    pub window: u16,
+    pub max_packet_size: u32,
+    pub max_outbound_alias: u16,
+}
+
+impl Terms {
+    /// Until CONNECT says otherwise.
+    pub const INITIAL: Self = Self {
+        version: Version::V311,
+        is_bridge: false,
+        keepalive_secs: 0,
+        window: 0,
+        max_packet_size: MAX_PACKET_BYTES as u32,
+        max_outbound_alias: 0,
+    };
+}
+
+/// How often a half-moved packet is checked for progress.
+pub const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
+
+pub struct Connection {
+    pub id: ConnectionId,
+    pub peer: Peer,
+    pub phase: Phase,
+    pub terms: Terms,
+    pub pause: Option<Pause>,
+    /// When it last showed a sign of life.
+    pub heard: Instant,
+    pub alarm: Alarm,
+    pub input: Option<Box<Input>>,
+    pub output: Output,
+    pub aliases: Option<Box<Aliases>>,
+    pub charge: Charge,
+}
+
+impl Connection {
+    /// Itself, its timers and slots here and in the server, and a smallest read with its replies.
+    pub const COST: usize = block(size_of::<Self>()) + 160 + 2 * MIN_READ;
+
+    pub fn new(id: ConnectionId, peer: Peer, now: Instant, charge: Charge) -> Self {
+        Self {
+            id,
+            peer,
+            phase: Phase::AwaitingConnect { opened: now },
+            terms: Terms::INITIAL,
+            pause: None,
+            heard: now,
+            alarm: Alarm::default(),
+            input: None,
+            output: Output::default(),
+            aliases: None,
+            charge,
+        }
+    }
+
+    #[inline]
+    pub fn session(&self) -> Option<SessionId> {
+        match self.phase {
+            Phase::Connected(session) => Some(session),
+            _ => None,
+        }
+    }
+
+    /// Has its deadlines looked at no later than `deadline`.
+    #[inline]
+    pub fn review_by(&mut self, deadline: Instant, cx: &mut Context) {
+        cx.timers.set(Timer::Connection(self.id), &mut self.alarm, deadline);
+    }
+}

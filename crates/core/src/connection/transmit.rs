@@ -1,0 +1,184 @@
+//! Encodes packets into a connection's output, on the terms that the client asked for.
+
+use std::sync::Arc;
+
+use weir_codec::{Ack, AckKind, Packet, PacketId, Properties, Property, PropertyId, Publish, QoS, Reason};
+
+use super::aliases::Outbound;
+use super::buffers::{MAX_FILL, SMALL_FILL};
+use super::output::Loan;
+use super::{Connection, Flow};
+use crate::budget::Tier;
+use crate::context::Context;
+use crate::message::{Content, MAX_COPIED_LEN, Message};
+use crate::stats::Stat;
+
+/// How one copy of a message is sent.
+#[derive(Clone, Copy)]
+pub struct Handling<Ids> {
+    pub qos: QoS,
+    pub retain: bool,
+    pub dup: bool,
+    pub packet_id: Option<PacketId>,
+    pub subscription_ids: Ids,
+}
+
+/// The packet is above the client's Maximum Packet Size [MQTT-3.1.2-24].
+pub struct TooLarge;
+
+impl Connection {
+    /// Whether it has left so many replies unread that it may not ask for more.
+    #[inline]
+    pub fn is_clogged(&self, cx: &Context) -> bool {
+        let len = self.output.bytes.len();
+        self.output.flow == Flow::Blocked
+            && (len > 2 * MAX_FILL
+                || (len > SMALL_FILL && cx.buffers.is_overdrawn())
+                || !cx.account.has_room(0, Tier::Passing))
+    }
+
+    /// Sends any packet but PUBLISH.
+    pub fn send(&mut self, packet: &Packet<'_>, cx: &mut Context) -> Result<(), TooLarge> {
+        let mut bytes = std::mem::take(&mut cx.scratch);
+        bytes.clear();
+        packet.encode(self.terms.version, &mut bytes);
+        let fits = bytes.len() <= self.terms.max_packet_size as usize;
+        if fits {
+            cx.buffers.reserve(&mut self.output, bytes.len(), &cx.account);
+            self.output.bytes.extend_from_slice(&bytes);
+            self.note_sent(bytes.len(), cx);
+        }
+        cx.scratch = bytes;
+        if fits { Ok(()) } else { Err(TooLarge) }
+    }
+
+    /// Leaves it to the caller to mark the connection dirty, so that subscribers can be written first.
+    #[inline]
+    pub fn add_ack(&mut self, kind: AckKind, packet_id: PacketId, reason: Reason, cx: &mut Context) {
+        cx.buffers.reserve(&mut self.output, Ack::PLAIN_LEN, &cx.account);
+        Ack::new(kind, packet_id, reason).encode(self.terms.version, &mut self.output.bytes);
+        cx.stats[Stat::PacketsSent] += 1;
+    }
+
+    #[inline]
+    pub fn send_ack(&mut self, kind: AckKind, packet_id: PacketId, cx: &mut Context) {
+        self.add_ack(kind, packet_id, Reason::SUCCESS, cx);
+        cx.buffers.mark_dirty(self);
+    }
+
+    #[inline]
+    fn note_sent(&mut self, len: usize, cx: &mut Context) {
+        cx.stats[Stat::PacketsSent] += 1;
+        cx.buffers.note_added(self, len);
+    }
+
+    #[inline]
+    fn note_published(&mut self, len: usize, content: &Content<'_>, cx: &mut Context) {
+        cx.stats[Stat::PublishesSent] += 1;
+        cx.stats[Stat::PayloadBytesSent] += content.payload.len() as u64;
+        self.note_sent(len, cx);
+    }
+
+    /// Forwards a QoS 0 packet as it arrived, if that suits this client and there is room.
+    #[inline]
+    pub fn try_forward(&mut self, packet: &[u8], is_5: bool, content: &Content<'_>, cx: &mut Context) -> bool {
+        let is_sent = self.terms.version.is_5() == is_5
+            && self.terms.max_outbound_alias == 0
+            && packet.len() <= self.terms.max_packet_size as usize
+            && self.output.is_open()
+            && cx.buffers.try_reserve(&mut self.output, packet.len(), &cx.account);
+        if is_sent {
+            self.output.bytes.extend_from_slice(packet);
+            self.note_published(packet.len(), content, cx);
+        }
+        is_sent
+    }
+
+    /// Sends a message, or returns `false` if it must wait for the output to be written. A `stored` one
+    /// never has to wait for an empty output: it is lent if it cannot be copied.
+    #[inline]
+    pub fn try_publish(
+        &mut self,
+        content: &Content<'_>,
+        stored: Option<&Arc<Message>>,
+        handling: Handling<impl Iterator<Item = u32>>,
+        cx: &mut Context,
+    ) -> Result<bool, TooLarge> {
+        if !self.output.is_open() {
+            return Ok(false);
+        }
+        let Handling { qos, retain, dup, packet_id, subscription_ids } = handling;
+        let (topic, properties, payload) = (Some(content.topic), content.properties, content.payload);
+        let added_properties = Properties::default();
+        let publish = Publish { qos, dup, retain, topic, packet_id, properties, added_properties, payload };
+        if !self.terms.version.is_5() {
+            return self.try_encode(&publish, content, stored, cx);
+        }
+
+        let mut added = std::mem::take(&mut cx.scratch);
+        let mut alias = Outbound::Plain;
+        if self.terms.max_outbound_alias > 0 {
+            alias = self.outbound_alias(content.topic, cx);
+        }
+        added.clear();
+        if let Some(secs) = content.envelope.remaining_secs(cx.now) {
+            Property::number(PropertyId::MessageExpiry, secs).encode(&mut added);
+        }
+        let alias_at = added.len();
+        if let Outbound::New(alias) | Outbound::Known(alias) = alias {
+            Property::number(PropertyId::TopicAlias, alias).encode(&mut added);
+        }
+        let alias_end = added.len();
+        subscription_ids.for_each(|id| Property::number(PropertyId::SubscriptionId, id).encode(&mut added));
+
+        let named = topic.filter(|_| !matches!(alias, Outbound::Known(_)));
+        let aliased = Publish { topic: named, added_properties: Properties::trusted(&added), ..publish };
+        let mut result = self.try_encode(&aliased, content, stored, cx);
+        match (&result, alias) {
+            (Ok(true), Outbound::New(alias)) => self.remember_outbound_alias(content.topic, alias, cx),
+            // An alias must not be what makes a message too large.
+            (Err(TooLarge), Outbound::New(_) | Outbound::Known(_)) => {
+                added.drain(alias_at..alias_end);
+                let plain = Publish { added_properties: Properties::trusted(&added), ..publish };
+                result = self.try_encode(&plain, content, stored, cx);
+            }
+            _ => {}
+        }
+        cx.scratch = added;
+        result
+    }
+
+    #[inline]
+    fn try_encode(
+        &mut self,
+        publish: &Publish<'_>,
+        content: &Content<'_>,
+        stored: Option<&Arc<Message>>,
+        cx: &mut Context,
+    ) -> Result<bool, TooLarge> {
+        let len = publish.encoded_len(self.terms.version);
+        if len > self.terms.max_packet_size as usize {
+            return Err(TooLarge);
+        }
+        let is_large = content.len() > MAX_COPIED_LEN;
+        if !is_large && cx.buffers.try_reserve(&mut self.output, len, &cx.account) {
+            publish.encode(self.terms.version, &mut self.output.bytes);
+        } else if let Some(message) = stored.filter(|_| is_large || self.output.bytes.is_empty()) {
+            self.lend(publish, message, cx);
+        } else {
+            return Ok(false);
+        }
+        self.note_published(len, content, cx);
+        Ok(true)
+    }
+
+    fn lend(&mut self, publish: &Publish<'_>, message: &Arc<Message>, cx: &mut Context) {
+        const LONGEST_FRAMING: usize = 5 + 2 + 2 + 4;
+        cx.buffers.reserve(&mut self.output, LONGEST_FRAMING + publish.added_properties.as_bytes().len(), &cx.account);
+        let (start, mut gaps) = (self.output.bytes.len(), [None; 3]);
+        publish.encode_with(self.terms.version, &mut self.output.bytes, |out, part, bytes| {
+            gaps[part as usize] = (!bytes.is_empty()).then_some((out.len(), part));
+        });
+        self.output.loan = Some(Box::new(Loan { message: Arc::clone(message), start, gaps, checkpoint: (cx.now, 0) }));
+    }
+}

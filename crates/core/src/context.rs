@@ -1,0 +1,78 @@
+//! The parts of a shard that its sessions and connections all use, apart from them so that each can be
+//! borrowed beside it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::budget::Account;
+use crate::connection::Buffers;
+use crate::drops::ReportRate;
+use crate::log::Log;
+use crate::session::Rank;
+use crate::stats::Stats;
+use crate::time::{Alarm, Timer, Timers};
+use crate::{Broker, Instant, Settings, ShardId};
+
+pub struct Context {
+    pub shard: ShardId,
+    pub broker: Arc<Broker>,
+    pub now: Instant,
+    pub account: Account,
+    pub buffers: Buffers,
+    pub timers: Timers,
+    pub stats: Stats,
+    pub log: Log,
+    pub report_rate: ReportRate,
+    /// For encoding what goes out.
+    pub scratch: Vec<u8>,
+    pub expiry_alarm: Alarm,
+    /// A copy of this shard's `Outpost::rank`.
+    rank: Rank,
+}
+
+impl Context {
+    pub fn new(shard: ShardId, broker: Arc<Broker>) -> Self {
+        let account = Account::new(Arc::clone(&broker.outpost(shard).ledger));
+        Self {
+            shard,
+            now: Instant::START,
+            buffers: Buffers::new(broker.settings.memory_limit / 16 / broker.outposts.len(), &account),
+            account,
+            timers: Timers::default(),
+            stats: Stats::default(),
+            log: Log::new(broker.settings.log_kinds),
+            report_rate: ReportRate::default(),
+            scratch: Vec::new(),
+            expiry_alarm: Alarm::default(),
+            rank: Rank::NONE,
+            broker,
+        }
+    }
+
+    #[inline]
+    pub fn settings(&self) -> &Settings {
+        &self.broker.settings
+    }
+
+    /// Tells the other shards that a backlog here ranks this high.
+    #[inline]
+    pub fn raise_rank(&mut self, rank: Rank) {
+        if rank > self.rank {
+            self.set_rank(rank);
+        }
+    }
+
+    pub fn set_rank(&mut self, rank: Rank) {
+        self.rank = rank;
+        self.broker.outpost(self.shard).rank.store(rank.0, Relaxed);
+    }
+
+    /// Has expired messages swept up after `expires`. A sweep visits every session, so they are a second apart.
+    #[inline]
+    pub fn sweep_after(&mut self, expires: Instant) {
+        if expires != Instant::NEVER {
+            let deadline = expires.max(self.now + std::time::Duration::from_secs(1));
+            self.timers.set(Timer::MessageExpiry, &mut self.expiry_alarm, deadline);
+        }
+    }
+}

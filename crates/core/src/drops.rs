@@ -1,0 +1,173 @@
+//! No silent loss: every discarded message passes through [`Drops::count`].
+
+use std::time::Duration;
+
+use crate::Instant;
+use crate::context::Context;
+use crate::session::SessionId;
+use crate::time::{Alarm, Timer};
+
+/// `docs/sys.md` explains each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DropReason {
+    SlowReader,
+    ShedLow,
+    Shed,
+    NoRoom,
+    QueueLimit,
+    TooLarge,
+    Rejected,
+    Refused,
+    RetainedRefused,
+    NotAuthorised,
+    Expired,
+    Offline,
+    Disconnected,
+}
+
+impl DropReason {
+    pub const ALL: [Self; 13] = [
+        Self::SlowReader,
+        Self::ShedLow,
+        Self::Shed,
+        Self::NoRoom,
+        Self::QueueLimit,
+        Self::TooLarge,
+        Self::Rejected,
+        Self::Refused,
+        Self::RetainedRefused,
+        Self::NotAuthorised,
+        Self::Expired,
+        Self::Offline,
+        Self::Disconnected,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::SlowReader => "slow-reader",
+            Self::ShedLow => "shed-low",
+            Self::Shed => "shed",
+            Self::NoRoom => "no-room",
+            Self::QueueLimit => "queue-limit",
+            Self::TooLarge => "too-large",
+            Self::Rejected => "rejected",
+            Self::Refused => "refused",
+            Self::RetainedRefused => "retained-refused",
+            Self::NotAuthorised => "not-authorised",
+            Self::Expired => "expired",
+            Self::Offline => "offline",
+            Self::Disconnected => "disconnected",
+        }
+    }
+
+    /// Whether it is the broker's doing, rather than what MQTT prescribes in the ordinary course.
+    pub fn is_loss(self) -> bool {
+        !matches!(self, Self::Expired | Self::Offline | Self::Disconnected)
+    }
+
+    /// Whether the client lost a message that was meant for it, to a lack of room.
+    fn is_overflow(self) -> bool {
+        matches!(self, Self::SlowReader | Self::ShedLow | Self::Shed | Self::NoRoom | Self::QueueLimit)
+    }
+}
+
+const FIRST_REPORT: Duration = Duration::from_secs(1);
+const SLOWEST_REPORT: Duration = Duration::from_secs(600);
+const LINES_PER_SECOND: u32 = 50;
+
+/// Limits a shard's lines about drops, however many clients have them.
+#[derive(Default)]
+pub struct ReportRate {
+    second: u64,
+    lines: u32,
+}
+
+impl ReportRate {
+    fn allows_line(&mut self, now: Instant) -> bool {
+        let second = (now - Instant::START).as_secs();
+        if second != self.second {
+            *self = Self { second, lines: 0 };
+        }
+        self.lines += 1;
+        self.lines <= LINES_PER_SECOND
+    }
+}
+
+struct Tally {
+    counts: [u64; DropReason::ALL.len()],
+    reported: u64,
+    has_announced_overflow: bool,
+    /// Doubles with each report, so that a long outage does not wear out the log's flash.
+    interval: Duration,
+    alarm: Alarm,
+}
+
+/// Who the drops are held against: a session with its client id, or nobody in particular.
+pub type Owner<'a> = Option<(SessionId, &'a str)>;
+
+#[derive(Default)]
+pub struct Drops(Option<Box<Tally>>);
+
+impl Drops {
+    pub fn count(&mut self, owner: Owner<'_>, reason: DropReason, count: usize, cx: &mut Context) {
+        if count == 0 {
+            return;
+        }
+        let tally = self.0.get_or_insert_with(|| {
+            let (counts, alarm) = (Default::default(), Alarm::default());
+            Box::new(Tally { counts, reported: 0, has_announced_overflow: false, interval: FIRST_REPORT, alarm })
+        });
+        if reason.is_loss() && tally.counts[reason as usize] == 0 {
+            tally.interval = FIRST_REPORT;
+        }
+        tally.counts[reason as usize] += count as u64;
+        cx.stats.drops[reason as usize] += count as u64;
+        cx.timers.set(timer(owner), &mut tally.alarm, cx.now + tally.interval);
+        if let Some((_, client_id)) = owner
+            && reason.is_overflow()
+            && !std::mem::replace(&mut tally.has_announced_overflow, true)
+            && cx.report_rate.allows_line(cx.now)
+        {
+            log!(cx, Notice, "Outgoing messages are being dropped for client {client_id:.200}.");
+        }
+    }
+
+    pub fn on_timer(&mut self, owner: Owner<'_>, cx: &mut Context) {
+        let Some(tally) = &mut self.0 else { return };
+        cx.timers.clear(timer(owner), &mut tally.alarm);
+        if cx.report_rate.allows_line(cx.now) {
+            tally.report(owner, cx);
+        } else {
+            cx.timers.set(timer(owner), &mut tally.alarm, cx.now + tally.interval);
+        }
+        tally.interval = (tally.interval * 2).min(SLOWEST_REPORT);
+    }
+
+    /// Reports what is left, once for each owner that ends.
+    pub fn finish(&mut self, owner: Owner<'_>, cx: &mut Context) {
+        if let Some(mut tally) = self.0.take() {
+            cx.timers.clear(timer(owner), &mut tally.alarm);
+            tally.report(owner, cx);
+        }
+    }
+}
+
+fn timer(owner: Owner<'_>) -> Timer {
+    Timer::DropReport(owner.map(|(session, _)| session))
+}
+
+impl Tally {
+    fn report(&mut self, owner: Owner<'_>, cx: &mut Context) {
+        let total = self.counts.iter().sum();
+        if std::mem::replace(&mut self.reported, total) == total {
+            return;
+        }
+        let reasons = DropReason::ALL.iter().zip(self.counts).filter(|(_, count)| *count > 0);
+        let counts = reasons.map(|(reason, count)| format!("{} {count}", reason.name())).collect::<Vec<_>>();
+        let counts = counts.join(", ");
+        match owner {
+            Some((_, client_id)) => log!(cx, Notice, "Messages dropped for client {client_id:.200} so far: {counts}."),
+            None => log!(cx, Notice, "Messages dropped for no client in particular so far: {counts}."),
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The broker, without sockets, files or a clock. Internal to Weir: the API may change.
+//!
+//! A [`Broker`] holds what shards share. Each [`Shard`] owns some sessions and their connections, and is
+//! driven by one thread: time and bytes go in as arguments, and every effect comes out through [`Io`].
+
+#[macro_use]
+mod log;
+
+mod broker;
+mod budget;
+mod connection;
+mod context;
+mod drops;
+mod mail;
+mod message;
+mod retained;
+mod routes;
+mod session;
+mod settings;
+mod shard;
+mod slab;
+mod stats;
+mod sys;
+mod time;
+
+pub use broker::{Broker, ShardId};
+pub use budget::Heap;
+pub use connection::{ConnectionId, Peer, READ_CHUNK};
+pub use log::{LogKind, LogKinds};
+pub use settings::{ListenerSettings, MIN_MEMORY_LIMIT, OverflowPolicy, Priorities, Priority, Settings};
+pub use shard::{Io, Newcomer, Shard};
+pub use time::Instant;

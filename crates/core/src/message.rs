@@ -1,0 +1,194 @@
+//! An application message: borrowed while it passes through, owned once it has to wait.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use weir_codec::{Part, Properties, PropertyId, QoS, TopicName};
+
+use crate::budget::{Account, Charge, block};
+use crate::{Instant, Priority};
+
+/// A QoS 0 message up to this size is copied straight to its subscribers' buffers. A larger one is stored
+/// once, and written from there.
+pub const MAX_COPIED_LEN: usize = 64 << 10;
+
+/// Everything about a message but its bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    pub qos: QoS,
+    pub retain: bool,
+    pub received: Instant,
+    pub lifetime_secs: Option<u32>,
+}
+
+impl Envelope {
+    /// The first moment at which the message counts as expired.
+    #[inline]
+    pub fn expires(&self) -> Instant {
+        let after = |secs: u32| self.received + Duration::from_millis(u64::from(secs) * 1000 + 1);
+        self.lifetime_secs.map_or(Instant::NEVER, after)
+    }
+
+    /// The Message Expiry Interval to forward [MQTT-3.3.2-6].
+    pub fn remaining_secs(&self, now: Instant) -> Option<u32> {
+        let waited = u32::try_from((now - self.received).as_secs()).unwrap_or(u32::MAX);
+        self.lifetime_secs.map(|secs| secs.saturating_sub(waited))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Content<'a> {
+    pub envelope: Envelope,
+    pub topic: TopicName<'a>,
+    /// Only those that subscribers get unaltered.
+    pub properties: Properties<'a>,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Content<'a> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.topic.as_bytes().len() + self.properties.as_bytes().len() + self.payload.len()
+    }
+
+    /// What a [`Message`] with this content is charged.
+    #[inline]
+    pub fn cost(&self) -> usize {
+        block(size_of::<Message>()) + block(self.len())
+    }
+
+    #[inline]
+    pub fn append_to(&self, bytes: &mut Vec<u8>) -> Layout {
+        let (topic, properties) = (self.topic.as_bytes(), self.properties.as_bytes());
+        bytes.extend_from_slice(topic);
+        bytes.extend_from_slice(properties);
+        bytes.extend_from_slice(self.payload);
+        Layout { topic_len: topic.len() as u16, properties_len: properties.len() as u32 }
+    }
+
+    #[inline]
+    pub fn from_bytes(envelope: Envelope, layout: Layout, bytes: &'a [u8]) -> Self {
+        let (topic, rest) = bytes.split_at(layout.topic_len.into());
+        let (properties, payload) = rest.split_at(layout.properties_len as usize);
+        Self { envelope, topic: TopicName::trusted(topic), properties: Properties::trusted(properties), payload }
+    }
+}
+
+/// Where the parts of a message lie in one run of bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    topic_len: u16,
+    properties_len: u32,
+}
+
+/// The properties of a PUBLISH or a will, sorted into those that the broker acts on and those it forwards.
+#[derive(Default)]
+pub struct SortedProperties<'a> {
+    pub forwarded: Properties<'a>,
+    pub lifetime_secs: Option<u32>,
+    pub topic_alias: Option<u16>,
+    pub will_delay_secs: u32,
+    pub has_subscription_id: bool,
+}
+
+impl<'a> SortedProperties<'a> {
+    /// Uses `scratch` only where something has to be taken out.
+    #[inline]
+    pub fn new(properties: Properties<'a>, scratch: &'a mut Vec<u8>) -> Self {
+        if properties.is_empty() { Self::default() } else { Self::sort(properties, scratch) }
+    }
+
+    fn sort(properties: Properties<'a>, scratch: &'a mut Vec<u8>) -> Self {
+        use PropertyId::{MessageExpiry, SubscriptionId, TopicAlias, WillDelay};
+        let is_forwarded = |id| !matches!(id, MessageExpiry | TopicAlias | WillDelay | SubscriptionId);
+        if properties.iter().all(|property| is_forwarded(property.id)) {
+            return Self { forwarded: properties, ..Self::default() };
+        }
+        scratch.clear();
+        let mut sorted = Self::default();
+        for property in properties.iter() {
+            match (property.id, property.value) {
+                (MessageExpiry, weir_codec::Value::Number(secs)) => sorted.lifetime_secs = Some(secs),
+                (TopicAlias, weir_codec::Value::Number(alias)) => sorted.topic_alias = Some(alias as u16),
+                (WillDelay, weir_codec::Value::Number(secs)) => sorted.will_delay_secs = secs,
+                (SubscriptionId, _) => sorted.has_subscription_id = true,
+                _ => property.encode(scratch),
+            }
+        }
+        Self { forwarded: Properties::trusted(scratch), ..sorted }
+    }
+}
+
+/// One copy, shared by every queue that holds it. It is never a slice of a read buffer, which it would pin.
+pub struct Message {
+    pub envelope: Envelope,
+    pub priority: Priority,
+    layout: Layout,
+    bytes: Box<[u8]>,
+    charge: Charge,
+}
+
+impl Message {
+    #[inline]
+    pub fn new(content: &Content<'_>, priority: Priority, account: &Account) -> Self {
+        let charge = account.charge(content.cost());
+        charge.ledger().messages.fetch_add(1, Relaxed);
+        charge.ledger().message_bytes.fetch_add(content.payload.len() as u64, Relaxed);
+        let mut bytes = Vec::with_capacity(content.len());
+        let layout = content.append_to(&mut bytes);
+        Self { envelope: content.envelope, priority, layout, bytes: bytes.into(), charge }
+    }
+
+    #[inline]
+    pub fn content(&self) -> Content<'_> {
+        Content::from_bytes(self.envelope, self.layout, &self.bytes)
+    }
+
+    #[inline]
+    pub fn topic_bytes(&self) -> &[u8] {
+        &self.bytes[..self.layout.topic_len.into()]
+    }
+
+    #[inline]
+    pub fn payload_len(&self) -> usize {
+        self.bytes.len() - usize::from(self.layout.topic_len) - self.layout.properties_len as usize
+    }
+
+    pub fn part(&self, part: Part) -> &[u8] {
+        match part {
+            Part::Topic => self.topic_bytes(),
+            Part::Properties => self.content().properties.as_bytes(),
+            Part::Payload => self.content().payload,
+        }
+    }
+
+    #[inline]
+    pub fn cost(&self) -> usize {
+        self.charge.bytes()
+    }
+}
+
+impl Drop for Message {
+    #[inline]
+    fn drop(&mut self) {
+        self.charge.ledger().messages.fetch_sub(1, Relaxed);
+        self.charge.ledger().message_bytes.fetch_sub(self.payload_len() as u64, Relaxed);
+    }
+}
+
+/// A message on its way to its recipients.
+pub struct Parcel<'a> {
+    pub content: Content<'a>,
+    /// The QoS 0 packet as it arrived, if that is also how an ordinary subscriber gets it, and whether it
+    /// is MQTT 5.
+    pub verbatim: Option<(&'a [u8], bool)>,
+    /// Made when the message is admitted, or for QoS 0 when the first recipient needs it.
+    pub stored: Option<Arc<Message>>,
+}
+
+impl<'a> Parcel<'a> {
+    pub fn from_stored(message: &'a Arc<Message>) -> Self {
+        Self { content: message.content(), verbatim: None, stored: Some(Arc::clone(message)) }
+    }
+}

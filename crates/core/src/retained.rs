@@ -1,0 +1,173 @@
+//! Retained messages, in topic order so that a replay can stop and resume anywhere.
+
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use weir_codec::{TopicFilter, TopicName};
+
+use crate::Instant;
+use crate::budget::{Account, Charge};
+use crate::message::Message;
+
+/// A message's share of the trees' nodes, when they are half empty.
+pub const INDEX_COST: usize = 64;
+
+/// Counts stores, so that a replay can tell what is newer than its subscription.
+pub type Stamp = u64;
+
+/// Keys a message by its own topic, which is then stored once.
+struct ByTopic(Arc<Message>);
+
+impl Borrow<[u8]> for ByTopic {
+    fn borrow(&self) -> &[u8] {
+        self.0.topic_bytes()
+    }
+}
+
+impl Ord for ByTopic {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.0.topic_bytes().cmp(other.0.topic_bytes())
+    }
+}
+
+impl PartialOrd for ByTopic {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for ByTopic {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for ByTopic {}
+
+pub struct Retained {
+    messages: BTreeMap<ByTopic, Stamp>,
+    expiring: BTreeMap<(Instant, Stamp), Arc<Message>>,
+    last_stamp: Stamp,
+    bytes: usize,
+    index_charge: Charge,
+}
+
+/// Where a replay has got to.
+pub struct Cursor {
+    /// Later messages reach the subscriber live.
+    newest: Stamp,
+    /// The last topic looked at. Empty at the start.
+    passed: Vec<u8>,
+}
+
+impl Cursor {
+    pub fn heap_len(&self) -> usize {
+        self.passed.capacity()
+    }
+}
+
+pub enum Replayed {
+    Message(Arc<Message>),
+    /// The allowance of steps ran out first.
+    Unfinished,
+    Finished,
+}
+
+impl Retained {
+    pub fn new(account: &Account) -> Self {
+        let index_charge = account.charge(0);
+        Self { messages: BTreeMap::new(), expiring: BTreeMap::new(), last_stamp: 0, bytes: 0, index_charge }
+    }
+
+    pub fn len(&self) -> usize {
+        self.messages.len()
+    }
+
+    /// What the messages cost, with their index.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn cost_of(&self, topic: TopicName<'_>) -> Option<usize> {
+        self.messages.get_key_value(topic.as_bytes()).map(|(message, _)| message.0.cost() + INDEX_COST)
+    }
+
+    pub fn insert(&mut self, message: Arc<Message>, account: &Account) {
+        self.remove(message.content().topic);
+        self.last_stamp += 1;
+        self.bytes += message.cost() + INDEX_COST;
+        self.index_charge.grow(INDEX_COST, account);
+        if message.envelope.lifetime_secs.is_some() {
+            self.expiring.insert((message.envelope.expires(), self.last_stamp), Arc::clone(&message));
+        }
+        self.messages.insert(ByTopic(message), self.last_stamp);
+    }
+
+    pub fn remove(&mut self, topic: TopicName<'_>) {
+        if let Some((ByTopic(message), stamp)) = self.messages.remove_entry(topic.as_bytes()) {
+            self.expiring.remove(&(message.envelope.expires(), stamp));
+            self.bytes -= message.cost() + INDEX_COST;
+            self.index_charge.shrink(INDEX_COST);
+        }
+    }
+
+    pub fn next_expiry(&self) -> Instant {
+        self.expiring.first_key_value().map_or(Instant::NEVER, |((expires, _), _)| *expires)
+    }
+
+    /// Removes up to `most` expired messages, and says how many.
+    pub fn expire(&mut self, now: Instant, most: usize) -> usize {
+        let mut count = 0;
+        while count < most
+            && self.next_expiry() <= now
+            && let Some((_, message)) = self.expiring.pop_first()
+        {
+            self.remove(message.content().topic);
+            count += 1;
+        }
+        count
+    }
+
+    /// The messages from `start` on that share the filter's literal prefix.
+    fn candidates<'a>(
+        &'a self,
+        filter: TopicFilter<'a>,
+        start: Bound<&[u8]>,
+    ) -> impl Iterator<Item = (&'a Arc<Message>, Stamp)> + use<'a> {
+        let (prefix, is_exact) = (filter.literal_prefix(), !filter.has_wildcard());
+        self.messages
+            .range::<[u8], _>((start, Bound::Unbounded))
+            .map(|(message, stamp)| (&message.0, *stamp))
+            .take_while(move |(message, _)| match message.topic_bytes() {
+                topic if is_exact => topic == prefix,
+                topic => topic.starts_with(prefix),
+            })
+    }
+
+    /// Starts a replay, unless it plainly has nothing to find.
+    pub fn cursor(&self, filter: TopicFilter<'_>) -> Option<Cursor> {
+        self.candidates(filter, Bound::Included(filter.literal_prefix())).next()?;
+        Some(Cursor { newest: self.last_stamp, passed: Vec::new() })
+    }
+
+    /// Finds the next match, taking one from `steps` for each topic that it looks at.
+    pub fn replay(&self, filter: TopicFilter<'_>, cursor: &mut Cursor, steps: &mut usize, now: Instant) -> Replayed {
+        let start = match &*cursor.passed {
+            [] => Bound::Included(filter.literal_prefix()),
+            passed => Bound::Excluded(passed),
+        };
+        for (message, stamp) in self.candidates(filter, start) {
+            *steps = steps.saturating_sub(1);
+            let is_due =
+                stamp <= cursor.newest && now < message.envelope.expires() && filter.matches(message.content().topic);
+            if is_due || *steps == 0 {
+                cursor.passed.clear();
+                cursor.passed.extend_from_slice(message.topic_bytes());
+                return if is_due { Replayed::Message(Arc::clone(message)) } else { Replayed::Unfinished };
+            }
+        }
+        Replayed::Finished
+    }
+}

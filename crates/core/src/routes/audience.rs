@@ -1,0 +1,100 @@
+//! The recipients of one message.
+
+use weir_codec::TopicName;
+
+use super::{Address, Pace, Recipient, Routes, Subscriber};
+
+/// Reused from message to message, so that routing does not allocate.
+#[derive(Default)]
+pub struct Audience {
+    recipients: Vec<Recipient>,
+    shared: Vec<Recipient>,
+    /// The topic that `recipients` also holds for next time. Empty if there is none.
+    topic: Vec<u8>,
+}
+
+fn hears(subscriber: &Subscriber, publisher: Option<Address>) -> bool {
+    !(subscriber.no_local && Some(subscriber.recipient.address) == publisher) // [MQTT-3.8.3-3]
+}
+
+impl Audience {
+    /// To be called whenever the routes or the publisher may have changed.
+    #[inline]
+    pub fn forget(&mut self) {
+        self.topic.clear();
+    }
+
+    #[inline]
+    pub fn is_for(&self, topic: TopicName<'_>) -> bool {
+        self.topic == topic.as_bytes()
+    }
+
+    /// With `merge`, a session's overlapping subscriptions share one copy at their highest QoS
+    /// [MQTT-3.3.4-2]. A shared subscription always has a copy of its own.
+    #[inline]
+    pub fn gather(&mut self, routes: &Routes, topic: TopicName<'_>, publisher: Option<Address>, merge: bool) {
+        self.recipients.clear();
+        self.forget();
+        let mut filters = 0;
+        routes.visit(topic, |subscribers| {
+            let before = self.recipients.len();
+            let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, publisher));
+            hearing.for_each(|subscriber| self.recipients.push(subscriber.recipient));
+            filters += usize::from(self.recipients.len() > before);
+            self.shared.extend(subscribers.groups().map(|group| group.take_turn().recipient));
+        });
+        if filters > 1 && merge {
+            self.merge_overlaps();
+        }
+        if self.shared.is_empty() {
+            self.topic.extend_from_slice(topic.as_bytes());
+        } else {
+            self.recipients.append(&mut self.shared);
+        }
+    }
+
+    fn merge_overlaps(&mut self) {
+        self.recipients.sort_unstable_by_key(|recipient| (recipient.address, recipient.subscription_id));
+        for overlapping in self.recipients.chunk_by_mut(|a, b| a.address == b.address) {
+            let [first, others @ ..] = overlapping else { continue };
+            for other in others {
+                first.qos = first.qos.max(other.qos);
+                first.retain_as_published |= other.retain_as_published;
+                other.is_overlap = true;
+            }
+        }
+    }
+
+    #[inline]
+    pub fn recipients(&self) -> &[Recipient] {
+        &self.recipients
+    }
+}
+
+impl Recipient {
+    /// Splits a list into the runs that each get one copy.
+    #[inline]
+    pub fn copies(list: &[Self]) -> impl Iterator<Item = &[Self]> {
+        list.chunk_by(|_, next| next.is_overlap)
+    }
+}
+
+impl Routes {
+    /// Whether `test` holds for any session that a message to `topic` would go to. It is given the address
+    /// unless the session stands for a shared subscription.
+    pub fn any_pace(
+        &self,
+        topic: TopicName<'_>,
+        publisher: Option<Address>,
+        test: impl Fn(Pace, Option<Address>) -> bool,
+    ) -> bool {
+        let mut found = false;
+        self.visit(topic, |subscribers| {
+            let mut hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, publisher));
+            found = found
+                || hearing.any(|subscriber| test(subscriber.gauge.get(), Some(subscriber.recipient.address)))
+                || subscribers.groups().any(|group| test(group.best_pace(), None));
+        });
+        found
+    }
+}

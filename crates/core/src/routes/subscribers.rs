@@ -1,0 +1,191 @@
+//! The subscribers of one filter.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use weir_codec::QoS;
+
+use crate::ShardId;
+use crate::session::SessionId;
+use crate::slab::shrink_if_sparse;
+
+/// Where a session lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address {
+    pub shard: ShardId,
+    pub session: SessionId,
+}
+
+/// What a delivery needs to know of a subscription.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recipient {
+    pub address: Address,
+    pub qos: QoS,
+    pub retain_as_published: bool,
+    /// 0 for none.
+    pub subscription_id: u32,
+    /// It overlaps the recipient before it in a list, and adds only its identifier to that one's copy.
+    pub is_overlap: bool,
+}
+
+/// How a session is coping with its messages, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pace {
+    /// The next message would leave at once.
+    Ready,
+    /// The next message would wait its turn.
+    Busy,
+    /// It is far behind but reading well, so its publishers wait a moment.
+    Congested,
+    /// It has stopped reading, or is too slow to be waited for.
+    Lagging,
+    Offline,
+}
+
+/// A session's [`Pace`], for publishers on any shard to read.
+pub struct Gauge(AtomicU8);
+
+impl Gauge {
+    pub fn new(pace: Pace) -> Self {
+        Self(AtomicU8::new(pace as u8))
+    }
+
+    pub fn get(&self) -> Pace {
+        [Pace::Ready, Pace::Busy, Pace::Congested, Pace::Lagging, Pace::Offline][usize::from(self.0.load(Relaxed))]
+    }
+
+    pub fn set(&self, pace: Pace) {
+        self.0.store(pace as u8, Relaxed);
+    }
+}
+
+pub struct Subscriber {
+    pub recipient: Recipient,
+    pub no_local: bool,
+    pub gauge: Arc<Gauge>,
+}
+
+impl Subscriber {
+    fn address(&self) -> Address {
+        self.recipient.address
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Subscribers {
+    /// Most filters have one subscriber, which then needs no table.
+    first: Option<Subscriber>,
+    others: HashTable<Subscriber>,
+    groups: HashTable<Group>,
+}
+
+impl Subscribers {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none() && self.others.is_empty() && self.groups.is_empty()
+    }
+
+    #[inline]
+    pub fn individuals(&self) -> impl Iterator<Item = &Subscriber> {
+        self.first.iter().chain(&self.others)
+    }
+
+    #[inline]
+    pub fn groups(&self) -> impl Iterator<Item = &Group> {
+        self.groups.iter()
+    }
+
+    pub fn insert(&mut self, group: Option<&[u8]>, subscriber: Subscriber, hasher: &RandomState) {
+        let address = subscriber.address();
+        if let Some(name) = group {
+            let new = || Group { name: name.into(), members: Vec::new(), turn: AtomicUsize::new(0) };
+            let rehash = |group: &Group| hasher.hash_one(&*group.name);
+            let entry = self.groups.entry(hasher.hash_one(name), |group| *group.name == *name, rehash);
+            return entry.or_insert_with(new).into_mut().insert(subscriber);
+        }
+        self.remove(None, address, hasher);
+        if self.first.is_none() {
+            self.first = Some(subscriber);
+        } else {
+            self.others.insert_unique(hasher.hash_one(address), subscriber, |it| hasher.hash_one(it.address()));
+        }
+    }
+
+    pub fn remove(&mut self, group: Option<&[u8]>, address: Address, hasher: &RandomState) {
+        if let Some(name) = group {
+            if let Ok(mut entry) = self.groups.find_entry(hasher.hash_one(name), |group| *group.name == *name) {
+                entry.get_mut().remove(address);
+                if entry.get().members.is_empty() {
+                    entry.remove();
+                    shrink_if_sparse(&mut self.groups, |group| hasher.hash_one(&*group.name));
+                }
+            }
+        } else if self.first.take_if(|it| it.address() == address).is_none()
+            && let Ok(entry) = self.others.find_entry(hasher.hash_one(address), |it| it.address() == address)
+        {
+            entry.remove();
+            shrink_if_sparse(&mut self.others, |it| hasher.hash_one(it.address()));
+        }
+    }
+}
+
+/// A shared subscription. Its members are never empty, and stand in the order they subscribed.
+pub(super) struct Group {
+    name: Box<[u8]>,
+    members: Vec<Subscriber>,
+    /// Where the search for the next recipient starts.
+    turn: AtomicUsize,
+}
+
+impl Group {
+    fn position(&self, address: Address) -> Option<usize> {
+        self.members.iter().position(|member| member.address() == address)
+    }
+
+    fn insert(&mut self, subscriber: Subscriber) {
+        match self.position(subscriber.address()) {
+            Some(at) => self.members[at] = subscriber,
+            None => self.members.push(subscriber),
+        }
+    }
+
+    fn remove(&mut self, address: Address) {
+        if let Some(at) = self.position(address) {
+            self.members.remove(at);
+            self.members.shrink_to(self.members.len() * 2);
+            let turn = self.turn.get_mut();
+            *turn -= usize::from(at < *turn);
+        }
+    }
+
+    /// The next in turn among the members that are coping best.
+    fn next(&self, turn: usize) -> (usize, Pace) {
+        let turn = turn.min(self.members.len());
+        let mut best: Option<(usize, Pace)> = None;
+        for at in (turn..self.members.len()).chain(0..turn) {
+            match self.members[at].gauge.get() {
+                Pace::Ready => return (at, Pace::Ready),
+                pace if best.is_none_or(|(_, best)| pace < best) => best = Some((at, pace)),
+                _ => {}
+            }
+        }
+        best.expect("a group has a member")
+    }
+
+    pub fn best_pace(&self) -> Pace {
+        self.next(self.turn.load(Relaxed)).1
+    }
+
+    pub fn take_turn(&self) -> &Subscriber {
+        let mut chosen = 0;
+        _ = self.turn.fetch_update(Relaxed, Relaxed, |turn| {
+            chosen = self.next(turn).0;
+            Some(chosen + 1)
+        });
+        &self.members[chosen]
+    }
+}

@@ -1,0 +1,143 @@
+//! What an operator can decide about the broker's behaviour. `docs/configuration.md` explains each.
+
+use std::time::Duration;
+
+use weir_codec::{QoS, TopicFilter, TopicName, Version};
+
+use crate::LogKinds;
+
+pub const MIN_MEMORY_LIMIT: usize = 2 << 20;
+
+/// `None` means no limit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub listeners: Vec<ListenerSettings>,
+
+    pub memory_limit: usize,
+    pub overflow_policy: OverflowPolicy,
+    pub priorities: Priorities,
+
+    pub max_packet_size: usize,
+    pub max_payload_size: Option<usize>,
+    pub max_queued_messages: Option<usize>,
+    pub max_queued_bytes: Option<usize>,
+    pub max_inflight_messages: Option<u16>,
+    pub max_inflight_bytes: Option<usize>,
+    pub max_keepalive_secs: Option<u16>,
+    pub max_subscriptions: Option<usize>,
+    pub max_clients: Option<usize>,
+    pub max_connections: Option<usize>,
+    pub max_pending_connections: usize,
+    pub connect_timeout: Duration,
+    /// How long an MQTT 3 session outlives its connection.
+    pub persistent_client_expiration: Option<Duration>,
+
+    pub queue_qos0_messages: bool,
+    pub retain_available: bool,
+    pub upgrade_outgoing_qos: bool,
+    pub allow_duplicate_messages: bool,
+
+    pub sys_interval: Option<Duration>,
+    pub log_kinds: LogKinds,
+    pub connection_messages: bool,
+}
+
+impl Settings {
+    pub fn new(memory_limit: usize) -> Self {
+        Self {
+            listeners: Vec::new(),
+            memory_limit,
+            overflow_policy: OverflowPolicy::Shed,
+            priorities: Priorities::default(),
+            max_packet_size: 16 << 20,
+            max_payload_size: None,
+            max_queued_messages: None,
+            max_queued_bytes: None,
+            max_inflight_messages: Some(20),
+            max_inflight_bytes: None,
+            max_keepalive_secs: None,
+            max_subscriptions: Some(100_000),
+            max_clients: None,
+            max_connections: None,
+            max_pending_connections: 10_000,
+            connect_timeout: Duration::from_secs(30),
+            persistent_client_expiration: None,
+            queue_qos0_messages: false,
+            retain_available: true,
+            upgrade_outgoing_qos: false,
+            allow_duplicate_messages: false,
+            sys_interval: Some(Duration::from_secs(10)),
+            log_kinds: LogKinds::DEFAULT,
+            connection_messages: true,
+        }
+    }
+
+    /// The largest packet accepted. One is in memory twice while it is routed, beside everything else.
+    pub fn packet_limit(&self) -> usize {
+        self.max_packet_size.min(self.memory_limit / 4)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListenerSettings {
+    pub port: u16,
+    pub allow_anonymous: bool,
+    pub versions: Vec<Version>,
+    pub max_connections: Option<usize>,
+    pub max_qos: QoS,
+    pub max_topic_alias: u16,
+    pub max_topic_alias_broker: u16,
+    pub use_username_as_client_id: bool,
+    pub auto_id_prefix: String,
+}
+
+impl ListenerSettings {
+    pub fn new(port: u16) -> Self {
+        Self {
+            port,
+            allow_anonymous: false,
+            versions: Version::ALL.to_vec(),
+            max_connections: None,
+            max_qos: QoS::ExactlyOnce,
+            max_topic_alias: 10,
+            max_topic_alias_broker: 10,
+            use_username_as_client_id: false,
+            auto_id_prefix: "auto-".into(),
+        }
+    }
+}
+
+/// What happens to `normal` messages when there is no room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OverflowPolicy {
+    Shed,
+    Refuse,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    Low,
+    Normal,
+    Critical,
+}
+
+/// The `topic_priority` rules, most specific first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Priorities(Vec<(Box<[u8]>, Priority)>);
+
+impl Priorities {
+    /// Level by level, a name beats `+` and `+` beats `#`. Of two rules for one filter, the later counts.
+    pub fn insert(&mut self, filter: TopicFilter<'_>, priority: Priority) {
+        self.0.insert(0, (filter.as_bytes().into(), priority));
+        self.0.sort_by_cached_key(|(filter, _)| {
+            let breadth = |level: &[u8]| u8::from(level == b"+") + 2 * u8::from(level == b"#");
+            TopicFilter::trusted(filter).levels().map(breadth).collect::<Vec<_>>()
+        });
+    }
+
+    #[inline]
+    pub fn of(&self, topic: TopicName<'_>) -> Option<Priority> {
+        let mut rules = self.0.iter();
+        rules.find(|(filter, _)| TopicFilter::trusted(filter).matches(topic)).map(|(_, priority)| *priority)
+    }
+}

@@ -1,0 +1,140 @@
+//! The `$SYS` tree: Mosquitto's topics and formats, with drops by reason and the budget's use.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use weir_codec::{TopicFilter, TopicName};
+
+use crate::broker::unpoisoned;
+use crate::drops::DropReason;
+use crate::stats::{Stat, Stats};
+use crate::{Broker, Instant, Priority};
+
+pub const STATUS_TOPIC: &str = "$SYS/broker/status";
+
+/// Figures are soon out of date, but publishers rely on the status when there is least room.
+#[inline]
+pub fn default_priority(topic: TopicName<'_>) -> Priority {
+    match topic.as_bytes() {
+        name if !name.starts_with(b"$SYS/") => Priority::Normal,
+        name if name == STATUS_TOPIC.as_bytes() => Priority::Critical,
+        _ => Priority::Low,
+    }
+}
+
+/// Of the broker's own topics, clients write only a bridge's state.
+#[inline]
+pub fn clients_may_publish(topic: TopicName<'_>) -> bool {
+    if !topic.is_reserved() {
+        return true;
+    }
+    match topic.levels().next() {
+        Some(b"$SYS") => TopicFilter::trusted(b"$SYS/broker/connection/+/state").matches(topic),
+        Some(b"$share" | b"$CONTROL") => false,
+        _ => true,
+    }
+}
+
+const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
+
+/// A counter's rate a minute, averaged over each of [`LOAD_MINUTES`].
+#[derive(Default)]
+struct Load {
+    count: u64,
+    averages: [f64; 3],
+}
+
+#[derive(Default)]
+pub struct SysTree {
+    published: HashMap<String, String>,
+    loads: [Load; 9],
+    most_clients: usize,
+    refreshed: Instant,
+}
+
+impl SysTree {
+    /// The topics whose values have changed, with their payloads.
+    pub fn refresh(&mut self, broker: &Broker, now: Instant) -> Vec<(String, String)> {
+        let mut stats = Stats::default();
+        broker.outposts.iter().for_each(|outpost| stats.add(&unpoisoned(outpost.stats.lock())));
+
+        let mut values = vec![
+            ("version".to_owned(), format!("weir version {}", env!("CARGO_PKG_VERSION"))),
+            ("uptime".to_owned(), format!("{} seconds", (now - Instant::START).as_secs())),
+        ];
+        values.extend(self.counts(broker, &stats).map(|(leaf, count)| (leaf.to_owned(), count.to_string())));
+        for (reason, count) in DropReason::ALL.iter().zip(stats.drops) {
+            values.push((format!("publish/messages/dropped/{}", reason.name()), count.to_string()));
+        }
+        self.add_loads(&stats, now, &mut values);
+
+        values.retain(|(leaf, value)| self.published.insert(leaf.clone(), value.clone()).as_ref() != Some(value));
+        values.into_iter().map(|(leaf, value)| (format!("$SYS/broker/{leaf}"), value)).collect()
+    }
+
+    fn counts(&mut self, broker: &Broker, stats: &Stats) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        self.most_clients = self.most_clients.max(broker.clients.used());
+        let (clients, connected) = (broker.clients.used() as u64, stats[Stat::SessionsConnected]);
+        let ledgers = || broker.outposts.iter().map(|outpost| &outpost.ledger);
+        let stored = ledgers().map(|ledger| ledger.messages.load(Relaxed)).sum();
+        let budget = &broker.budget;
+        [
+            ("clients/total", clients),
+            ("clients/maximum", self.most_clients as u64),
+            ("clients/connected", connected),
+            ("clients/active", connected),
+            ("clients/disconnected", clients.saturating_sub(connected)),
+            ("clients/inactive", clients.saturating_sub(connected)),
+            ("clients/expired", stats[Stat::SessionsExpired]),
+            ("connections/socket/count", stats[Stat::SocketsAccepted]),
+            ("messages/received", stats[Stat::PacketsReceived]),
+            ("messages/sent", stats[Stat::PacketsSent]),
+            ("messages/stored", stored),
+            ("bytes/received", stats[Stat::BytesReceived]),
+            ("bytes/sent", stats[Stat::BytesSent]),
+            ("publish/messages/received", stats[Stat::PublishesReceived]),
+            ("publish/messages/sent", stats[Stat::PublishesSent]),
+            ("publish/messages/dropped", stats.losses()),
+            ("publish/bytes/received", stats[Stat::PayloadBytesReceived]),
+            ("publish/bytes/sent", stats[Stat::PayloadBytesSent]),
+            ("packet/out/count", stats[Stat::PacketsUnsent]),
+            ("packet/out/bytes", stats[Stat::BytesUnsent]),
+            ("store/messages/count", stored),
+            ("store/messages/bytes", ledgers().map(|ledger| ledger.message_bytes.load(Relaxed)).sum()),
+            ("subscriptions/count", stats[Stat::Subscriptions]),
+            ("shared_subscriptions/count", stats[Stat::SharedSubscriptions]),
+            ("retained messages/count", broker.retained().len() as u64),
+            ("heap/current", budget.used() as u64),
+            ("heap/maximum", budget.peak() as u64),
+            ("memory/limit", budget.limit() as u64),
+            ("memory/used", budget.used() as u64),
+            ("memory/retained", broker.retained_bytes() as u64),
+        ]
+        .into_iter()
+    }
+
+    fn add_loads(&mut self, stats: &Stats, now: Instant, values: &mut Vec<(String, String)>) {
+        let counters = [
+            ("messages/received", stats[Stat::PacketsReceived]),
+            ("messages/sent", stats[Stat::PacketsSent]),
+            ("bytes/received", stats[Stat::BytesReceived]),
+            ("bytes/sent", stats[Stat::BytesSent]),
+            ("publish/received", stats[Stat::PublishesReceived]),
+            ("publish/sent", stats[Stat::PublishesSent]),
+            ("publish/dropped", stats.losses()),
+            ("sockets", stats[Stat::SocketsAccepted]),
+            ("connections", stats[Stat::ConnectsReceived]),
+        ];
+        let elapsed_minutes = (now - std::mem::replace(&mut self.refreshed, now)).as_secs_f64() / 60.0;
+        for (load, (branch, count)) in self.loads.iter_mut().zip(counters) {
+            let growth = count - std::mem::replace(&mut load.count, count);
+            for (average, minutes) in load.averages.iter_mut().zip(LOAD_MINUTES) {
+                if elapsed_minutes > 0.0 {
+                    let rate = growth as f64 / elapsed_minutes;
+                    *average = rate + (*average - rate) * (-elapsed_minutes / f64::from(minutes)).exp();
+                }
+                values.push((format!("load/{branch}/{minutes}min"), format!("{average:.2}")));
+            }
+        }
+    }
+}
