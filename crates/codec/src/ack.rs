@@ -52,7 +52,7 @@ impl<'a> Ack<'a> {
     }
 
     #[inline]
-    pub(crate) fn decode(kind: AckKind, body: &'a [u8], version: Version) -> Result<Self, Error> {
+    pub fn decode(kind: AckKind, body: &'a [u8], version: Version) -> Result<Self, Error> {
         let mut reader = Reader(body);
         let packet_id = reader.packet_id()?;
         let notice = Notice::decode(kind.packet_kind(), reader.0, version)?;

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::wire::Reader;
-use crate::{Error, Version};
+use crate::wire::{Reader, varint_len};
+use crate::{AckKind, Error, Version};
 
 /// The longest packet that a fixed header can describe.
 pub const MAX_PACKET_BYTES: usize = 5 + 0x0fff_ffff;
@@ -48,6 +48,17 @@ impl PacketKind {
             15 => Self::Auth,
             _ => return Err(Error::ReservedType),
         })
+    }
+
+    #[inline]
+    pub fn ack_kind(self) -> Option<AckKind> {
+        match self {
+            Self::PubAck => Some(AckKind::PubAck),
+            Self::PubRec => Some(AckKind::PubRec),
+            Self::PubRel => Some(AckKind::PubRel),
+            Self::PubComp => Some(AckKind::PubComp),
+            _ => None,
+        }
     }
 
     /// The type with the flags that [MQTT-2.1.3-1] reserves for it.
@@ -100,6 +111,12 @@ impl Header {
     #[inline]
     pub fn packet_len(self) -> usize {
         usize::from(self.header_len) + self.body_len as usize
+    }
+
+    /// Whether its length is not padded, which MQTT 5 forbids [MQTT-1.5.5-1].
+    #[inline]
+    pub fn is_shortest(self) -> bool {
+        usize::from(self.header_len) == 1 + varint_len(self.body_len as usize)
     }
 
     /// The body of this header's packet, if `bytes` holds all of it.

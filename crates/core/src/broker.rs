@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, LockResult, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
@@ -39,6 +39,8 @@ pub(crate) struct Outpost {
     pub ledger: Arc<Ledger>,
     /// No backlog on the shard ranks higher for shedding than this.
     pub rank: AtomicU64,
+    /// A shard that this one was waiting for has done its part.
+    pub is_recalled: AtomicBool,
     pub stats: Mutex<Stats>,
 }
 
@@ -81,6 +83,7 @@ impl Broker {
             mailbox: Mailbox::new(&budget, shards),
             ledger: Arc::new(Ledger::new(Arc::clone(&budget))),
             rank: AtomicU64::new(0),
+            is_recalled: AtomicBool::new(false),
             stats: Mutex::default(),
         };
         let outposts: Box<[Outpost]> = (0..shards).map(outpost).collect();
@@ -89,7 +92,11 @@ impl Broker {
             retained: RwLock::new(Retained::new(&Account::new(Arc::clone(&outposts[0].ledger)))),
             retained_bytes: AtomicUsize::new(0),
             connections: Quota::new(settings.max_connections),
-            connections_by_listener: settings.listeners.iter().map(|it| Quota::new(it.max_connections)).collect(),
+            connections_by_listener: settings
+                .listeners
+                .iter()
+                .map(|it| Quota::new(it.max_connections))
+                .collect(),
             clients: Quota::new(settings.max_clients),
             loose_input: Quota::new(Some(settings.memory_limit / 16)),
             congested: AtomicUsize::new(0),
@@ -182,6 +189,6 @@ impl Broker {
 
     /// Whether someone needs the memory that half-moved packets hold.
     pub(crate) fn is_contended(&self, now: Instant) -> bool {
-        now.0 < self.contended_until.load(Relaxed) || self.status.announced() == Status::Full
+        now.0 < self.contended_until.load(Relaxed)
     }
 }

@@ -4,6 +4,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use foldhash::fast::RandomState;
+
 use crate::budget::Account;
 use crate::connection::Buffers;
 use crate::drops::ReportRate;
@@ -25,7 +27,10 @@ pub struct Context {
     pub report_rate: ReportRate,
     /// For encoding what goes out.
     pub scratch: Vec<u8>,
+    pub hasher: RandomState,
     pub expiry_alarm: Alarm,
+    /// Sweeps visit every queue, so they are spaced by what the last one cost.
+    pub earliest_sweep: Instant,
     /// A copy of this shard's `Outpost::rank`.
     rank: Rank,
 }
@@ -43,7 +48,9 @@ impl Context {
             log: Log::new(broker.settings.log_kinds),
             report_rate: ReportRate::default(),
             scratch: Vec::new(),
+            hasher: RandomState::default(),
             expiry_alarm: Alarm::default(),
+            earliest_sweep: Instant::START,
             rank: Rank::NONE,
             broker,
         }
@@ -52,6 +59,10 @@ impl Context {
     #[inline]
     pub fn settings(&self) -> &Settings {
         &self.broker.settings
+    }
+
+    pub fn rank(&self) -> Rank {
+        self.rank
     }
 
     /// Tells the other shards that a backlog here ranks this high.
@@ -67,12 +78,11 @@ impl Context {
         self.broker.outpost(self.shard).rank.store(rank.0, Relaxed);
     }
 
-    /// Has expired messages swept up after `expires`. A sweep visits every session, so they are a second apart.
+    /// Has expired messages swept up after `expires`.
     #[inline]
     pub fn sweep_after(&mut self, expires: Instant) {
         if expires != Instant::NEVER {
-            let deadline = expires.max(self.now + std::time::Duration::from_secs(1));
-            self.timers.set(Timer::MessageExpiry, &mut self.expiry_alarm, deadline);
+            self.timers.set(Timer::MessageExpiry, &mut self.expiry_alarm, expires.max(self.earliest_sweep));
         }
     }
 }

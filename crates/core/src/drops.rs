@@ -83,7 +83,7 @@ pub struct ReportRate {
 }
 
 impl ReportRate {
-    fn allows_line(&mut self, now: Instant) -> bool {
+    pub fn allows_line(&mut self, now: Instant) -> bool {
         let second = (now - Instant::START).as_secs();
         if second != self.second {
             *self = Self { second, lines: 0 };
@@ -115,7 +115,13 @@ impl Drops {
         }
         let tally = self.0.get_or_insert_with(|| {
             let (counts, alarm) = (Default::default(), Alarm::default());
-            Box::new(Tally { counts, reported: 0, has_announced_overflow: false, interval: FIRST_REPORT, alarm })
+            Box::new(Tally {
+                counts,
+                reported: 0,
+                has_announced_overflow: false,
+                interval: FIRST_REPORT,
+                alarm,
+            })
         });
         if reason.is_loss() && tally.counts[reason as usize] == 0 {
             tally.interval = FIRST_REPORT;
@@ -166,7 +172,9 @@ impl Tally {
         let counts = reasons.map(|(reason, count)| format!("{} {count}", reason.name())).collect::<Vec<_>>();
         let counts = counts.join(", ");
         match owner {
-            Some((_, client_id)) => log!(cx, Notice, "Messages dropped for client {client_id:.200} so far: {counts}."),
+            Some((_, client_id)) => {
+                log!(cx, Notice, "Messages dropped for client {client_id:.200} so far: {counts}.")
+            }
             None => log!(cx, Notice, "Messages dropped for no client in particular so far: {counts}."),
         }
     }

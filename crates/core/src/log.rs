@@ -3,6 +3,8 @@
 
 use std::fmt;
 
+use weir_codec::{PacketId, QoS, TopicName};
+
 /// Mosquitto's `log_type`s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogKind {
@@ -21,8 +23,11 @@ pub struct LogKinds(u8);
 impl LogKinds {
     pub const NONE: Self = Self(0);
     pub const ALL: Self = Self(u8::MAX);
-    pub const DEFAULT: Self =
-        Self::NONE.with(LogKind::Error).with(LogKind::Warning).with(LogKind::Notice).with(LogKind::Information);
+    pub const DEFAULT: Self = Self::NONE
+        .with(LogKind::Error)
+        .with(LogKind::Warning)
+        .with(LogKind::Notice)
+        .with(LogKind::Information);
 
     #[must_use]
     pub const fn with(self, kind: LogKind) -> Self {
@@ -73,6 +78,28 @@ impl Log {
             self.lines.push((LogKind::Warning, format!("Warning: {omitted} log lines were omitted.")));
         }
         std::mem::take(&mut self.lines)
+    }
+}
+
+/// A PUBLISH as Mosquitto's debug lines describe it.
+pub struct Summary<'a> {
+    pub dup: bool,
+    pub qos: QoS,
+    pub retain: bool,
+    pub packet_id: Option<PacketId>,
+    pub topic: TopicName<'a>,
+    pub payload_len: usize,
+}
+
+impl fmt::Display for Summary<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (dup, qos, retain) = (u8::from(self.dup), self.qos as u8, u8::from(self.retain));
+        let id = self.packet_id.map_or(0, PacketId::get);
+        write!(
+            f,
+            "(d{dup}, q{qos}, r{retain}, m{id}, '{:.200}', ... ({} bytes))",
+            self.topic, self.payload_len
+        )
     }
 }
 

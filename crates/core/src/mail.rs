@@ -14,6 +14,8 @@ use crate::message::{Content, Envelope, Layout, Message, Parcel};
 use crate::routes::Recipient;
 use crate::session::{Class, ENTRY_COST};
 
+const RECIPIENT_WEIGHT: usize = size_of::<Recipient>() + ENTRY_COST;
+
 enum Body {
     Copied { envelope: Envelope, layout: Layout, len: u32 },
     Stored(Arc<Message>),
@@ -31,6 +33,8 @@ pub struct Batch {
     recipients: Vec<Recipient>,
     /// Recipients pushed since the last letter.
     unaddressed: u32,
+    /// Its size, with the messages that it points to and the queue entries that it may turn into.
+    weight: usize,
     charge: Option<Charge>,
 }
 
@@ -38,14 +42,6 @@ impl Batch {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.letters.is_empty()
-    }
-
-    /// Its size, and that of the queue entries that it may turn into.
-    #[inline]
-    pub fn weight(&self) -> usize {
-        self.bytes.len()
-            + self.letters.len() * size_of::<Letter>()
-            + self.recipients.len() * (size_of::<Recipient>() + ENTRY_COST)
     }
 
     /// Adds recipients for the next letter, and says whether they are its first.
@@ -56,9 +52,12 @@ impl Batch {
         self.unaddressed as usize == copy.len()
     }
 
+    /// Says how much weight the letter adds.
     #[inline]
-    pub fn push(&mut self, parcel: &Parcel<'_>, account: &Account) {
+    pub fn push(&mut self, parcel: &Parcel<'_>, account: &Account) -> usize {
         let content = &parcel.content;
+        let weight = content.len() + size_of::<Letter>() + self.unaddressed as usize * RECIPIENT_WEIGHT;
+        self.weight += weight;
         let body = match &parcel.stored {
             Some(message) => Body::Stored(Arc::clone(message)),
             None => {
@@ -68,6 +67,7 @@ impl Batch {
         };
         self.letters.push(Letter { body, recipients: std::mem::take(&mut self.unaddressed) });
         self.recharge(account);
+        weight
     }
 
     #[inline]
@@ -82,6 +82,7 @@ impl Batch {
         if self.is_empty() {
             return std::mem::swap(self, later);
         }
+        self.weight += std::mem::take(&mut later.weight);
         self.letters.append(&mut later.letters);
         self.bytes.append(&mut later.bytes);
         self.recipients.append(&mut later.recipients);
@@ -105,6 +106,7 @@ impl Batch {
         }
         self.bytes.clear();
         self.recipients.clear();
+        self.weight = 0;
     }
 
     pub fn release_if_empty(&mut self) {
@@ -165,7 +167,7 @@ impl Mailbox {
     pub fn post(&self, batch: &mut Batch, account: &Account) -> bool {
         let mut contents = unpoisoned(self.contents.lock());
         contents.0.append(batch, account);
-        self.weight.store(contents.0.weight(), Relaxed);
+        self.weight.store(contents.0.weight, Relaxed);
         !self.has_mail.swap(true, Release)
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use weir_codec::{Part, Properties, PropertyId, QoS, TopicName};
 
 use crate::budget::{Account, Charge, block};
+use crate::context::Context;
 use crate::{Instant, Priority};
 
 /// A QoS 0 message up to this size is copied straight to its subscribers' buffers. A larger one is stored
@@ -71,7 +72,12 @@ impl<'a> Content<'a> {
     pub fn from_bytes(envelope: Envelope, layout: Layout, bytes: &'a [u8]) -> Self {
         let (topic, rest) = bytes.split_at(layout.topic_len.into());
         let (properties, payload) = rest.split_at(layout.properties_len as usize);
-        Self { envelope, topic: TopicName::trusted(topic), properties: Properties::trusted(properties), payload }
+        Self {
+            envelope,
+            topic: TopicName::trusted(topic),
+            properties: Properties::trusted(properties),
+            payload,
+        }
     }
 }
 
@@ -190,5 +196,12 @@ pub struct Parcel<'a> {
 impl<'a> Parcel<'a> {
     pub fn from_stored(message: &'a Arc<Message>) -> Self {
         Self { content: message.content(), verbatim: None, stored: Some(Arc::clone(message)) }
+    }
+
+    #[inline]
+    pub fn store(&mut self, cx: &Context) -> &Arc<Message> {
+        let content = &self.content;
+        let new = || Arc::new(Message::new(content, cx.broker.priority_of(content.topic), &cx.account));
+        self.stored.get_or_insert_with(new)
     }
 }

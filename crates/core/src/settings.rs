@@ -29,7 +29,7 @@ pub struct Settings {
     pub max_connections: Option<usize>,
     pub max_pending_connections: usize,
     pub connect_timeout: Duration,
-    /// How long an MQTT 3 session outlives its connection.
+    /// The longest that a session outlives its connection.
     pub persistent_client_expiration: Option<Duration>,
 
     pub queue_qos0_messages: bool,
@@ -72,7 +72,13 @@ impl Settings {
         }
     }
 
+    /// The Session Expiry Interval that a client gets, given the one that it asked for.
+    pub(crate) fn cap_expiry(&self, secs: u32) -> u32 {
+        self.persistent_client_expiration.map_or(secs, |most| u64::from(secs).min(most.as_secs()) as u32)
+    }
+
     /// The largest packet accepted. One is in memory twice while it is routed, beside everything else.
+    #[inline]
     pub fn packet_limit(&self) -> usize {
         self.max_packet_size.min(self.memory_limit / 4)
     }

@@ -32,14 +32,18 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: Self) {
         let others = other.counts.iter().chain(&other.drops);
         self.counts.iter_mut().chain(&mut self.drops).zip(others).for_each(|(own, other)| *own += other);
     }
 
     /// The drops that an operator would call losses.
     pub fn losses(&self) -> u64 {
-        DropReason::ALL.iter().filter(|reason| reason.is_loss()).map(|reason| self.drops[*reason as usize]).sum()
+        DropReason::ALL
+            .iter()
+            .filter(|reason| reason.is_loss())
+            .map(|reason| self.drops[*reason as usize])
+            .sum()
     }
 }
 

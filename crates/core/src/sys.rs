@@ -8,7 +8,7 @@ use weir_codec::{TopicFilter, TopicName};
 use crate::broker::unpoisoned;
 use crate::drops::DropReason;
 use crate::stats::{Stat, Stats};
-use crate::{Broker, Instant, Priority};
+use crate::{Broker, Instant, LogKind, Priority};
 
 pub const STATUS_TOPIC: &str = "$SYS/broker/status";
 
@@ -35,6 +35,23 @@ pub fn clients_may_publish(topic: TopicName<'_>) -> bool {
     }
 }
 
+pub fn is_control(topic: TopicName<'_>) -> bool {
+    topic.levels().next() == Some(b"$CONTROL")
+}
+
+/// Debug lines have none, because publishing one would log another.
+pub fn log_topic(kind: LogKind) -> Option<&'static str> {
+    Some(match kind {
+        LogKind::Error => "$SYS/broker/log/E",
+        LogKind::Warning => "$SYS/broker/log/W",
+        LogKind::Notice => "$SYS/broker/log/N",
+        LogKind::Information => "$SYS/broker/log/I",
+        LogKind::Subscribe => "$SYS/broker/log/M/subscribe",
+        LogKind::Unsubscribe => "$SYS/broker/log/M/unsubscribe",
+        LogKind::Debug => return None,
+    })
+}
+
 const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
 
 /// A counter's rate a minute, averaged over each of [`LOAD_MINUTES`].
@@ -56,7 +73,7 @@ impl SysTree {
     /// The topics whose values have changed, with their payloads.
     pub fn refresh(&mut self, broker: &Broker, now: Instant) -> Vec<(String, String)> {
         let mut stats = Stats::default();
-        broker.outposts.iter().for_each(|outpost| stats.add(&unpoisoned(outpost.stats.lock())));
+        broker.outposts.iter().for_each(|outpost| stats.add(*unpoisoned(outpost.stats.lock())));
 
         let mut values = vec![
             ("version".to_owned(), format!("weir version {}", env!("CARGO_PKG_VERSION"))),
@@ -68,11 +85,17 @@ impl SysTree {
         }
         self.add_loads(&stats, now, &mut values);
 
-        values.retain(|(leaf, value)| self.published.insert(leaf.clone(), value.clone()).as_ref() != Some(value));
+        values.retain(|(leaf, value)| {
+            self.published.insert(leaf.clone(), value.clone()).as_ref() != Some(value)
+        });
         values.into_iter().map(|(leaf, value)| (format!("$SYS/broker/{leaf}"), value)).collect()
     }
 
-    fn counts(&mut self, broker: &Broker, stats: &Stats) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+    fn counts(
+        &mut self,
+        broker: &Broker,
+        stats: &Stats,
+    ) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         self.most_clients = self.most_clients.max(broker.clients.used());
         let (clients, connected) = (broker.clients.used() as u64, stats[Stat::SessionsConnected]);
         let ledgers = || broker.outposts.iter().map(|outpost| &outpost.ledger);

@@ -28,6 +28,13 @@ impl Ending {
         Box::new(Self { cause: cause.into(), reason: Some(reason), is_refusal: true })
     }
 
+    /// Whether the client did wrong or was turned away, as opposed to coming and going.
+    pub fn is_fault(&self) -> bool {
+        let is_routine =
+            matches!(self.reason, Some(Reason::SERVER_SHUTTING_DOWN | Reason::SESSION_TAKEN_OVER));
+        !(is_routine || self.cause.is_empty() || self.cause.starts_with("connection "))
+    }
+
     #[cold]
     pub fn protocol_error(fault: impl std::fmt::Display) -> Box<Self> {
         Self::new(Reason::PROTOCOL_ERROR, format!("protocol error ({fault})"))
@@ -43,9 +50,10 @@ impl Ending {
         };
         match error {
             // Like Mosquitto, say nothing to a peer that may not be speaking MQTT at all.
-            Error::LengthOverflow | Error::ImpossibleLength(_) | Error::UnknownProtocol | Error::InvalidUsername => {
-                Self::silent(cause)
-            }
+            Error::LengthOverflow
+            | Error::ImpossibleLength(_)
+            | Error::UnknownProtocol
+            | Error::InvalidUsername => Self::silent(cause),
             _ => Self::new(reason, cause),
         }
     }

@@ -24,7 +24,10 @@ impl Context {
     pub fn read_size(&self) -> usize {
         let loose = &self.broker.loose_input;
         let chunk = READ_CHUNK.min(loose.limit() / 4);
-        if loose.has_room(chunk) && !self.buffers.is_overdrawn() && self.account.has_room(chunk, Tier::Lasting) {
+        if loose.has_room(chunk)
+            && !self.buffers.is_overdrawn()
+            && self.account.has_room(chunk, Tier::Lasting)
+        {
             chunk
         } else if self.account.has_room(SMALL_READ, Tier::Passing) {
             SMALL_READ
@@ -69,6 +72,19 @@ impl Input {
         self.header().filter(|header| header.packet_len() > self.bytes.len())
     }
 
+    pub fn capacity(&self) -> usize {
+        self.bytes.capacity()
+    }
+
+    /// For the log, if the first packet is not all here.
+    pub fn describe_truncation(&self) -> Option<String> {
+        let Some(header) = self.header() else {
+            return Some("truncated packet: it ends within its header".into());
+        };
+        let (kind, arrived, len) = (header.kind, self.bytes.len(), header.packet_len());
+        (arrived < len).then(|| format!("truncated packet: {arrived} of the {len} bytes of a {kind} arrived"))
+    }
+
     /// The topic of the PUBLISH that is arriving, if that much has.
     pub fn topic(&self) -> Option<TopicName<'_>> {
         let header = self.header().filter(|header| header.kind == PacketKind::Publish)?;
@@ -98,7 +114,11 @@ impl Input {
     /// Doubles, so that it is never more than twice what has really arrived.
     fn capacity_after(&self, more: usize, header: Header) -> usize {
         let (needed, capacity) = (self.bytes.len() + more, self.bytes.capacity());
-        if needed <= capacity { capacity } else { needed.max(2 * capacity).min(header.packet_len()).max(capacity) }
+        if needed <= capacity {
+            capacity
+        } else {
+            needed.max(2 * capacity).min(header.packet_len()).max(capacity)
+        }
     }
 
     /// What reading `more` bytes of the first packet would allocate.

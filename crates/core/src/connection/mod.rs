@@ -47,7 +47,13 @@ pub struct Peer {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    AwaitingConnect { opened: Instant },
+    AwaitingConnect {
+        opened: Instant,
+    },
+    /// It moves to its session's shard at the next flush.
+    Leaving {
+        opened: Instant,
+    },
     Connected(SessionId),
     /// Its last bytes leave at the next flush.
     Closed,
@@ -107,6 +113,8 @@ pub struct Connection {
     pub input: Option<Box<Input>>,
     pub output: Output,
     pub aliases: Option<Box<Aliases>>,
+    /// The client id that it goes by until it has a session.
+    pub assigned_id: Option<Box<str>>,
     pub charge: Charge,
 }
 
@@ -126,6 +134,7 @@ impl Connection {
             input: None,
             output: Output::default(),
             aliases: None,
+            assigned_id: None,
             charge,
         }
     }
@@ -135,6 +144,19 @@ impl Connection {
         match self.phase {
             Phase::Connected(session) => Some(session),
             _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn is_reading(&self) -> bool {
+        self.pause.is_none() && matches!(self.phase, Phase::AwaitingConnect { .. } | Phase::Connected(_))
+    }
+
+    /// One and a half times the keepalive after it was last heard.
+    pub fn keepalive_deadline(&self) -> Instant {
+        match self.terms.keepalive_secs {
+            0 => Instant::NEVER,
+            secs => self.heard + Duration::from_millis(u64::from(secs) * 1500),
         }
     }
 

@@ -10,6 +10,7 @@ use super::output::Loan;
 use super::{Connection, Flow};
 use crate::budget::Tier;
 use crate::context::Context;
+use crate::log::Summary;
 use crate::message::{Content, MAX_COPIED_LEN, Message};
 use crate::stats::Stat;
 
@@ -21,6 +22,14 @@ pub struct Handling<Ids> {
     pub dup: bool,
     pub packet_id: Option<PacketId>,
     pub subscription_ids: Ids,
+}
+
+impl<Ids> Handling<Ids> {
+    #[inline]
+    pub fn summary<'a>(&self, content: &Content<'a>) -> Summary<'a> {
+        let Self { qos, retain, dup, packet_id, .. } = *self;
+        Summary { dup, qos, retain, packet_id, topic: content.topic, payload_len: content.payload.len() }
+    }
 }
 
 /// The packet is above the client's Maximum Packet Size [MQTT-3.1.2-24].
@@ -37,19 +46,22 @@ impl Connection {
                 || !cx.account.has_room(0, Tier::Passing))
     }
 
+    /// Leaves the packet encoded in `cx.scratch`.
+    pub fn can_take(&self, packet: &Packet<'_>, cx: &mut Context) -> bool {
+        cx.scratch.clear();
+        packet.encode(self.terms.version, &mut cx.scratch);
+        cx.scratch.len() <= self.terms.max_packet_size as usize
+    }
+
     /// Sends any packet but PUBLISH.
     pub fn send(&mut self, packet: &Packet<'_>, cx: &mut Context) -> Result<(), TooLarge> {
-        let mut bytes = std::mem::take(&mut cx.scratch);
-        bytes.clear();
-        packet.encode(self.terms.version, &mut bytes);
-        let fits = bytes.len() <= self.terms.max_packet_size as usize;
-        if fits {
-            cx.buffers.reserve(&mut self.output, bytes.len(), &cx.account);
-            self.output.bytes.extend_from_slice(&bytes);
-            self.note_sent(bytes.len(), cx);
+        if !self.can_take(packet, cx) {
+            return Err(TooLarge);
         }
-        cx.scratch = bytes;
-        if fits { Ok(()) } else { Err(TooLarge) }
+        cx.buffers.reserve(&mut self.output, cx.scratch.len(), &cx.account);
+        self.output.bytes.extend_from_slice(&cx.scratch);
+        self.note_sent(cx.scratch.len(), cx);
+        Ok(())
     }
 
     /// Leaves it to the caller to mark the connection dirty, so that subscribers can be written first.
@@ -81,7 +93,13 @@ impl Connection {
 
     /// Forwards a QoS 0 packet as it arrived, if that suits this client and there is room.
     #[inline]
-    pub fn try_forward(&mut self, packet: &[u8], is_5: bool, content: &Content<'_>, cx: &mut Context) -> bool {
+    pub fn try_forward(
+        &mut self,
+        packet: &[u8],
+        is_5: bool,
+        content: &Content<'_>,
+        cx: &mut Context,
+    ) -> bool {
         let is_sent = self.terms.version.is_5() == is_5
             && self.terms.max_outbound_alias == 0
             && packet.len() <= self.terms.max_packet_size as usize
@@ -174,11 +192,16 @@ impl Connection {
 
     fn lend(&mut self, publish: &Publish<'_>, message: &Arc<Message>, cx: &mut Context) {
         const LONGEST_FRAMING: usize = 5 + 2 + 2 + 4;
-        cx.buffers.reserve(&mut self.output, LONGEST_FRAMING + publish.added_properties.as_bytes().len(), &cx.account);
+        cx.buffers.reserve(
+            &mut self.output,
+            LONGEST_FRAMING + publish.added_properties.as_bytes().len(),
+            &cx.account,
+        );
         let (start, mut gaps) = (self.output.bytes.len(), [None; 3]);
         publish.encode_with(self.terms.version, &mut self.output.bytes, |out, part, bytes| {
             gaps[part as usize] = (!bytes.is_empty()).then_some((out.len(), part));
         });
-        self.output.loan = Some(Box::new(Loan { message: Arc::clone(message), start, gaps, checkpoint: (cx.now, 0) }));
+        self.output.loan =
+            Some(Box::new(Loan { message: Arc::clone(message), start, gaps, checkpoint: (cx.now, 0) }));
     }
 }

@@ -77,6 +77,12 @@ impl Recipient {
     pub fn copies(list: &[Self]) -> impl Iterator<Item = &[Self]> {
         list.chunk_by(|_, next| next.is_overlap)
     }
+
+    /// The identifiers that one copy carries [MQTT-3.3.4-3].
+    #[inline]
+    pub fn subscription_ids(copy: &[Self]) -> impl Iterator<Item = u32> {
+        copy.iter().map(|recipient| recipient.subscription_id).filter(|id| *id != 0)
+    }
 }
 
 impl Routes {

@@ -85,7 +85,10 @@ impl Routes {
 impl Node {
     #[inline]
     fn is_empty(&self) -> bool {
-        self.named.is_empty() && self.any_level.is_none() && self.any_tail.is_none() && self.subscribers.is_empty()
+        self.named.is_empty()
+            && self.any_level.is_none()
+            && self.any_tail.is_none()
+            && self.subscribers.is_empty()
     }
 
     #[inline]
@@ -125,7 +128,9 @@ impl Node {
                 });
             }
             Some(name) => {
-                if let Ok(mut entry) = self.named.find_entry(hasher.hash_one(name), |node| *node.name == *name) {
+                if let Ok(mut entry) =
+                    self.named.find_entry(hasher.hash_one(name), |node| *node.name == *name)
+                {
                     entry.get_mut().edit(path, hasher, change);
                     if entry.get().is_empty() {
                         entry.remove();

@@ -1,0 +1,128 @@
+//! A configuration while its lines are being read, and the defaults that depend on all of them.
+
+use std::path::PathBuf;
+
+use weir_core::{ListenerSettings, LogKinds, MIN_MEMORY_LIMIT, Settings};
+
+use crate::{Config, Destination, Endpoint, Host, Invocation, Logging, Place, Problem};
+
+const DEFAULT_PORT: u16 = 1883;
+
+pub struct Listener {
+    pub endpoint: Endpoint,
+    pub settings: ListenerSettings,
+    pub allow_anonymous: Option<bool>,
+    pub auto_id_prefix: Option<String>,
+}
+
+impl Listener {
+    fn new(port: u16, host: Host, place: Option<Place>) -> Self {
+        let endpoint = Endpoint { port, host, interface: None, family: None, place };
+        Self { endpoint, settings: ListenerSettings::new(port), allow_anonymous: None, auto_id_prefix: None }
+    }
+}
+
+pub struct Draft {
+    pub config: Config,
+    pub allow_anonymous: Option<bool>,
+    pub auto_id_prefix: Option<String>,
+    pub log_kinds: Option<LogKinds>,
+    pub destinations: Option<Vec<Destination>>,
+    /// The line being read.
+    pub place: Option<Place>,
+    /// A directory that this line asks for.
+    pub include: Option<PathBuf>,
+    listeners: Vec<Listener>,
+    /// The latest `listener` in the file being read.
+    pub current: Option<usize>,
+    /// The one that listener options configure when there is no `listener` above them.
+    implicit: Option<usize>,
+}
+
+impl Draft {
+    pub fn new(default_memory_limit: usize) -> Self {
+        let config = Config {
+            settings: Settings::new(default_memory_limit.max(MIN_MEMORY_LIMIT)),
+            endpoints: Vec::new(),
+            log: Logging {
+                destinations: Vec::new(),
+                timestamps: true,
+                timestamp_format: None,
+                local_facility: None,
+            },
+            user: None,
+            tcp_nodelay: true,
+            shards: None,
+            is_local_only: false,
+            warnings: Vec::new(),
+        };
+        Self {
+            config,
+            allow_anonymous: None,
+            auto_id_prefix: None,
+            log_kinds: None,
+            destinations: None,
+            place: None,
+            include: None,
+            listeners: Vec::new(),
+            current: None,
+            implicit: None,
+        }
+    }
+
+    pub fn settings(&mut self) -> &mut Settings {
+        &mut self.config.settings
+    }
+
+    pub fn warn(&mut self, message: impl Into<String>) {
+        self.config.warnings.push(Problem { place: self.place.clone(), message: message.into() });
+    }
+
+    pub fn add_listener(&mut self, port: u16, host: Host) {
+        self.current = Some(self.listeners.len());
+        self.listeners.push(Listener::new(port, host, self.place.clone()));
+    }
+
+    pub fn listener(&mut self) -> &mut Listener {
+        match self.current {
+            Some(current) => &mut self.listeners[current],
+            None => self.implicit_listener(),
+        }
+    }
+
+    pub fn implicit_listener(&mut self) -> &mut Listener {
+        let implicit = *self.implicit.get_or_insert_with(|| {
+            self.listeners.push(Listener::new(DEFAULT_PORT, Host::Any, self.place.clone()));
+            self.listeners.len() - 1
+        });
+        &mut self.listeners[implicit]
+    }
+
+    pub fn finish(mut self, invocation: &Invocation<'_>) -> Config {
+        self.place = None;
+        let is_local_only = self.listeners.is_empty();
+        if is_local_only {
+            let ports = if invocation.ports.is_empty() { &[DEFAULT_PORT] } else { invocation.ports };
+            ports.iter().for_each(|port| self.add_listener(*port, Host::Loopback));
+        } else if !invocation.ports.is_empty() {
+            self.warn("-p is ignored, because the configuration has listeners");
+        }
+
+        let mut config = Config { is_local_only, ..self.config };
+        for Listener { endpoint, mut settings, allow_anonymous, auto_id_prefix } in self.listeners {
+            settings.port = endpoint.port;
+            settings.allow_anonymous = allow_anonymous.or(self.allow_anonymous).unwrap_or(is_local_only);
+            settings.auto_id_prefix =
+                auto_id_prefix.or(self.auto_id_prefix.clone()).unwrap_or(settings.auto_id_prefix);
+            config.settings.listeners.push(settings);
+            config.endpoints.push(endpoint);
+        }
+        config.log.destinations = self.destinations.unwrap_or_else(|| vec![Destination::Stderr]);
+        config.settings.log_kinds = match self.log_kinds {
+            _ if config.log.destinations.is_empty() => LogKinds::NONE,
+            _ if invocation.is_verbose => LogKinds::ALL,
+            kinds => kinds.unwrap_or(LogKinds::DEFAULT),
+        };
+        config
+    }
+}

@@ -1,0 +1,128 @@
+use std::time::Duration;
+
+use weir_codec::{MAX_PACKET_BYTES, TopicFilter};
+use weir_core::{MIN_MEMORY_LIMIT, OverflowPolicy, Priority};
+
+use crate::draft::Draft;
+use crate::value::{Parsed, Value, quoted};
+
+const MOST: i64 = i32::MAX as i64;
+
+options! {
+    "memory_limit" "BYTES" ["a quarter of RAM, or half the cgroup's limit if that is less"]
+    "Resident memory stays under this plus 8 MiB. The least is 2 MiB. See [Memory](memory.md)."
+    => |draft, value| memory_limit(draft, value)?;
+
+    "topic_priority" "FILTER low|normal|critical" ["`normal`"]
+    "What is given up first when memory runs out. Where filters overlap, the most specific counts. Weir only."
+    => |draft, value| topic_priority(draft, value)?;
+
+    "overflow_policy" "shed|refuse" ["`shed`"]
+    "When memory runs out, `shed` drops the oldest `normal` messages of the largest backlog, and `refuse` \
+     turns the publisher away. Weir only."
+    => |draft, value| draft.settings().overflow_policy = value.choice(&[("shed", OverflowPolicy::Shed), ("refuse", OverflowPolicy::Refuse)])?;
+
+    "max_packet_size" "BYTES" ["16 MiB"]
+    "A client that starts a larger packet is disconnected. A quarter of `memory_limit` applies if that is less."
+    => |draft, value| draft.settings().max_packet_size = max_packet_size(value)?;
+
+    "message_size_limit" "BYTES" ["0, no limit"]
+    "A message with a larger payload is dropped, and its publisher stays connected."
+    => |draft, value| draft.settings().max_payload_size = value.bytes()?;
+
+    "max_queued_messages" "COUNT" ["0, no limit"]
+    "A session with this many waiting, beyond those in flight, loses each newer message."
+    => |draft, value| draft.settings().max_queued_messages = value.limit(MOST)?;
+
+    "max_queued_bytes" "BYTES" ["0, no limit"]
+    "The same, in payload bytes."
+    => |draft, value| draft.settings().max_queued_bytes = value.bytes()?;
+
+    "max_inflight_messages" "COUNT" ["20"]
+    "The Receive Maximum that is announced, and how many unacknowledged messages a client gets if it \
+     announces none. 0 is 65,535."
+    => |draft, value| draft.settings().max_inflight_messages = value.limit(65_535)?;
+
+    "max_inflight_bytes" "BYTES" ["0, no limit"]
+    "A client with this many unacknowledged payload bytes gets no more at QoS 1 or 2."
+    => |draft, value| draft.settings().max_inflight_bytes = value.bytes()?;
+
+    "max_keepalive" "SECONDS" ["0, no limit"]
+    "An MQTT 5 client that asks for more, or for none, is given this. An MQTT 3 client is refused."
+    => |draft, value| draft.settings().max_keepalive_secs = value.limit(65_535)?;
+
+    "max_subscriptions" "COUNT" ["100,000"]
+    "For each client. 0 is no limit. Its subscriptions may also take no more than an eighth of \
+     `memory_limit`. Weir only."
+    => |draft, value| draft.settings().max_subscriptions = value.limit(MOST)?;
+
+    "global_max_clients" "COUNT" ["-1, no limit"]
+    "Sessions, connected or not. A client past this many is refused with 0x89."
+    => |draft, value| draft.settings().max_clients = value.limit(MOST)?;
+
+    "global_max_connections" "COUNT" ["-1, no limit"]
+    "Connections on all listeners. Those past this many are closed as they arrive."
+    => |draft, value| draft.settings().max_connections = value.limit(MOST)?;
+
+    "max_pending_connections" "COUNT" ["10,000"]
+    "Connections that have not sent CONNECT. One more closes the oldest. Weir only."
+    => |draft, value| draft.settings().max_pending_connections = value.number(1..=MOST)?;
+
+    "connect_timeout" "SECONDS" ["30"]
+    "How long a connection has to send CONNECT. Weir only."
+    => |draft, value| draft.settings().connect_timeout = Duration::from_secs(value.number(1..=65_535)?);
+
+    "persistent_client_expiration" "DURATION" ["never"]
+    "The longest that a session outlives its connection: a number with `s`, `h`, `d`, `w`, `m` (months) or `y`."
+    => |draft, value| draft.settings().persistent_client_expiration = Some(value.duration()?).filter(|span| !span.is_zero());
+
+    "queue_qos0_messages" "true|false" ["`false`"]
+    "Keeps QoS 0 messages for sessions that are offline."
+    => |draft, value| draft.settings().queue_qos0_messages = value.boolean()?;
+
+    "retain_available" "true|false" ["`true`"]
+    "With `false`, a client that sets the retain flag is disconnected."
+    => |draft, value| draft.settings().retain_available = value.boolean()?;
+
+    "upgrade_outgoing_qos" "true|false" ["`false`"]
+    "Delivers at the subscription's QoS, even if the message was published at a lower one."
+    => |draft, value| draft.settings().upgrade_outgoing_qos = value.boolean()?;
+
+    "allow_duplicate_messages" "true|false" ["`false`"]
+    "Sends a copy for each of a client's overlapping subscriptions, instead of one at the highest QoS."
+    => |draft, value| draft.settings().allow_duplicate_messages = value.boolean()?;
+
+    "packet_buffer_size" "BYTES" [""]
+    "Has no effect, and says so: connections share their buffers."
+    => |draft, value| value.bytes().map(|_| draft.warn("packet_buffer_size has no effect: connections share their buffers"))?;
+}
+
+fn memory_limit(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
+    let Some(limit) = value.bytes()? else { return Ok(()) };
+    if limit < MIN_MEMORY_LIMIT {
+        draft.warn(format!("memory_limit {limit} is too small to run in, so {MIN_MEMORY_LIMIT} bytes apply"));
+    }
+    draft.settings().memory_limit = limit.max(MIN_MEMORY_LIMIT);
+    Ok(())
+}
+
+/// The priority is the last word, so that the filter may hold spaces.
+fn topic_priority(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
+    let (filter, word) =
+        value.text()?.rsplit_once([' ', '\t']).ok_or("it takes a filter and then a priority")?;
+    let priorities = [("low", Priority::Low), ("normal", Priority::Normal), ("critical", Priority::Critical)];
+    let priority = Value::new(word).choice(&priorities)?;
+    let filter = filter.trim_ascii_end();
+    let filter =
+        TopicFilter::parse(filter.as_bytes()).map_err(|error| format!("{}: {error}", quoted(filter)))?;
+    draft.settings().priorities.insert(filter, priority);
+    Ok(())
+}
+
+fn max_packet_size(value: &mut Value<'_>) -> Parsed<usize> {
+    const SMALLEST: usize = 20;
+    match value.bytes()? {
+        Some(bytes @ SMALLEST..) => Ok(bytes.min(MAX_PACKET_BYTES)),
+        _ => Err(format!("it must be at least {SMALLEST} bytes")),
+    }
+}

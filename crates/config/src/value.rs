@@ -1,0 +1,95 @@
+//! The forms that an option's value takes.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// An error is the end of a sentence that starts with the option's name.
+pub type Parsed<T> = Result<T, String>;
+
+pub fn quoted(text: &str) -> String {
+    let shown: String = text.chars().take(60).collect();
+    format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
+}
+
+/// The unread part of a line.
+pub struct Value<'a>(&'a str);
+
+impl<'a> Value<'a> {
+    pub fn new(line: &'a str) -> Self {
+        Self(line)
+    }
+
+    /// What is left, unless it is a comment.
+    pub fn leftover(&self) -> Option<&'a str> {
+        Some(self.0).filter(|rest| !rest.is_empty() && !rest.starts_with('#'))
+    }
+
+    pub fn word(&mut self) -> Parsed<&'a str> {
+        let text = self.text()?;
+        let (word, rest) = text.split_once([' ', '\t']).unwrap_or((text, ""));
+        self.0 = rest.trim_ascii_start();
+        Ok(word)
+    }
+
+    /// The rest of the line, with its inner spaces and any quotes.
+    pub fn text(&mut self) -> Parsed<&'a str> {
+        Some(std::mem::take(&mut self.0))
+            .filter(|text| !text.is_empty())
+            .ok_or_else(|| "a value is missing".into())
+    }
+
+    pub fn choice<T: Copy>(&mut self, choices: &[(&str, T)]) -> Parsed<T> {
+        let word = self.word()?;
+        choices.iter().find(|(name, _)| *name == word).map(|(_, choice)| *choice).ok_or_else(|| {
+            let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
+            format!("{} is not one of {}", quoted(word), names.join(", "))
+        })
+    }
+
+    pub fn boolean(&mut self) -> Parsed<bool> {
+        self.choice(&[("true", true), ("false", false), ("1", true), ("0", false)])
+    }
+
+    pub fn number<T: TryFrom<i64>>(&mut self, range: RangeInclusive<i64>) -> Parsed<T> {
+        let word = self.word()?;
+        let number = word.strip_prefix("0x").map_or_else(|| word.parse(), |hex| i64::from_str_radix(hex, 16));
+        let number =
+            number.ok().filter(|number| range.contains(number)).and_then(|number| T::try_from(number).ok());
+        number.ok_or_else(|| {
+            format!("{} is not a whole number from {} to {}", quoted(word), range.start(), range.end())
+        })
+    }
+
+    /// A count for which 0 or less means no limit.
+    pub fn limit<T: TryFrom<i64>>(&mut self, most: i64) -> Parsed<Option<T>> {
+        let number: i64 = self.number(-1..=most)?;
+        Ok(T::try_from(number).ok().filter(|_| number > 0))
+    }
+
+    /// A size, where 0 means none.
+    pub fn bytes(&mut self) -> Parsed<Option<usize>> {
+        let word = self.word()?;
+        let bytes = scaled(word, &[("", 1), ("KiB", 1 << 10), ("MiB", 1 << 20), ("GiB", 1 << 30)]);
+        let bytes =
+            bytes.and_then(|bytes| usize::try_from(bytes).ok()).filter(|bytes| *bytes <= usize::MAX / 2);
+        let wrong = || format!("{} is not a size, such as 65536 or 64MiB", quoted(word));
+        Ok(Some(bytes.ok_or_else(wrong)?).filter(|bytes| *bytes > 0))
+    }
+
+    pub fn duration(&mut self) -> Parsed<Duration> {
+        const DAY: u64 = 86_400;
+        let word = self.word()?;
+        let secs = scaled(
+            word,
+            &[("s", 1), ("h", 3600), ("d", DAY), ("w", 7 * DAY), ("m", 30 * DAY), ("y", 365 * DAY)],
+        );
+        let wrong = || format!("{} is not a number followed by s, h, d, w, m (months) or y", quoted(word));
+        secs.map(Duration::from_secs).ok_or_else(wrong)
+    }
+}
+
+fn scaled(word: &str, units: &[(&str, u64)]) -> Option<u64> {
+    let (digits, unit) = word.split_at(word.find(|c: char| !c.is_ascii_digit()).unwrap_or(word.len()));
+    let (_, scale) = units.iter().find(|(name, _)| *name == unit)?;
+    digits.parse::<u64>().ok()?.checked_mul(*scale)
+}

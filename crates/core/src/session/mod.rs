@@ -1,0 +1,190 @@
+//! What the broker keeps for one client id: subscriptions, messages owed, and exchanges under way.
+//!
+//! A message goes straight to the connection if nothing is ahead of it, and otherwise waits in the
+//! [`Queue`]. At QoS 1 and 2 it then stays in the [`Window`] until it is acknowledged.
+
+mod delivery;
+mod inbound;
+mod pacing;
+mod queue;
+mod shedding;
+mod subscriptions;
+mod window;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weir_codec::QoS;
+
+use inbound::Inbound;
+pub use queue::ENTRY_COST;
+use queue::Queue;
+pub use shedding::{Class, Rank};
+use subscriptions::Subscriptions;
+use window::Window;
+
+use crate::Instant;
+use crate::budget::{Charge, Tier, block};
+use crate::connection::{Connection, ConnectionId};
+use crate::context::Context;
+use crate::drops::{DropReason, Drops};
+use crate::message::Message;
+use crate::routes::{Address, Gauge, Pace};
+use crate::slab::slab_id;
+use crate::time::{Alarm, Timer};
+
+slab_id! {
+    /// Names a session on its shard.
+    SessionId
+}
+
+/// The Session Expiry Interval of one that never ends.
+pub const NEVER_EXPIRES: u32 = u32::MAX;
+
+pub struct Will {
+    pub message: Message,
+    pub delay_secs: u32,
+}
+
+pub struct Session {
+    pub id: SessionId,
+    pub client_id: Box<str>,
+    pub connection: Option<ConnectionId>,
+    pub expiry_secs: u32,
+    pub will: Option<Box<Will>>,
+    /// QoS 2 messages from the client that it has not released yet.
+    pub inbound: Inbound,
+    drops: Drops,
+    pub alarm: Alarm,
+    disconnected: Instant,
+    subscriptions: Subscriptions,
+    /// `None` once it has drained.
+    queue: Option<Box<Queue>>,
+    window: Window,
+    gauge: Arc<Gauge>,
+    /// A copy of `gauge`, so that other cores' caches are disturbed only by a change.
+    pace: Pace,
+    /// Moves ahead of the clock as the session stalls publishers.
+    stall_debt: Instant,
+    charge: Charge,
+}
+
+impl Session {
+    /// Itself, its slots and timers, and a margin for its tally of drops and its share of one message
+    /// that goes to every session.
+    pub fn cost(client_id: &str) -> usize {
+        block(size_of::<Self>()) + block(client_id.len()) + block(size_of::<Gauge>() + 16) + 400
+    }
+
+    pub fn new(id: SessionId, client_id: &str, cx: &Context) -> Self {
+        Self {
+            id,
+            client_id: client_id.into(),
+            connection: None,
+            expiry_secs: 0,
+            will: None,
+            inbound: Inbound::default(),
+            drops: Drops::default(),
+            alarm: Alarm::default(),
+            disconnected: cx.now,
+            subscriptions: Subscriptions::default(),
+            queue: None,
+            window: Window::default(),
+            gauge: Arc::new(Gauge::new(Pace::Offline)),
+            pace: Pace::Offline,
+            stall_debt: Instant::START,
+            charge: cx.account.charge(Self::cost(client_id)),
+        }
+    }
+
+    #[inline]
+    pub fn address(&self, cx: &Context) -> Address {
+        Address { shard: cx.shard, session: self.id }
+    }
+
+    /// How far what belongs to a session with this expiry may fill the budget.
+    pub fn tier(expiry_secs: u32) -> Tier {
+        if expiry_secs == 0 { Tier::Client } else { Tier::Lasting }
+    }
+
+    /// Brings the charge up to date with what the session holds. Messages carry their own.
+    #[inline]
+    pub fn recharge(&mut self, cx: &Context) {
+        let queue = self.queue.as_ref().map_or(0, |queue| queue.overhead());
+        let held = self.subscriptions.cost() + queue + self.window.overhead() + self.inbound.overhead();
+        self.charge.resize(Self::cost(&self.client_id) + held, &cx.account);
+    }
+
+    pub fn count_drops(&mut self, reason: DropReason, count: usize, cx: &mut Context) {
+        self.drops.count(Some((self.id, &self.client_id)), reason, count, cx);
+    }
+
+    pub fn report_drops(&mut self, cx: &mut Context) {
+        self.drops.on_timer(Some((self.id, &self.client_id)), cx);
+    }
+
+    /// Has its deadlines looked at no later than `deadline`.
+    pub fn review_by(&mut self, deadline: Instant, cx: &mut Context) {
+        cx.timers.set(Timer::Session(self.id), &mut self.alarm, deadline);
+    }
+
+    pub fn attach(&mut self, connection: &Connection, cx: &mut Context) {
+        self.connection = Some(connection.id);
+        self.window.limit = connection.terms.window;
+        self.start_pacing(cx);
+    }
+
+    pub fn detach(&mut self, cx: &mut Context) {
+        (self.connection, self.disconnected) = (None, cx.now);
+        let shed = self.window.rewind();
+        self.count_drops(DropReason::Shed, shed, cx);
+        if let Some(queue) = &mut self.queue
+            && queue.qos0_bytes() > 0
+            && !cx.settings().queue_qos0_messages
+        {
+            let count = queue.remove_if(|delivery| delivery.qos == QoS::AtMostOnce);
+            self.count_drops(DropReason::Disconnected, count, cx);
+        }
+        self.settle(cx);
+    }
+
+    /// When an offline session ends.
+    pub fn expires(&self) -> Instant {
+        match self.expiry_secs {
+            NEVER_EXPIRES => Instant::NEVER,
+            secs => self.disconnected + Duration::from_secs(secs.into()),
+        }
+    }
+
+    /// When an offline session's will is published, unless the session ends first.
+    pub fn will_due(&self) -> Instant {
+        let due = |will: &Will| self.disconnected + Duration::from_secs(will.delay_secs.into());
+        self.will.as_deref().map_or(Instant::NEVER, due)
+    }
+
+    /// Drops the queued messages that have expired, and says how many entries that meant looking at.
+    pub fn sweep(&mut self, cx: &mut Context) -> usize {
+        let Some(queue) = &mut self.queue else { return 0 };
+        let mut looked_at = 0;
+        if queue.earliest_expiry() <= cx.now {
+            looked_at = queue.len();
+            let expired = queue.remove_if(|delivery| delivery.message.envelope.expires() <= cx.now);
+            self.window.skip_ids(expired);
+            self.count_drops(DropReason::Expired, expired, cx);
+            self.settle(cx);
+        }
+        looked_at
+    }
+
+    pub fn earliest_expiry(&self) -> Instant {
+        self.queue.as_ref().map_or(Instant::NEVER, |queue| queue.earliest_expiry())
+    }
+
+    /// Accounts for all that a detached session still holds, before it is dropped.
+    pub fn end(&mut self, cx: &mut Context) {
+        let owed = self.window.messages() + self.queue.as_ref().map_or(0, |queue| queue.len());
+        self.count_drops(DropReason::Disconnected, owed, cx);
+        self.drops.finish(Some((self.id, &self.client_id)), cx);
+        cx.timers.clear(Timer::Session(self.id), &mut self.alarm);
+    }
+}

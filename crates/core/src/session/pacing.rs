@@ -1,0 +1,131 @@
+//! What happens when a connected client falls behind its publishers.
+//!
+//! Its queue may grow to an allowance. Past that its publishers wait, a moment at a time, for as long as it
+//! reads briskly and has credit. Then it counts as lagging: nobody waits for it, and its QoS 0 is dropped.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Session;
+use crate::Instant;
+use crate::context::Context;
+use crate::routes::Pace;
+
+/// The longest that publishers wait for a reader to take one [`step`].
+const LONGEST_STALL: Duration = Duration::from_millis(250);
+/// How long a reader may stall its publishers in all, before it must earn more time.
+const STALL_CREDIT: Duration = Duration::from_secs(2);
+/// It earns back one part in this many of the time that passes.
+const STALL_SHARE: u32 = 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pacing {
+    Free,
+    Stalling { since: Instant, until_weight: usize },
+    Lagging,
+}
+
+/// The weight of a queue that counts as far behind.
+#[inline]
+pub fn allowance(cx: &Context) -> usize {
+    let budget = cx.account.budget();
+    let share = if budget.used() > budget.limit() / 2 { 64 } else { 8 };
+    (budget.limit() / share).min(64 << 20)
+}
+
+fn step(allowance: usize) -> usize {
+    (allowance / 2).min(256 << 10)
+}
+
+impl Session {
+    /// Nobody waits for a returning client to work through its backlog.
+    pub(super) fn start_pacing(&mut self, cx: &Context) {
+        if let Some(queue) = &mut self.queue {
+            queue.pacing = Pacing::Lagging;
+        }
+        self.set_pace(Pace::Busy, cx);
+    }
+
+    #[inline]
+    pub(super) fn queued_weight(&self) -> usize {
+        self.queue.as_ref().map_or(0, |queue| queue.weight())
+    }
+
+    /// Only reading ends a lag. Being shed does not.
+    pub(super) fn note_reading(&mut self, weight_before: usize, cx: &Context) {
+        let weight = self.queued_weight();
+        if let Some(queue) = &mut self.queue
+            && queue.pacing == Pacing::Lagging
+            && (weight < weight_before || weight == 0)
+            && weight <= allowance(cx) / 2
+        {
+            queue.pacing = Pacing::Free;
+        }
+    }
+
+    /// To be called after any change to the queue or the window.
+    #[inline]
+    pub fn settle(&mut self, cx: &mut Context) {
+        self.window.shrink();
+        let pace = if self.queue.is_some() { self.pace_of_queue(cx) } else { self.pace_without_queue() };
+        self.set_pace(pace, cx);
+        self.recharge(cx);
+        cx.raise_rank(self.rank());
+    }
+
+    #[inline]
+    fn pace_without_queue(&self) -> Pace {
+        match self.connection {
+            None => Pace::Offline,
+            Some(_) if self.window.vacancies() > 0 => Pace::Ready,
+            Some(_) => Pace::Busy,
+        }
+    }
+
+    fn pace_of_queue(&mut self, cx: &mut Context) -> Pace {
+        let is_online = self.connection.is_some();
+        let Some(queue) = &mut self.queue else { return self.pace_without_queue() };
+        let (weight, allowance) = (queue.weight(), allowance(cx));
+        if let Pacing::Stalling { since, until_weight } = queue.pacing {
+            let is_relieved = weight <= until_weight || !is_online;
+            if is_relieved || cx.now >= since + LONGEST_STALL {
+                self.stall_debt = self.stall_debt.max(since) + (cx.now - since) * STALL_SHARE;
+                queue.pacing = if is_relieved { Pacing::Free } else { Pacing::Lagging };
+            }
+        }
+        let has_credit = self.stall_debt - cx.now < STALL_CREDIT * STALL_SHARE;
+        queue.pacing = match queue.pacing {
+            Pacing::Free if weight > allowance && is_online && has_credit => {
+                Pacing::Stalling { since: cx.now, until_weight: weight - step(allowance) }
+            }
+            Pacing::Free if weight > allowance => Pacing::Lagging,
+            unchanged => unchanged,
+        };
+        match queue.pacing {
+            pacing if queue.is_empty() && !(is_online && pacing == Pacing::Lagging) => {
+                self.queue = None;
+                self.pace_without_queue()
+            }
+            _ if !is_online => Pace::Offline,
+            Pacing::Free => Pace::Busy,
+            Pacing::Stalling { since, .. } => {
+                self.review_by(since + LONGEST_STALL, cx);
+                Pace::Congested
+            }
+            Pacing::Lagging => Pace::Lagging,
+        }
+    }
+
+    #[inline]
+    fn set_pace(&mut self, pace: Pace, cx: &Context) {
+        if pace != self.pace {
+            if pace == Pace::Congested {
+                cx.broker.congested.fetch_add(1, Relaxed);
+            } else if self.pace == Pace::Congested {
+                cx.broker.congested.fetch_sub(1, Relaxed);
+            }
+            self.pace = pace;
+            self.gauge.set(pace);
+        }
+    }
+}

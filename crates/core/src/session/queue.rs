@@ -1,0 +1,284 @@
+//! The messages that a session is owed and has not been sent.
+//!
+//! Each kind that is shed differently has its own lane, so that the oldest of a kind is always at hand.
+//! Serial numbers restore the order between lanes. Lanes are linked lists: they never double, and give
+//! back exactly what they took.
+
+use std::collections::{LinkedList, VecDeque};
+use std::sync::{Arc, Weak};
+
+use weir_codec::{PacketId, QoS};
+
+use super::pacing::Pacing;
+use crate::budget::block;
+use crate::connection::Handling;
+use crate::message::Message;
+use crate::retained::Cursor;
+use crate::routes::Recipient;
+use crate::{Instant, Priority};
+
+/// What the allocator takes for one entry of a lane.
+pub const ENTRY_COST: usize = 64;
+const _: () = assert!(size_of::<Entry>() + 3 * size_of::<usize>() <= ENTRY_COST);
+
+/// One session's copy of a message.
+pub struct Delivery {
+    pub message: Arc<Message>,
+    pub qos: QoS,
+    pub retain: bool,
+    /// 0 for none.
+    subscription_id: u32,
+    #[expect(clippy::box_collection, reason = "rare, and one word keeps every entry small")]
+    more_ids: Option<Box<Vec<u32>>>,
+}
+
+impl Delivery {
+    #[inline]
+    pub fn new(message: Arc<Message>, qos: QoS, retain: bool, copy: &[Recipient]) -> Self {
+        let mut ids = Recipient::subscription_ids(copy);
+        let subscription_id = ids.next().unwrap_or(0);
+        let more_ids = ids.next().map(|second| Box::new(std::iter::once(second).chain(ids).collect()));
+        Self { message, qos, retain, subscription_id, more_ids }
+    }
+
+    #[inline]
+    pub fn handling(&self, packet_id: Option<PacketId>, dup: bool) -> Handling<impl Iterator<Item = u32>> {
+        let first = Some(self.subscription_id).filter(|id| *id != 0);
+        let more = self.more_ids.as_deref().map_or(&[][..], Vec::as_slice);
+        let subscription_ids = first.into_iter().chain(more.iter().copied());
+        Handling { qos: self.qos, retain: self.retain, dup, packet_id, subscription_ids }
+    }
+
+    /// What it holds apart from the message.
+    #[inline]
+    pub fn extra_cost(&self) -> usize {
+        self.more_ids.as_ref().map_or(0, |ids| block(size_of::<Vec<u32>>()) + block(4 * ids.capacity()))
+    }
+
+    /// Its part of a backlog's size. A shared message counts in full for each holder.
+    #[inline]
+    pub fn weight(&self) -> usize {
+        self.message.cost() + ENTRY_COST
+    }
+}
+
+struct Entry {
+    serial: u64,
+    delivery: Delivery,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Critical,
+    Normal,
+    Low,
+    /// `normal` at QoS 0.
+    Fleeting,
+}
+
+impl Lane {
+    #[inline]
+    fn of(delivery: &Delivery) -> Self {
+        match delivery.message.priority {
+            Priority::Critical => Self::Critical,
+            Priority::Low => Self::Low,
+            Priority::Normal if delivery.qos == QoS::AtMostOnce => Self::Fleeting,
+            Priority::Normal => Self::Normal,
+        }
+    }
+}
+
+/// Stands in the queue for the retained messages that a new subscription is owed.
+pub struct Replay {
+    /// Dead once the client has unsubscribed.
+    pub filter: Weak<[u8]>,
+    pub cursor: Cursor,
+    pub recipient: Recipient,
+    pub cost: usize,
+}
+
+pub enum Head {
+    Message(Lane),
+    Replay,
+}
+
+/// Sums over the entries.
+#[derive(Default)]
+struct Totals {
+    weights: [usize; 4],
+    len: usize,
+    payload_bytes: usize,
+    qos0_bytes: usize,
+    extra_cost: usize,
+}
+
+impl Totals {
+    #[inline]
+    fn apply(&mut self, delivery: &Delivery, change: impl Fn(&mut usize, usize)) {
+        change(&mut self.weights[Lane::of(delivery) as usize], delivery.weight());
+        change(&mut self.len, 1);
+        change(&mut self.payload_bytes, delivery.message.payload_len());
+        change(&mut self.qos0_bytes, if delivery.qos == QoS::AtMostOnce { delivery.weight() } else { 0 });
+        change(&mut self.extra_cost, delivery.extra_cost());
+    }
+}
+
+pub struct Queue {
+    lanes: [LinkedList<Entry>; 4],
+    replays: VecDeque<(u64, Replay)>,
+    replay_cost: usize,
+    next_serial: u64,
+    totals: Totals,
+    /// No message expires sooner.
+    earliest_expiry: Instant,
+    pub pacing: Pacing,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            lanes: Default::default(),
+            replays: VecDeque::new(),
+            replay_cost: 0,
+            next_serial: 0,
+            totals: Totals::default(),
+            earliest_expiry: Instant::NEVER,
+            pacing: Pacing::Free,
+        }
+    }
+}
+
+impl Queue {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.totals.len == 0 && self.replays.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.totals.len
+    }
+
+    pub fn payload_bytes(&self) -> usize {
+        self.totals.payload_bytes
+    }
+
+    pub fn qos0_bytes(&self) -> usize {
+        self.totals.qos0_bytes
+    }
+
+    #[inline]
+    pub fn weight(&self) -> usize {
+        self.totals.weights.iter().sum()
+    }
+
+    #[inline]
+    pub fn weight_of(&self, lane: Lane) -> usize {
+        self.totals.weights[lane as usize]
+    }
+
+    pub fn replay_cost(&self) -> usize {
+        self.replay_cost
+    }
+
+    pub fn earliest_expiry(&self) -> Instant {
+        self.earliest_expiry
+    }
+
+    /// What it holds apart from the messages.
+    #[inline]
+    pub fn overhead(&self) -> usize {
+        let cursor = self.replays.front().map_or(0, |(_, replay)| replay.cursor.heap_len());
+        block(size_of::<Self>())
+            + self.totals.len * ENTRY_COST
+            + self.totals.extra_cost
+            + self.replay_cost
+            + cursor
+    }
+
+    #[inline]
+    fn admit(&mut self, delivery: &Delivery) -> &mut LinkedList<Entry> {
+        self.totals.apply(delivery, |total, part| *total += part);
+        self.earliest_expiry = self.earliest_expiry.min(delivery.message.envelope.expires());
+        &mut self.lanes[Lane::of(delivery) as usize]
+    }
+
+    #[inline]
+    pub fn push(&mut self, delivery: Delivery) {
+        let serial = self.next_serial;
+        self.next_serial += 1;
+        self.admit(&delivery).push_back(Entry { serial, delivery });
+    }
+
+    pub fn push_replay(&mut self, replay: Replay) {
+        self.replay_cost += replay.cost;
+        self.replays.push_back((self.next_serial, replay));
+        self.next_serial += 1;
+    }
+
+    pub fn replay(&mut self) -> Option<&mut Replay> {
+        self.replays.front_mut().map(|(_, replay)| replay)
+    }
+
+    /// Puts what the replay at the head has found just ahead of it.
+    pub fn push_replayed(&mut self, delivery: Delivery) {
+        let serial = self.replays.front().map_or(0, |(serial, _)| *serial);
+        self.admit(&delivery).push_front(Entry { serial, delivery });
+    }
+
+    pub fn end_replay(&mut self) {
+        self.replay_cost -= self.replays.pop_front().map_or(0, |(_, replay)| replay.cost);
+        if self.replays.len() * 4 < self.replays.capacity() {
+            self.replays.shrink_to(self.replays.len() * 2);
+        }
+    }
+
+    /// Of these lanes, the one whose first entry is oldest, with its serial number.
+    #[inline]
+    pub fn oldest<const N: usize>(&self, lanes: [Lane; N]) -> Option<(u64, Lane)> {
+        let fronts =
+            lanes.into_iter().filter_map(|lane| Some((self.lanes[lane as usize].front()?.serial, lane)));
+        fronts.min_by_key(|(serial, _)| *serial)
+    }
+
+    /// What leaves next.
+    #[inline]
+    pub fn head(&self) -> Option<Head> {
+        if !self.lanes[Lane::Critical as usize].is_empty() {
+            return Some(Head::Message(Lane::Critical));
+        }
+        let replay = self.replays.front().map(|(serial, _)| *serial);
+        match self.oldest([Lane::Normal, Lane::Low, Lane::Fleeting]) {
+            Some((serial, lane)) if replay.is_none_or(|replay| serial <= replay) => Some(Head::Message(lane)),
+            _ => replay.map(|_| Head::Replay),
+        }
+    }
+
+    #[inline]
+    pub fn front(&self, lane: Lane) -> Option<&Delivery> {
+        self.lanes[lane as usize].front().map(|entry| &entry.delivery)
+    }
+
+    #[inline]
+    pub fn pop(&mut self, lane: Lane) -> Option<Delivery> {
+        let delivery = self.lanes[lane as usize].pop_front()?.delivery;
+        self.totals.apply(&delivery, |total, part| *total -= part);
+        Some(delivery)
+    }
+
+    /// Says how many it removed.
+    pub fn remove_if(&mut self, is_unwanted: impl Fn(&Delivery) -> bool) -> usize {
+        let (before, mut earliest) = (self.totals.len, Instant::NEVER);
+        for lane in &mut self.lanes {
+            let unwanted = lane.extract_if(|entry| {
+                let is_unwanted = is_unwanted(&entry.delivery);
+                if !is_unwanted {
+                    earliest = earliest.min(entry.delivery.message.envelope.expires());
+                }
+                is_unwanted
+            });
+            unwanted.for_each(|entry| self.totals.apply(&entry.delivery, |total, part| *total -= part));
+        }
+        self.earliest_expiry = earliest;
+        before - self.totals.len
+    }
+}

@@ -1,0 +1,97 @@
+//! Which of a session's messages go first when there is no room, and how it compares with other sessions.
+
+use std::sync::Arc;
+
+use super::Session;
+use super::queue::{Delivery, ENTRY_COST, Lane};
+use crate::Priority;
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::routes::Pace;
+
+/// Kinds of backlog, from the last to be shed to the first. `critical` is none of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Normal = 1,
+    Low,
+    /// QoS 0 for a client that is lagging.
+    Stale,
+}
+
+/// The session that ranks highest is shed first: by class, then the oldest for `low` and the largest
+/// for the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank(pub u64);
+
+impl Rank {
+    pub const NONE: Self = Self(0);
+    const MEASURE: u64 = (1 << 56) - 1;
+
+    #[inline]
+    pub fn new(class: Class, measure: u64) -> Self {
+        Self((class as u64) << 56 | measure & Self::MEASURE)
+    }
+
+    pub fn class(self) -> Option<Class> {
+        [Class::Stale, Class::Low, Class::Normal].into_iter().find(|class| self.is_within(*class))
+    }
+
+    pub fn is_within(self, reach: Class) -> bool {
+        self >= Self::new(reach, 0)
+    }
+}
+
+impl Session {
+    #[inline]
+    fn first_to_go(&self) -> Option<(Class, u64)> {
+        let queued = |lane| self.queue.as_ref().map_or(0, |queue| queue.weight_of(lane));
+        let fleeting = queued(Lane::Fleeting);
+        if fleeting > 0 && self.pace == Pace::Lagging {
+            return Some((Class::Stale, fleeting as u64));
+        }
+        if let Some(oldest) = self.queue.as_ref().and_then(|queue| queue.front(Lane::Low)) {
+            return Some((Class::Low, !oldest.message.envelope.received.0));
+        }
+        if self.window.weight_of(Priority::Low) > 0 {
+            return Some((Class::Low, 0));
+        }
+        let normal = fleeting + queued(Lane::Normal) + self.window.weight_of(Priority::Normal);
+        (normal > 0).then_some((Class::Normal, normal as u64))
+    }
+
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.first_to_go().map_or(Rank::NONE, |(class, measure)| Rank::new(class, measure))
+    }
+
+    /// Drops one message, and estimates what that frees: a shared one goes with its last holder.
+    pub fn shed_one(&mut self, cx: &mut Context) -> usize {
+        let (reason, shed) = match self.first_to_go() {
+            None => return 0,
+            Some((Class::Stale, _)) => (DropReason::SlowReader, self.pop_oldest([Lane::Fleeting])),
+            Some((Class::Low, _)) => (DropReason::ShedLow, self.take_oldest([Lane::Low], Priority::Low)),
+            Some((Class::Normal, _)) => {
+                (DropReason::Shed, self.take_oldest([Lane::Normal, Lane::Fleeting], Priority::Normal))
+            }
+        };
+        let (delivery, is_lost) = shed.expect("a session with a rank holds a message of that class");
+        self.count_drops(reason, is_lost.into(), cx);
+        ENTRY_COST + delivery.message.cost() / Arc::strong_count(&delivery.message)
+    }
+
+    fn pop_oldest<const N: usize>(&mut self, lanes: [Lane; N]) -> Option<(Delivery, bool)> {
+        let queue = self.queue.as_mut()?;
+        let (_, lane) = queue.oldest(lanes)?;
+        queue.pop(lane).map(|delivery| (delivery, true))
+    }
+
+    /// What is in flight is oldest, but a connected client is about to acknowledge it.
+    fn take_oldest<const N: usize>(
+        &mut self,
+        lanes: [Lane; N],
+        priority: Priority,
+    ) -> Option<(Delivery, bool)> {
+        let in_flight = if self.connection.is_none() { self.window.shed(priority) } else { None };
+        in_flight.or_else(|| self.pop_oldest(lanes)).or_else(|| self.window.shed(priority))
+    }
+}

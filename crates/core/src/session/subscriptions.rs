@@ -1,0 +1,140 @@
+//! A session's subscriptions. Their options live in the routes; the session keeps only their filters.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+use weir_codec::{Reason, RetainHandling, SubscribeOptions, SubscriptionFilter};
+
+use super::Session;
+use super::queue::Replay;
+use crate::budget::block;
+use crate::context::Context;
+use crate::routes::{Recipient, Routes, Subscriber};
+use crate::slab::shrink_if_sparse;
+use crate::stats::Stat;
+
+/// One client's subscriptions may take one part in this many of the budget.
+const SHARE_OF_BUDGET: usize = 8;
+
+#[derive(Default)]
+pub struct Subscriptions {
+    filters: HashTable<Arc<[u8]>>,
+    cost: usize,
+}
+
+impl Subscriptions {
+    #[inline]
+    pub fn cost(&self) -> usize {
+        self.cost
+    }
+}
+
+/// With its slots in tables that are mostly empty: the session's, its node's, and a shard's audience.
+fn cost(filter: SubscriptionFilter<'_>) -> usize {
+    Routes::cost(filter) + block(16 + filter.as_bytes().len()) + 192
+}
+
+fn replay_cost(filter: SubscriptionFilter<'_>) -> usize {
+    4 * size_of::<Replay>() + block(16 + filter.as_bytes().len())
+}
+
+fn stat(filter: SubscriptionFilter<'_>) -> Stat {
+    if filter.group.is_some() { Stat::SharedSubscriptions } else { Stat::Subscriptions }
+}
+
+impl Session {
+    /// The most that subscribing to `filter` can take.
+    pub fn subscription_cost(filter: SubscriptionFilter<'_>) -> usize {
+        cost(filter) + replay_cost(filter)
+    }
+
+    /// Subscribes, or names the limit in the way.
+    pub fn subscribe(
+        &mut self,
+        filter: SubscriptionFilter<'_>,
+        options: SubscribeOptions,
+        subscription_id: u32,
+        cx: &mut Context,
+    ) -> Result<(), &'static str> {
+        let (text, hasher) = (filter.as_bytes(), &cx.hasher);
+        let known = self.subscriptions.filters.find(hasher.hash_one(text), |known| **known == *text).cloned();
+        let is_new = known.is_none();
+        self.check_limits(filter, is_new, cx)?;
+        let text = known.unwrap_or_else(|| {
+            let (text, filters) = (Arc::<[u8]>::from(text), &mut self.subscriptions.filters);
+            filters
+                .insert_unique(hasher.hash_one(&*text), Arc::clone(&text), |text| hasher.hash_one(&**text));
+            self.subscriptions.cost += cost(filter);
+            cx.stats[stat(filter)] += 1;
+            text
+        });
+
+        let SubscribeOptions { qos, no_local, retain_as_published, retain_handling } = options;
+        let address = self.address(cx);
+        let recipient = Recipient { address, qos, retain_as_published, subscription_id, is_overlap: false };
+        let wants_retained = match retain_handling {
+            _ if filter.group.is_some() => false,
+            RetainHandling::Always => true,
+            RetainHandling::IfNew => is_new,
+            RetainHandling::Never => false,
+        };
+        // Publishers retain under the read lock, so each message is either replayed or routed, never both.
+        let mut routes = cx.broker.routes_mut();
+        routes.insert(filter, Subscriber { recipient, no_local, gauge: Arc::clone(&self.gauge) });
+        if wants_retained && let Some(cursor) = cx.broker.retained().cursor(filter.filter) {
+            let replay =
+                Replay { filter: Arc::downgrade(&text), cursor, recipient, cost: replay_cost(filter) };
+            self.queue.get_or_insert_default().push_replay(replay);
+        }
+        drop(routes);
+        self.recharge(cx);
+        Ok(())
+    }
+
+    fn check_limits(
+        &self,
+        filter: SubscriptionFilter<'_>,
+        is_new: bool,
+        cx: &Context,
+    ) -> Result<(), &'static str> {
+        let settings = cx.settings();
+        let replays = self.queue.as_ref().map_or(0, |queue| queue.replay_cost());
+        let growth = replay_cost(filter) + if is_new { cost(filter) } else { 0 };
+        // A client that returns to drain a full broker subscribes again, and must not be refused.
+        let tier = if is_new { Self::tier(self.expiry_secs) } else { crate::budget::Tier::Reserve };
+        if is_new && settings.max_subscriptions.is_some_and(|most| self.subscriptions.filters.len() >= most) {
+            Err("it has reached max_subscriptions")
+        } else if self.subscriptions.cost + replays + growth > settings.memory_limit / SHARE_OF_BUDGET {
+            Err("its subscriptions take an eighth of memory_limit")
+        } else if !cx.account.has_room(growth, tier) {
+            Err("there is no room within memory_limit")
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn unsubscribe(&mut self, filter: SubscriptionFilter<'_>, cx: &mut Context) -> Reason {
+        let (text, filters, hasher) = (filter.as_bytes(), &mut self.subscriptions.filters, &cx.hasher);
+        let Ok(entry) = filters.find_entry(hasher.hash_one(text), |known| **known == *text) else {
+            return Reason::NO_SUBSCRIPTION_EXISTED;
+        };
+        entry.remove();
+        shrink_if_sparse(filters, |text| hasher.hash_one(&**text));
+        self.unroute(filter, cx);
+        self.recharge(cx);
+        Reason::SUCCESS
+    }
+
+    pub fn unsubscribe_all(&mut self, cx: &mut Context) {
+        for text in std::mem::take(&mut self.subscriptions.filters) {
+            self.unroute(SubscriptionFilter::parse(&text).expect("only valid filters are kept"), cx);
+        }
+    }
+
+    fn unroute(&mut self, filter: SubscriptionFilter<'_>, cx: &mut Context) {
+        cx.broker.routes_mut().remove(filter, self.address(cx));
+        self.subscriptions.cost -= cost(filter);
+        cx.stats[stat(filter)] -= 1;
+    }
+}

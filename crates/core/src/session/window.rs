@@ -1,0 +1,263 @@
+//! The sender's side of QoS 1 and 2 (MQTT 5 §4.3): exchanges that have begun, in the order that they did.
+//!
+//! A message may be shed while it is here, because freeing memory must not need the peer's word. Its
+//! exchange goes on, and it is lost only if it has to be sent again.
+
+use std::collections::VecDeque;
+
+use weir_codec::{AckKind, PacketId, QoS};
+
+use super::queue::Delivery;
+use crate::Priority;
+use crate::budget::block;
+
+const IDS: u64 = u16::MAX as u64;
+/// Most windows never hold more, so they allocate once.
+const FIRST_CAPACITY: usize = 16;
+
+#[inline]
+fn id_of(serial: u64) -> PacketId {
+    PacketId::MIN.saturating_add((serial % IDS) as u16)
+}
+
+struct Slot {
+    serial: u64,
+    awaits: AckKind,
+    delivery: Option<Delivery>,
+}
+
+/// What must be sent again after a reconnect [MQTT-4.4.0-1].
+pub enum Repeat<'a> {
+    Publish(PacketId, &'a Delivery),
+    Release(PacketId),
+}
+
+/// An acknowledgement of the wrong kind for its exchange.
+pub struct OutOfTurn;
+
+/// Sums over the messages held.
+#[derive(Default)]
+struct Totals {
+    /// By [`Priority`].
+    weights: [usize; 3],
+    payload_bytes: usize,
+    extra_cost: usize,
+}
+
+impl Totals {
+    #[inline]
+    fn apply(&mut self, delivery: &Delivery, change: impl Fn(&mut usize, usize)) {
+        change(&mut self.weights[delivery.message.priority as usize], delivery.weight());
+        change(&mut self.payload_bytes, delivery.message.payload_len());
+        change(&mut self.extra_cost, delivery.extra_cost());
+    }
+
+    #[inline]
+    fn take(&mut self, slot: &mut Slot) -> Option<Delivery> {
+        slot.delivery.take().inspect(|delivery| self.apply(delivery, |total, part| *total -= part))
+    }
+}
+
+#[derive(Default)]
+pub struct Window {
+    slots: VecDeque<Slot>,
+    /// The most exchanges that the peer takes at once. 0 while it is away.
+    pub limit: u16,
+    next_serial: u64,
+    /// How many slots, from the front, the peer has been sent on this connection.
+    sent: usize,
+    totals: Totals,
+    /// No message of `low` or `normal` priority has a lower serial number.
+    shed_from: [u64; 2],
+}
+
+impl Window {
+    #[inline]
+    pub fn overhead(&self) -> usize {
+        match self.slots.capacity() {
+            0 => 0,
+            capacity => block(capacity * size_of::<Slot>()) + self.totals.extra_cost,
+        }
+    }
+
+    #[inline]
+    pub fn weight_of(&self, priority: Priority) -> usize {
+        self.totals.weights[priority as usize]
+    }
+
+    pub fn messages(&self) -> usize {
+        self.slots.iter().filter(|slot| slot.delivery.is_some()).count()
+    }
+
+    /// How many more exchanges the peer would take.
+    #[inline]
+    pub fn vacancies(&self) -> usize {
+        usize::from(self.limit).saturating_sub(self.slots.len())
+    }
+
+    #[inline]
+    pub fn has_room(&self, max_bytes: Option<usize>) -> bool {
+        self.vacancies() > 0 && max_bytes.is_none_or(|max| self.totals.payload_bytes < max)
+    }
+
+    /// Whether one more exchange would allocate more than a new window does.
+    #[inline]
+    pub fn growth(&self) -> Option<usize> {
+        let len = self.slots.len();
+        (len >= FIRST_CAPACITY && len == self.slots.capacity()).then_some(2 * len * size_of::<Slot>())
+    }
+
+    #[inline]
+    pub fn has_repeats(&self) -> bool {
+        self.sent < self.slots.len()
+    }
+
+    /// Whether an exchange has stayed open for a whole round of identifiers.
+    #[inline]
+    fn is_lapped(&self) -> bool {
+        self.slots.front().is_some_and(|oldest| self.next_serial - oldest.serial >= IDS)
+    }
+
+    /// The identifier for the next exchange. There must be a vacancy.
+    #[inline]
+    pub fn next_id(&mut self) -> PacketId {
+        while self.is_lapped() && self.position(id_of(self.next_serial)).is_some() {
+            self.next_serial += 1;
+        }
+        id_of(self.next_serial)
+    }
+
+    /// Mosquitto numbers messages as it queues them, and its clients see the gaps that expiry leaves.
+    pub fn skip_ids(&mut self, count: usize) {
+        self.next_serial += count as u64;
+    }
+
+    /// Records a message that has been sent with [`Self::next_id`].
+    #[inline]
+    pub fn push(&mut self, delivery: Delivery) {
+        if self.slots.capacity() == 0 {
+            self.slots.reserve_exact(FIRST_CAPACITY);
+        }
+        self.totals.apply(&delivery, |total, part| *total += part);
+        let awaits = if delivery.qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck };
+        self.slots.push_back(Slot { serial: self.next_serial, awaits, delivery: Some(delivery) });
+        self.next_serial += 1;
+        self.sent += 1;
+    }
+
+    #[inline]
+    fn position(&self, id: PacketId) -> Option<usize> {
+        let oldest = self.slots.front()?.serial;
+        let ahead = (u64::from(id.get()) - 1 + IDS - oldest % IDS) % IDS;
+        if self.slots.get(ahead as usize).is_some_and(|slot| slot.serial == oldest + ahead) {
+            return Some(ahead as usize);
+        }
+        self.search(id, oldest + ahead)
+    }
+
+    /// Looks in each round of identifiers that has an exchange open, from `serial` on.
+    fn search(&self, id: PacketId, mut serial: u64) -> Option<usize> {
+        loop {
+            let at = self.slots.partition_point(|slot| slot.serial < serial);
+            let found = self.slots.get(at)?.serial;
+            if id_of(found) == id {
+                return Some(at);
+            }
+            serial += (found - serial).div_ceil(IDS) * IDS;
+        }
+    }
+
+    #[inline]
+    fn remove(&mut self, at: usize) {
+        let removed = if at == 0 { self.slots.pop_front() } else { self.slots.remove(at) };
+        removed.and_then(|mut slot| self.totals.take(&mut slot));
+        self.sent -= usize::from(at < self.sent);
+    }
+
+    /// Takes a PUBACK, PUBREC or PUBCOMP, and says whether it belonged to an exchange.
+    #[inline]
+    pub fn acknowledge(&mut self, kind: AckKind, id: PacketId, is_failure: bool) -> Result<bool, OutOfTurn> {
+        let Some(at) = self.position(id) else { return Ok(false) };
+        let slot = &mut self.slots[at];
+        match (slot.awaits, kind) {
+            (AckKind::PubRec | AckKind::PubComp, AckKind::PubRec) if !is_failure => {
+                slot.awaits = AckKind::PubComp;
+                self.totals.take(slot);
+            }
+            (awaited, kind) if awaited == kind => self.remove(at),
+            _ => return Err(OutOfTurn),
+        }
+        Ok(true)
+    }
+
+    /// Gives back memory that the exchanges left do not need.
+    #[inline]
+    pub fn shrink(&mut self) {
+        if self.slots.is_empty() {
+            self.slots = VecDeque::new();
+        } else if self.slots.capacity() > 8 * self.slots.len().max(FIRST_CAPACITY) {
+            self.slots.shrink_to(2 * self.slots.len());
+        }
+    }
+
+    /// The next thing to repeat, if the peer's Receive Maximum allows it.
+    pub fn next_repeat(&self) -> Option<Repeat<'_>> {
+        let slot = self.slots.get(self.sent)?;
+        match &slot.delivery {
+            None => Some(Repeat::Release(id_of(slot.serial))),
+            Some(delivery) => {
+                (self.sent < self.limit.into()).then(|| Repeat::Publish(id_of(slot.serial), delivery))
+            }
+        }
+    }
+
+    pub fn note_repeated(&mut self) {
+        self.sent += 1;
+    }
+
+    /// Gives up on the message that [`Self::next_repeat`] offered.
+    pub fn abandon_repeat(&mut self) {
+        self.abandon(self.sent);
+    }
+
+    /// The peer may hold a QoS 2 identifier already, so that is still released.
+    fn abandon(&mut self, at: usize) {
+        let slot = &mut self.slots[at];
+        if slot.awaits == AckKind::PubAck {
+            self.remove(at);
+        } else {
+            slot.awaits = AckKind::PubComp;
+            self.totals.take(slot);
+        }
+    }
+
+    /// Prepares to repeat everything, and says how many messages that were shed are thereby lost.
+    pub fn rewind(&mut self) -> usize {
+        let mut lost = 0;
+        self.slots.retain_mut(|slot| {
+            if slot.delivery.is_some() || slot.awaits == AckKind::PubComp {
+                return true;
+            }
+            lost += 1;
+            std::mem::replace(&mut slot.awaits, AckKind::PubComp) == AckKind::PubRec
+        });
+        (self.sent, self.limit) = (0, 0);
+        lost
+    }
+
+    /// Lets go of the oldest `low` or `normal` message, and says whether it is lost for certain.
+    pub fn shed(&mut self, priority: Priority) -> Option<(Delivery, bool)> {
+        let from = &mut self.shed_from[priority as usize];
+        let start = self.slots.partition_point(|slot| slot.serial < *from);
+        let is_wanted =
+            |slot: &Slot| slot.delivery.as_ref().is_some_and(|it| it.message.priority == priority);
+        let at = start + self.slots.range(start..).position(is_wanted)?;
+        *from = self.slots[at].serial;
+        let delivery = self.totals.take(&mut self.slots[at])?;
+        let is_lost = at >= self.sent;
+        if is_lost {
+            self.abandon(at);
+        }
+        Some((delivery, is_lost))
+    }
+}

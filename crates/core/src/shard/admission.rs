@@ -1,0 +1,173 @@
+//! Decides whether a message is taken, before it is routed and before anything acknowledges it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use weir_codec::QoS;
+
+use super::Shard;
+use super::room::Room;
+use crate::Priority;
+use crate::budget::Tier;
+use crate::connection::Pause;
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::message::{Content, MAX_COPIED_LEN};
+use crate::retained::INDEX_COST;
+use crate::routes::{Address, Pace, Routes};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Admission {
+    Granted,
+    /// It is routed, but does not fit among the retained messages.
+    LiveOnly,
+    Refused(DropReason),
+}
+
+/// Whether a message needs a copy of its own even for a subscriber that takes it at once.
+#[inline]
+pub(super) fn must_be_stored(content: &Content<'_>, cx: &Context) -> bool {
+    content.envelope.qos != QoS::AtMostOnce
+        || content.len() > MAX_COPIED_LEN
+        || cx.settings().upgrade_outgoing_qos
+}
+
+/// How a message changes what is retained.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Retention {
+    Unchanged,
+    /// It clears a message, or replaces one that is no smaller.
+    Shrinks,
+    Grows,
+    DoesNotFit,
+}
+
+fn retention(content: &Content<'_>, cx: &Context) -> Retention {
+    if !content.envelope.retain {
+        return Retention::Unchanged;
+    }
+    let broker = &cx.broker;
+    let (old, new) = (broker.retained().cost_of(content.topic), content.cost() + INDEX_COST);
+    // A full store still lets its values vary in length.
+    let room = broker.retained_room() + old.map_or(0, |_| broker.settings.memory_limit / 50);
+    match old {
+        None if content.payload.is_empty() => Retention::Unchanged,
+        Some(old) if content.payload.is_empty() || new <= old => Retention::Shrinks,
+        _ if broker.retained_bytes() + new - old.unwrap_or(0) <= room => Retention::Grows,
+        _ => Retention::DoesNotFit,
+    }
+}
+
+/// Whether a message that cannot be refused or kept waiting may be retained.
+pub(super) fn fits_retained(content: &Content<'_>, cx: &Context) -> bool {
+    retention(content, cx) != Retention::DoesNotFit
+}
+
+impl Shard {
+    /// After a pause the publisher tries again, so this leaves no trace but the room that it makes.
+    #[inline]
+    pub(super) fn admit(
+        &mut self,
+        content: &Content<'_>,
+        routes: &Routes,
+        publisher: Address,
+    ) -> Result<Admission, Pause> {
+        let cx = &self.cx;
+        if cx.broker.congested.load(Relaxed) == 0
+            && !content.envelope.retain
+            && cx.account.has_room(content.cost(), Tier::Backlog)
+        {
+            return Ok(Admission::Granted);
+        }
+        self.admit_with_care(content, routes, publisher)
+    }
+
+    fn admit_with_care(
+        &mut self,
+        content: &Content<'_>,
+        routes: &Routes,
+        publisher: Address,
+    ) -> Result<Admission, Pause> {
+        let priority = self.cx.broker.priority_of(content.topic);
+        // A client that waited for itself would never read its own acknowledgements.
+        let holds_up = |pace, address| pace == Pace::Congested && address != Some(publisher);
+        if self.cx.broker.congested.load(Relaxed) > 0
+            && priority != Priority::Critical
+            && routes.any_pace(content.topic, Some(publisher), holds_up)
+        {
+            return Err(Pause::Reader);
+        }
+
+        let is_qos0 = content.envelope.qos == QoS::AtMostOnce;
+        let retention = retention(content, &self.cx);
+        if retention == Retention::DoesNotFit {
+            self.cx.broker.status.note_overflow(self.cx.now);
+            if !is_qos0 {
+                return Ok(Admission::Refused(DropReason::RetainedRefused));
+            }
+        }
+        let granted =
+            if retention == Retention::DoesNotFit { Admission::LiveOnly } else { Admission::Granted };
+        let cost = content.cost();
+        match self.room_for(content, priority, retention == Retention::Grows, routes, publisher) {
+            Room::Made => Ok(granted),
+            Room::Pending => Err(Pause::Shard),
+            Room::Lacking if retention == Retention::Shrinks && content.payload.is_empty() => Ok(granted),
+            Room::Lacking
+                if retention == Retention::Shrinks && self.cx.account.has_room(cost, Tier::Client) =>
+            {
+                Ok(granted)
+            }
+            // Those who can take it at once still get it, and the others count their own loss.
+            Room::Lacking if !must_be_stored(content, &self.cx) => {
+                Ok(if content.envelope.retain { Admission::LiveOnly } else { granted })
+            }
+            Room::Lacking if is_qos0 => Ok(Admission::Refused(DropReason::NoRoom)),
+            Room::Lacking if retention == Retention::Grows => {
+                Ok(Admission::Refused(DropReason::RetainedRefused))
+            }
+            Room::Lacking => Ok(Admission::Refused(DropReason::Refused)),
+        }
+    }
+
+    fn room_for(
+        &mut self,
+        content: &Content<'_>,
+        priority: Priority,
+        is_retained: bool,
+        routes: &Routes,
+        publisher: Address,
+    ) -> Room {
+        let (cost, cx) = (content.cost(), &self.cx);
+        if cx.account.has_room(cost, Tier::Backlog) {
+            return Room::Made;
+        }
+        let any = |test: &dyn Fn(Pace) -> bool| {
+            routes.any_pace(content.topic, Some(publisher), |pace, _| test(pace))
+        };
+        let is_durable = content.envelope.qos != QoS::AtMostOnce || cx.settings().upgrade_outgoing_qos;
+        let lingers = |pace| match pace {
+            Pace::Lagging => is_durable,
+            Pace::Offline => is_durable || cx.settings().queue_qos0_messages,
+            _ => false,
+        };
+        let is_stored = must_be_stored(content, cx) || content.envelope.retain;
+        let passes = |pace| pace <= Pace::Congested && (is_stored || pace != Pace::Ready);
+        let reach = self.reach_of(priority);
+
+        if is_retained || any(&lingers) {
+            let room = self.make_room(cost, Tier::Backlog, reach);
+            // It will be the first to go, but meanwhile it reaches those who are reading.
+            let squeezes_in =
+                priority == Priority::Low && !is_retained && self.cx.account.has_room(cost, Tier::Lasting);
+            if room == Room::Lacking && squeezes_in { Room::Made } else { room }
+        } else if cx.account.has_room(cost, Tier::Passing) {
+            Room::Made
+        } else if any(&passes) || (content.envelope.retain && !content.payload.is_empty()) {
+            self.make_room(cost, Tier::Passing, reach)
+        } else if is_stored && any(&|_| true) {
+            Room::Lacking
+        } else {
+            Room::Made
+        }
+    }
+}

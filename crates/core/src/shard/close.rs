@@ -1,0 +1,155 @@
+//! The end of a connection, and of a session.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use weir_codec::{ConnAck, Notice, Packet, Reason};
+
+use super::{Io, Shard};
+use crate::connection::{ConnectionId, Ending, Flow, Phase};
+use crate::drops::DropReason;
+use crate::session::SessionId;
+use crate::slab::shrink_if_sparse;
+use crate::stats::Stat;
+use crate::sys;
+
+impl Shard {
+    /// The peer has closed the connection, or reading from it has failed with `error`.
+    pub fn hang_up(&mut self, id: ConnectionId, error: Option<&std::io::Error>) {
+        let is_reset = |error: &&std::io::Error| error.kind() == std::io::ErrorKind::ConnectionReset;
+        let ending = match error.filter(|error| !is_reset(error)) {
+            Some(error) => Ending::silent(format!("connection lost ({error})")),
+            None => Ending::silent("connection closed by client"),
+        };
+        self.close(id, &ending);
+    }
+
+    /// Tells the client why, if it can be told. The socket closes at the next flush.
+    pub(super) fn close(&mut self, id: ConnectionId, ending: &Ending) {
+        let Some(connection) = self.connections.get(id).filter(|it| it.phase != Phase::Closed) else {
+            return;
+        };
+        let session = connection.session();
+        self.log_departure(id, ending);
+        self.leave_pending(id, |_| Phase::Closed);
+        self.give_up_seat(self.connections[id].peer);
+
+        let (connection, cx) = (&mut self.connections[id], &mut self.cx);
+        let is_5 = connection.terms.version.is_5();
+        let farewell = ending.reason.and_then(|reason| match session {
+            Some(_) => is_5.then_some(Packet::Disconnect(Notice::new(reason))),
+            None => (is_5 || ending.is_refusal)
+                .then_some(Packet::ConnAck(ConnAck { reason, ..ConnAck::default() })),
+        });
+        if let Some(packet) = farewell {
+            _ = connection.send(&packet, cx);
+        }
+        (connection.phase, connection.pause, connection.input) = (Phase::Closed, None, None);
+        cx.buffers.mark_dirty(connection);
+
+        let Some(session) = session else { return };
+        if connection.output.flow != Flow::Open {
+            let lost = connection.output.unwritten_qos0();
+            cx.buffers.recycle(connection.output.reset());
+            self.sessions[session].count_drops(DropReason::Disconnected, lost, cx);
+        }
+        cx.stats[Stat::SessionsConnected] -= 1;
+        self.sessions[session].detach(cx);
+        self.review_offline(session);
+    }
+
+    fn log_departure(&mut self, id: ConnectionId, ending: &Ending) {
+        let connection = &self.connections[id];
+        let truncated = connection.input.as_ref().and_then(|input| input.describe_truncation());
+        // A fault is logged even where comings and goings are not.
+        if !(self.cx.settings().connection_messages || ending.is_fault() || truncated.is_some()) {
+            return;
+        }
+        let client_id = match connection.session() {
+            Some(session) => &self.sessions[session].client_id,
+            None => connection.assigned_id.as_deref().unwrap_or("<unknown>"),
+        };
+        let (address, cause) = (connection.peer.address, &ending.cause);
+        let separator = if cause.is_empty() { "" } else { ": " };
+        let detail = truncated.map(|truncated| format!(" ({truncated})")).unwrap_or_default();
+        log!(self.cx, Notice, "Client {client_id:.200} [{address}] disconnected{separator}{cause}{detail}.");
+    }
+
+    /// Publishes an offline session's will and ends it, each when it is due.
+    pub(super) fn review_offline(&mut self, id: SessionId) {
+        if self.sessions[id].expires() <= self.cx.now {
+            self.cx.stats[Stat::SessionsExpired] += u64::from(self.sessions[id].expiry_secs > 0);
+            if self.sessions[id].expiry_secs > 0 {
+                log!(self.cx, Notice, "Expiring client {:.200} due to timeout.", self.sessions[id].client_id);
+            }
+            return self.end_session(id);
+        }
+        if self.sessions[id].will_due() <= self.cx.now {
+            self.publish_will(id);
+        }
+        let session = &mut self.sessions[id];
+        session.review_by(session.expires().min(session.will_due()), &mut self.cx);
+    }
+
+    fn publish_will(&mut self, id: SessionId) {
+        let Some(will) = self.sessions[id].will.take() else { return };
+        let mut message = will.message;
+        message.envelope.received = self.cx.now;
+        if sys::clients_may_publish(message.content().topic) {
+            self.publish_unbidden(Arc::new(message), Some(id));
+        } else {
+            self.count_drop(Some(id), DropReason::NotAuthorised);
+        }
+    }
+
+    /// The session must have no connection. A will that is still waiting goes out now [MQTT-3.1.2-8].
+    pub(super) fn end_session(&mut self, id: SessionId) {
+        self.sessions[id].unsubscribe_all(&mut self.cx);
+        self.publish_will(id);
+        self.sessions[id].end(&mut self.cx);
+        let hash = |id: &SessionId| self.cx.hasher.hash_one(&*self.sessions[*id].client_id);
+        if let Ok(entry) = self.by_client_id.find_entry(hash(&id), |other| *other == id) {
+            entry.remove();
+        }
+        shrink_if_sparse(&mut self.by_client_id, hash);
+        self.sessions.remove(id);
+        self.cx.broker.clients.give(1);
+    }
+
+    /// Publishes the wills of connected clients, as Mosquitto does before it stops.
+    pub fn begin_shutdown(&mut self, io: &mut impl Io) {
+        let sessions: Vec<SessionId> = self.sessions.values().map(|session| session.id).collect();
+        for id in sessions {
+            self.publish_will(id);
+            if self.wants_flush() {
+                self.flush(io);
+            }
+        }
+        self.flush(io);
+    }
+
+    /// Closes every connection. To be called once every shard has begun.
+    pub fn finish_shutdown(&mut self, io: &mut impl Io) {
+        self.collect_mail();
+        self.flush(io);
+        let connections: Vec<ConnectionId> =
+            self.connections.values().map(|connection| connection.id).collect();
+        let ending = Ending::new(Reason::SERVER_SHUTTING_DOWN, "the broker is shutting down");
+        for id in connections {
+            self.close(id, &ending);
+            if self.wants_flush() {
+                self.flush(io);
+            }
+        }
+        let sessions: Vec<SessionId> = self.sessions.values().map(|session| session.id).collect();
+        for id in sessions {
+            self.end_session(id);
+            if self.wants_flush() {
+                self.flush(io);
+            }
+        }
+        self.flush(io);
+        self.drops.finish(None, &mut self.cx);
+        self.flush(io);
+    }
+}

@@ -1,0 +1,310 @@
+//! CONNECT (MQTT 5 §3.1): checks the client, finds or makes its session, and answers.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use weir_codec::{
+    ConnAck, Connect, Error, Header, Packet, PacketKind, Properties, Property, PropertyId, QoS, Reason,
+    Value, Version,
+};
+
+use super::Shard;
+use super::intake::Stop;
+use crate::budget::{Tier, block};
+use crate::connection::{ConnectionId, Ending, Phase, Terms};
+use crate::message::{Content, Envelope, Message, SortedProperties};
+use crate::session::{Class, NEVER_EXPIRES, Session, SessionId, Will};
+use crate::stats::Stat;
+use crate::{ListenerSettings, Settings, sys};
+
+/// Who a CONNECT turns out to be from.
+struct Identity<'a> {
+    client_id: &'a str,
+    is_assigned: bool,
+}
+
+impl Shard {
+    pub(super) fn take_connect(&mut self, id: ConnectionId, header: Header, body: &[u8]) -> Result<(), Stop> {
+        let broker = Arc::clone(&self.cx.broker);
+        let connection = &mut self.connections[id];
+        let listener = &broker.settings.listeners[usize::from(connection.peer.listener)];
+        let connect = decode(header, body, &mut connection.terms)?;
+        connection.terms = terms_of(&connect, &broker.settings, listener);
+
+        let assigned_id = connection.assigned_id.take();
+        let (client_id, is_assigned) = match (connect.username, connect.client_id) {
+            (Some(username), _) if listener.use_username_as_client_id && !username.is_empty() => {
+                (username.into(), false)
+            }
+            (_, "") => (assigned_id.unwrap_or_else(|| self.assign_id(listener)), true),
+            (_, client_id) => (client_id.into(), false),
+        };
+        let identity = Identity { client_id: &client_id, is_assigned };
+        let home = broker.home_of(&client_id);
+        let result = match check(&connect, &broker.settings, listener) {
+            Ok(()) if home != self.cx.shard => {
+                self.leave_pending(id, |opened| Phase::Leaving { opened });
+                self.connections[id].assigned_id = is_assigned.then_some(client_id);
+                self.leaving.push((id, home));
+                return Err(Stop::Leave);
+            }
+            checked => checked.and_then(|()| self.admit_client(id, &connect, &identity, listener)),
+        };
+        self.cx.stats[Stat::ConnectsReceived] += 1;
+        result.map_err(|ending| {
+            // Only so that the log can name it.
+            self.connections[id].assigned_id = (!is_assigned).then_some(client_id);
+            Stop::End(ending)
+        })
+    }
+
+    /// In the form that Mosquitto gives them.
+    fn assign_id(&mut self, listener: &ListenerSettings) -> Box<str> {
+        self.assigned_ids += 1;
+        let [high, low] =
+            [0, 1].map(|half| self.cx.broker.keyed_hash((self.cx.shard, self.assigned_ids, half)));
+        let hex = format!("{high:016X}{low:016X}");
+        let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
+        format!("{}{}", listener.auto_id_prefix, groups.join("-")).into()
+    }
+
+    pub(super) fn leave_pending(&mut self, id: ConnectionId, next: impl FnOnce(crate::Instant) -> Phase) {
+        let connection = &mut self.connections[id];
+        if let Phase::AwaitingConnect { opened } = connection.phase {
+            self.pending.remove(&(opened, id));
+            connection.phase = next(opened);
+        }
+    }
+
+    pub(super) fn session_of(&self, client_id: &str) -> Option<SessionId> {
+        let is_it = |id: &SessionId| *self.sessions[*id].client_id == *client_id;
+        self.by_client_id.find(self.cx.hasher.hash_one(client_id), is_it).copied()
+    }
+
+    /// Everything that can refuse the client comes before anything that disturbs its old session.
+    fn admit_client(
+        &mut self,
+        id: ConnectionId,
+        connect: &Connect<'_>,
+        identity: &Identity<'_>,
+        listener: &ListenerSettings,
+    ) -> Result<(), Box<Ending>> {
+        let client_id = identity.client_id;
+        let old = self.session_of(client_id);
+        let resumed = old.filter(|old| !connect.clean_start && self.sessions[*old].expiry_secs > 0);
+        let expiry_secs = expiry_of(connect, self.cx.settings());
+        let properties = announcements(connect, identity, self.cx.settings(), listener);
+        let (session_present, properties) = (resumed.is_some(), Properties::trusted(&properties));
+        let connack = Packet::ConnAck(ConnAck { session_present, reason: Reason::SUCCESS, properties });
+        if !self.connections[id].can_take(&connack, &mut self.cx) {
+            return Err(Ending::silent("oversize packet (its Maximum Packet Size is too small for CONNACK)"));
+        }
+        let will = self.make_will(connect)?;
+        let is_new_kind = old.is_none_or(|old| self.sessions[old].expiry_secs == 0 && expiry_secs > 0);
+        if is_new_kind && !self.find_room(Session::cost(client_id), Session::tier(expiry_secs), Class::Low) {
+            return Err(Ending::refusal(
+                Reason::QUOTA_EXCEEDED,
+                "out of memory (no room for another session)",
+            ));
+        }
+        if old.is_some() {
+            self.cx.broker.clients.take(usize::from(resumed.is_none()));
+        } else if !self.cx.broker.clients.try_take(1) {
+            return Err(Ending::refusal(Reason::SERVER_BUSY, "global_max_clients exceeded"));
+        }
+
+        if let Some(old) = old {
+            self.take_over(old, resumed.is_some());
+        }
+        let session_id = resumed.unwrap_or_else(|| self.create_session(client_id));
+        self.leave_pending(id, |_| Phase::Connected(session_id));
+        self.log_arrival(id, connect, client_id, session_present);
+        let (session, connection, cx) =
+            (&mut self.sessions[session_id], &mut self.connections[id], &mut self.cx);
+        (session.expiry_secs, session.will) = (expiry_secs, will);
+        cx.stats[Stat::SessionsConnected] += 1;
+        connection.review_by(connection.keepalive_deadline(), cx);
+        _ = connection.send(&connack, cx);
+        session.attach(connection, cx);
+        session.pump(connection, cx);
+        Ok(())
+    }
+
+    /// As in Mosquitto, the old will is published only if the old session is discarded.
+    fn take_over(&mut self, old: SessionId, is_resumed: bool) {
+        if is_resumed {
+            self.sessions[old].will = None;
+        }
+        if let Some(connection) = self.sessions[old].connection {
+            self.close(connection, &Ending::new(Reason::SESSION_TAKEN_OVER, "session taken over"));
+        }
+        if !is_resumed && self.sessions.get(old).is_some() {
+            self.end_session(old);
+        }
+    }
+
+    fn create_session(&mut self, client_id: &str) -> SessionId {
+        let id = self.sessions.insert(|id| Session::new(id, client_id, &self.cx));
+        let hash = |id: &SessionId| self.cx.hasher.hash_one(&*self.sessions[*id].client_id);
+        self.by_client_id.insert_unique(hash(&id), id, hash);
+        id
+    }
+
+    fn make_will(&mut self, connect: &Connect<'_>) -> Result<Option<Box<Will>>, Box<Ending>> {
+        let Some(will) = connect.will else { return Ok(None) };
+        let mut scratch = Vec::new();
+        let sorted = SortedProperties::new(will.properties, &mut scratch);
+        let (qos, retain, received, lifetime_secs) =
+            (will.qos, will.retain, self.cx.now, sorted.lifetime_secs);
+        let envelope = Envelope { qos, retain, received, lifetime_secs };
+        let content =
+            Content { envelope, topic: will.topic, properties: sorted.forwarded, payload: will.payload };
+        if !self.find_room(content.cost() + block(size_of::<Will>()), Tier::Client, Class::Low) {
+            return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for its will)"));
+        }
+        let message = Message::new(&content, self.cx.broker.priority_of(will.topic), &self.cx.account);
+        Ok(Some(Box::new(Will { message, delay_secs: sorted.will_delay_secs })))
+    }
+
+    fn log_arrival(
+        &mut self,
+        id: ConnectionId,
+        connect: &Connect<'_>,
+        client_id: &str,
+        session_present: bool,
+    ) {
+        if self.cx.settings().connection_messages {
+            let kind = if connect.is_bridge { "bridge" } else { "client" };
+            let (address, level) = (self.connections[id].peer.address, connect.version as u8);
+            let (clean, keepalive) = (u8::from(connect.clean_start), connect.keepalive_secs);
+            log!(
+                self.cx,
+                Notice,
+                "New {kind} connected from {address} as {client_id:.200} (p{level}, c{clean}, k{keepalive}{}).",
+                connect.username.map(|name| format!(", u'{name:.200}'")).unwrap_or_default()
+            );
+        }
+        log!(self.cx, Debug, "Sending CONNACK to {client_id:.200} ({}, 0)", u8::from(session_present));
+    }
+}
+
+/// Sets the version in `terms` first, so that a fault can be answered in kind.
+fn decode<'a>(header: Header, body: &'a [u8], terms: &mut Terms) -> Result<Connect<'a>, Box<Ending>> {
+    let invalid = |error| Ending::invalid(Some(PacketKind::Connect), error);
+    let refusal = |error| Box::new(Ending { is_refusal: true, ..*invalid(error) });
+    terms.version = match Connect::version_of(body) {
+        Ok(version) => version,
+        Err(error @ Error::UnsupportedLevel(level)) => {
+            terms.version = if level > Version::V5 as u8 { Version::V5 } else { Version::V311 };
+            return Err(refusal(error)); // [MQTT-3.1.2-2]
+        }
+        Err(error) => return Err(invalid(error)),
+    };
+    header.check_flags(terms.version).map_err(invalid)?;
+    Connect::decode(body).map_err(invalid)
+}
+
+fn check(connect: &Connect<'_>, settings: &Settings, listener: &ListenerSettings) -> Result<(), Box<Ending>> {
+    let refuse = |reason, cause: &'static str| Err(Ending::refusal(reason, cause));
+    let (version, will) = (connect.version, connect.will);
+    if !listener.versions.contains(&version) {
+        return refuse(
+            Reason::UNSUPPORTED_PROTOCOL_VERSION,
+            "its version is not in accept_protocol_versions",
+        );
+    }
+    if connect.client_id.is_empty()
+        && (version == Version::V31 || (version == Version::V311 && !connect.clean_start))
+    {
+        return refuse(Reason::CLIENT_ID_NOT_VALID, "its client id is empty"); // [MQTT-3.1.3-8]
+    }
+    if !version.is_5() && keepalive_of(connect, settings) != connect.keepalive_secs {
+        return refuse(Reason::CLIENT_ID_NOT_VALID, "its keepalive is above max_keepalive");
+    }
+    if will.is_some_and(|will| will.qos > listener.max_qos) {
+        return refuse(Reason::QOS_NOT_SUPPORTED, "its will's QoS is above max_qos");
+    }
+    if will.is_some_and(|will| will.retain && !settings.retain_available) {
+        return refuse(Reason::RETAIN_NOT_SUPPORTED, "its will is retained, and retain_available is false");
+    }
+    if will.is_some_and(|will| settings.max_payload_size.is_some_and(|most| will.payload.len() > most)) {
+        return refuse(Reason::PACKET_TOO_LARGE, "its will is above message_size_limit");
+    }
+    if will.is_some_and(|will| sys::is_control(will.topic)) {
+        return Err(Ending::silent("protocol error (its will is for $CONTROL)"));
+    }
+    if connect.properties.get(PropertyId::AuthenticationMethod).is_some() {
+        return refuse(
+            Reason::BAD_AUTHENTICATION_METHOD,
+            "it asks for an authentication method, and there are none",
+        );
+    }
+    // With no way to check a password, a user name proves nothing.
+    if !listener.allow_anonymous || (listener.use_username_as_client_id && connect.username.is_none()) {
+        return refuse(Reason::NOT_AUTHORIZED, "not authorised");
+    }
+    Ok(())
+}
+
+fn keepalive_of(connect: &Connect<'_>, settings: &Settings) -> u16 {
+    match (settings.max_keepalive_secs, connect.keepalive_secs) {
+        (Some(most), asked) if asked == 0 || asked > most => most,
+        (_, asked) => asked,
+    }
+}
+
+fn asked_expiry(connect: &Connect<'_>) -> u32 {
+    match connect.version {
+        Version::V5 => connect.properties.number(PropertyId::SessionExpiry).unwrap_or(0),
+        _ if connect.clean_start => 0,
+        _ => NEVER_EXPIRES,
+    }
+}
+
+fn expiry_of(connect: &Connect<'_>, settings: &Settings) -> u32 {
+    settings.cap_expiry(asked_expiry(connect))
+}
+
+fn terms_of(connect: &Connect<'_>, settings: &Settings, listener: &ListenerSettings) -> Terms {
+    let number = |id| connect.properties.number(id);
+    let window = number(PropertyId::ReceiveMaximum).map(|most| most as u16);
+    Terms {
+        version: connect.version,
+        is_bridge: connect.is_bridge,
+        keepalive_secs: keepalive_of(connect, settings),
+        window: window.or(settings.max_inflight_messages).unwrap_or(u16::MAX),
+        max_packet_size: number(PropertyId::MaximumPacketSize).unwrap_or(Terms::INITIAL.max_packet_size),
+        max_outbound_alias: listener
+            .max_topic_alias_broker
+            .min(number(PropertyId::TopicAliasMaximum).unwrap_or(0) as u16),
+    }
+}
+
+/// The properties of a CONNACK, in Mosquitto's order.
+fn announcements(
+    connect: &Connect<'_>,
+    identity: &Identity<'_>,
+    settings: &Settings,
+    listener: &ListenerSettings,
+) -> Vec<u8> {
+    use PropertyId::{
+        AssignedClientId, MaximumPacketSize, MaximumQoS, ReceiveMaximum, RetainAvailable, ServerKeepAlive,
+        SessionExpiry, TopicAliasMaximum,
+    };
+    let (keepalive, expiry) = (keepalive_of(connect, settings), expiry_of(connect, settings));
+    let properties = [
+        (keepalive != connect.keepalive_secs).then(|| Property::number(ServerKeepAlive, keepalive)),
+        (listener.max_topic_alias > 0).then(|| Property::number(TopicAliasMaximum, listener.max_topic_alias)),
+        identity
+            .is_assigned
+            .then_some(Property { id: AssignedClientId, value: Value::Text(identity.client_id) }),
+        (!settings.retain_available).then(|| Property::number(RetainAvailable, false)),
+        Some(Property::number(MaximumPacketSize, settings.packet_limit() as u32)),
+        settings.max_inflight_messages.map(|most| Property::number(ReceiveMaximum, most)),
+        (listener.max_qos != QoS::ExactlyOnce).then(|| Property::number(MaximumQoS, listener.max_qos as u8)),
+        (expiry != asked_expiry(connect)).then(|| Property::number(SessionExpiry, expiry)),
+    ];
+    let mut bytes = Vec::new();
+    properties.into_iter().flatten().for_each(|property| property.encode(&mut bytes));
+    bytes
+}

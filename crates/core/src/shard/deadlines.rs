@@ -1,0 +1,148 @@
+//! What happens when a timer fires.
+
+use std::time::Duration;
+
+use weir_codec::Reason;
+
+use super::{Io, Shard};
+use crate::Instant;
+use crate::connection::{Connection, ConnectionId, Ending, PROGRESS_INTERVAL, Pause, Phase};
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::session::SessionId;
+use crate::time::Timer;
+
+/// How long a packet may stand half-sent, whatever the keepalive.
+const LONGEST_SILENCE_IN_PACKET: Duration = Duration::from_secs(60);
+/// While others wait for memory, a packet that holds this much must keep moving.
+const WORTH_RECLAIMING: usize = 4 << 10;
+/// Such a packet must grow by one part in this many at each check.
+const SLOWEST_ARRIVAL: usize = 16;
+/// While others wait for memory, how long a message may be held by a write that does not move.
+const LONGEST_STUCK_WRITE: Duration = Duration::from_secs(15);
+/// Timers past this many wait for the next turn, so that a crowd timing out does not hold up traffic.
+const TIMERS_PER_TURN: usize = 1024;
+const RETAINED_EXPIRIES_PER_SWEEP: usize = 100_000;
+
+impl Shard {
+    /// Says whether any fired.
+    #[inline]
+    pub(super) fn fire_timers(&mut self, io: &mut impl Io) -> bool {
+        let mut fired = 0;
+        while fired < TIMERS_PER_TURN
+            && let Some(timer) = self.cx.timers.pop_due(self.cx.now)
+        {
+            fired += 1;
+            match timer {
+                Timer::Connection(id) => self.review_connection(id),
+                Timer::Session(id) => self.review_session(id),
+                Timer::DropReport(None) => self.drops.on_timer(None, &mut self.cx),
+                Timer::DropReport(Some(id)) => self.sessions[id].report_drops(&mut self.cx),
+                Timer::Retry(pause) => self.retry(pause, io),
+                Timer::MessageExpiry => self.sweep(),
+                Timer::Tidy => self.tidy(),
+                Timer::Status => self.review_status(),
+                Timer::Sys => self.refresh_sys(),
+            }
+            if self.wants_flush() {
+                self.flush(io);
+            }
+        }
+        fired > 0
+    }
+
+    fn review_connection(&mut self, id: ConnectionId) {
+        let (connection, cx) = (&mut self.connections[id], &mut self.cx);
+        cx.timers.clear(Timer::Connection(id), &mut connection.alarm);
+        let checks = [check_silence, check_arrival, check_departure];
+        match checks
+            .iter()
+            .try_fold(Instant::NEVER, |next, check| Ok::<_, Box<Ending>>(next.min(check(connection, cx)?)))
+        {
+            Ok(next) => connection.review_by(next, cx),
+            Err(ending) => self.close(id, &ending),
+        }
+    }
+
+    fn review_session(&mut self, id: SessionId) {
+        let session = &mut self.sessions[id];
+        self.cx.timers.clear(Timer::Session(id), &mut session.alarm);
+        match session.connection {
+            Some(_) => session.settle(&mut self.cx),
+            None => self.review_offline(id),
+        }
+    }
+
+    /// Frees messages that have expired while nobody asked for them.
+    fn sweep(&mut self) {
+        let cx = &mut self.cx;
+        cx.timers.clear(Timer::MessageExpiry, &mut cx.expiry_alarm);
+        let (expired, mut next) = cx.broker.edit_retained(|retained| {
+            (retained.expire(cx.now, RETAINED_EXPIRIES_PER_SWEEP), retained.next_expiry())
+        });
+        self.drops.count(None, DropReason::Expired, expired, cx);
+        let mut looked_at = 0;
+        for session in self.sessions.values_mut() {
+            looked_at += 1 + session.sweep(cx) as u64;
+            next = next.min(session.earliest_expiry());
+        }
+        cx.earliest_sweep = cx.now + Duration::from_secs(1) + Duration::from_micros(10 * looked_at);
+        cx.sweep_after(next);
+    }
+}
+
+/// Each check returns when it is next due.
+type Check = Result<Instant, Box<Ending>>;
+
+fn check_silence(connection: &mut Connection, cx: &Context) -> Check {
+    if let Phase::AwaitingConnect { opened } = connection.phase {
+        let deadline = opened + cx.settings().connect_timeout;
+        return if cx.now < deadline {
+            Ok(deadline)
+        } else {
+            Err(Ending::silent("exceeded timeout (no CONNECT came)"))
+        };
+    }
+    match connection.keepalive_deadline() {
+        deadline if cx.now < deadline => Ok(deadline),
+        // Its pings may be among what is not being read.
+        _ if connection.pause.is_some_and(|pause| pause != Pause::Replies) => Ok(cx.now + PROGRESS_INTERVAL),
+        _ => Err(Ending::new(Reason::KEEP_ALIVE_TIMEOUT, "exceeded timeout")), // [MQTT-3.1.2-22]
+    }
+}
+
+fn check_arrival(connection: &mut Connection, cx: &Context) -> Check {
+    let Some(input) = &mut connection.input else { return Ok(Instant::NEVER) };
+    let is_overdue = cx.now - connection.heard >= LONGEST_SILENCE_IN_PACKET;
+    match connection.pause {
+        Some(Pause::Intake) if is_overdue => {
+            return Err(Ending::new(Reason::QUOTA_EXCEEDED, "out of memory (no room came for its packet)"));
+        }
+        Some(Pause::Replies) => input.checkpoint = (cx.now, input.bytes().len()),
+        Some(_) => {}
+        None if is_overdue => return Err(Ending::new(Reason::KEEP_ALIVE_TIMEOUT, "exceeded timeout")),
+        None if cx.now - input.checkpoint.0 >= PROGRESS_INTERVAL => {
+            let (_, before) = std::mem::replace(&mut input.checkpoint, (cx.now, 0));
+            input.checkpoint.1 = input.bytes().len();
+            let is_slow = input
+                .unfinished()
+                .is_some_and(|it| input.bytes().len() - before < it.packet_len() / SLOWEST_ARRIVAL);
+            if is_slow && input.capacity() > WORTH_RECLAIMING && cx.broker.is_contended(cx.now) {
+                return Err(Ending::new(Reason::QUOTA_EXCEEDED, "too slow while others wait for memory"));
+            }
+        }
+        None => return Ok(input.checkpoint.0 + PROGRESS_INTERVAL),
+    }
+    Ok(cx.now + PROGRESS_INTERVAL)
+}
+
+fn check_departure(connection: &mut Connection, cx: &Context) -> Check {
+    let written = connection.output.written;
+    let Some(loan) = &mut connection.output.loan else { return Ok(Instant::NEVER) };
+    if written > loan.checkpoint.1 {
+        loan.checkpoint = (cx.now, written);
+    } else if cx.now - loan.checkpoint.0 >= LONGEST_STUCK_WRITE && cx.broker.is_contended(cx.now) {
+        return Err(Ending::silent("not reading while others wait for memory"));
+    }
+    Ok(cx.now + PROGRESS_INTERVAL)
+}

@@ -1,0 +1,84 @@
+//! The one place where bytes leave.
+
+use std::io::ErrorKind;
+
+use super::{Io, Shard};
+use crate::connection::{Connection, ConnectionId, Flow, PROGRESS_INTERVAL, Pause, Phase};
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::stats::Stat;
+use crate::time::Timer;
+
+impl Shard {
+    /// Writes once to each connection that is owed something.
+    pub fn flush(&mut self, io: &mut impl Io) {
+        // Mail first: whoever hears an acknowledgement may rely on its message being ahead of later ones.
+        self.post_mail(io);
+        self.hand_over(io);
+        let mut dirty = std::mem::replace(&mut self.cx.buffers.dirty, std::mem::take(&mut self.flushing));
+        dirty.drain(..).for_each(|id| self.flush_one(id, io));
+        self.flushing = dirty;
+        self.cx.buffers.end_flush();
+        if !self.cx.log.is_empty() {
+            self.cx.log.take().into_iter().for_each(|(kind, line)| io.log(kind, line));
+        }
+    }
+
+    #[inline]
+    fn flush_one(&mut self, id: ConnectionId, io: &mut impl Io) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        let cx = &mut self.cx;
+        connection.output.is_listed = false;
+        if connection.output.flow == Flow::Open && connection.output.unwritten() > 0 {
+            write(connection, cx, io);
+        }
+        if connection.phase == Phase::Closed {
+            return self.remove_connection(id, io);
+        }
+        let lost = match connection.output.flow {
+            Flow::Blocked => return cx.buffers.shrink(&mut connection.output, &cx.account),
+            Flow::Broken => connection.output.unwritten_qos0(),
+            Flow::Open => 0,
+        };
+        cx.buffers.recycle(connection.output.reset());
+        if connection.pause.take_if(|pause| *pause == Pause::Replies).is_some() {
+            io.resume(id);
+        }
+        if let Some(session) = connection.session() {
+            let session = &mut self.sessions[session];
+            if lost > 0 {
+                session.count_drops(DropReason::Disconnected, lost, cx);
+            } else if session.has_waiting() {
+                session.pump(connection, cx);
+            }
+        }
+    }
+
+    fn remove_connection(&mut self, id: ConnectionId, io: &mut impl Io) {
+        let Some(mut connection) = self.connections.remove(id) else { return };
+        self.drops.count(None, DropReason::Disconnected, connection.output.unwritten_qos0(), &mut self.cx);
+        self.cx.buffers.recycle(connection.output.reset());
+        self.cx.timers.clear(Timer::Connection(id), &mut connection.alarm);
+        io.close(id);
+    }
+}
+
+#[inline]
+fn write(connection: &mut Connection, cx: &mut Context, io: &mut impl Io) {
+    let id = connection.id;
+    match connection.output.write(|bytes| io.write(id, bytes)) {
+        Ok(count) => cx.stats[Stat::BytesSent] += count as u64,
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+        Err(_) => {
+            // The read that follows finds what the client had sent, and then its end.
+            connection.output.flow = Flow::Broken;
+            return io.resume(id);
+        }
+    }
+    if connection.output.unwritten() > 0 {
+        connection.output.flow = Flow::Blocked;
+        if connection.output.loan.is_some() {
+            connection.review_by(cx.now + PROGRESS_INTERVAL, cx);
+        }
+    }
+}

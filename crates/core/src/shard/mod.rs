@@ -1,0 +1,134 @@
+//! One thread's share of the broker.
+//!
+//! A turn is [`Shard::begin_turn`], then whatever the sockets have to report, then [`Shard::finish_turn`].
+//! Nothing is written in between unless [`Shard::wants_flush`] asks, so a turn's messages share a write.
+
+mod admission;
+mod close;
+mod connect;
+mod deadlines;
+mod flush;
+mod intake;
+mod post;
+mod publish;
+mod reception;
+mod requests;
+mod room;
+mod upkeep;
+
+use std::collections::BTreeSet;
+use std::io::IoSlice;
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+
+use intake::Paused;
+use post::Post;
+pub use reception::Newcomer;
+use upkeep::Upkeep;
+
+use crate::connection::{Connection, ConnectionId, Pause};
+use crate::context::Context;
+use crate::drops::Drops;
+use crate::routes::Audience;
+use crate::session::{Session, SessionId};
+use crate::slab::Slab;
+use crate::{Broker, Instant, LogKind, ShardId};
+
+/// Everything that a shard does to the world.
+pub trait Io {
+    /// Writes what the socket takes without waiting. After a short count or `WouldBlock`, the shard waits
+    /// for [`Shard::writable`].
+    fn write(&mut self, connection: ConnectionId, bytes: &[IoSlice<'_>]) -> std::io::Result<usize>;
+    fn close(&mut self, connection: ConnectionId);
+    /// The shard has an [`Shard::appetite`] for this connection again.
+    fn resume(&mut self, connection: ConnectionId);
+    /// Moves the socket to the thread of `shard`, which passes `newcomer` to [`Shard::adopt`].
+    fn hand_over(&mut self, connection: ConnectionId, shard: ShardId, newcomer: Newcomer);
+    /// Has another shard take a turn.
+    fn wake(&mut self, shard: ShardId);
+    fn log(&mut self, kind: LogKind, line: String);
+}
+
+pub struct Shard {
+    cx: Context,
+    connections: Slab<ConnectionId, Connection>,
+    sessions: Slab<SessionId, Session>,
+    by_client_id: HashTable<SessionId>,
+    /// Connections that have not sent CONNECT, oldest first.
+    pending: BTreeSet<(Instant, ConnectionId)>,
+    /// Connections whose session is on another shard.
+    leaving: Vec<(ConnectionId, ShardId)>,
+    paused: Paused,
+    audience: Audience,
+    post: Post,
+    upkeep: Upkeep,
+    /// Those that concern no session.
+    drops: Drops,
+    /// For the properties of a message on its way in.
+    scratch: Vec<u8>,
+    /// Takes turns with `Buffers::dirty`.
+    flushing: Vec<ConnectionId>,
+    assigned_ids: u64,
+}
+
+impl Shard {
+    pub(crate) fn new(id: ShardId, broker: Arc<Broker>) -> Self {
+        let mut cx = Context::new(id, broker);
+        Self {
+            connections: Slab::new(),
+            sessions: Slab::new(),
+            by_client_id: HashTable::new(),
+            pending: BTreeSet::new(),
+            leaving: Vec::new(),
+            paused: Paused::default(),
+            audience: Audience::default(),
+            post: Post::new(&cx),
+            upkeep: Upkeep::new(&mut cx),
+            drops: Drops::default(),
+            scratch: Vec::new(),
+            flushing: Vec::new(),
+            assigned_ids: 0,
+            cx,
+        }
+    }
+
+    pub fn id(&self) -> ShardId {
+        self.cx.shard
+    }
+
+    pub fn begin_turn(&mut self, now: Instant) {
+        self.cx.now = self.cx.now.max(now);
+        self.collect_mail();
+    }
+
+    /// Whether [`Self::flush`] should be called before more is received.
+    #[inline]
+    pub fn wants_flush(&self) -> bool {
+        self.cx.buffers.wants_flush() || self.is_turn_spent()
+    }
+
+    #[inline]
+    fn is_turn_spent(&self) -> bool {
+        self.cx.buffers.is_turn_spent() || self.post.is_heavy() || self.cx.log.is_filling()
+    }
+
+    pub fn finish_turn(&mut self, io: &mut impl Io) {
+        self.retry(Pause::Turn, io);
+        if self.is_recalled() {
+            self.retry(Pause::Shard, io);
+        }
+        self.flush(io);
+        // After the reads, so that a thread that was held up does not blame its clients.
+        let has_fired = self.fire_timers(io);
+        if self.keep_up() || has_fired {
+            self.flush(io);
+        }
+    }
+
+    /// When the next turn is due, if no socket and no other shard calls for one sooner.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let has_work = !self.cx.buffers.dirty.is_empty() || self.paused.has_any(Pause::Turn);
+        if has_work { Some(self.cx.now) } else { self.cx.timers.next_deadline() }
+    }
+}

@@ -1,0 +1,175 @@
+//! Takes a routed message to its recipients, here and on other shards.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use super::{Io, Shard};
+use crate::ShardId;
+use crate::connection::{Connection, ConnectionId};
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::mail::{Batch, Need};
+use crate::message::Parcel;
+use crate::routes::Recipient;
+use crate::session::{Session, SessionId};
+use crate::slab::Slab;
+
+pub(super) struct Post {
+    /// By destination.
+    outgoing: Box<[Batch]>,
+    incoming: Batch,
+    /// The destinations of the message being dispatched.
+    addressed: Vec<ShardId>,
+    /// Of all that is outgoing.
+    weight: usize,
+    capacity: usize,
+    /// Mailboxes that the last flush left full.
+    full: Vec<ShardId>,
+    to_wake: Vec<ShardId>,
+    pub has_buffers: bool,
+}
+
+impl Post {
+    pub fn new(cx: &Context) -> Self {
+        Self {
+            outgoing: cx.broker.shard_ids().map(|_| Batch::default()).collect(),
+            incoming: Batch::default(),
+            addressed: Vec::new(),
+            weight: 0,
+            capacity: cx.broker.outpost(cx.shard).mailbox.capacity(),
+            full: Vec::new(),
+            to_wake: Vec::new(),
+            has_buffers: false,
+        }
+    }
+
+    #[inline]
+    pub fn is_heavy(&self) -> bool {
+        self.weight >= self.capacity / 2
+    }
+
+    pub fn wake(&mut self, shard: ShardId) {
+        if !self.to_wake.contains(&shard) {
+            self.to_wake.push(shard);
+        }
+    }
+
+    pub fn release_buffers(&mut self, cx: &Context) {
+        self.outgoing.iter_mut().chain([&mut self.incoming]).for_each(Batch::release_if_empty);
+        cx.broker.outpost(cx.shard).mailbox.release_if_empty();
+        self.has_buffers = false;
+    }
+}
+
+/// Says whether the session still exists.
+#[inline]
+fn deliver(
+    parcel: &mut Parcel<'_>,
+    copy: &[Recipient],
+    sessions: &mut Slab<SessionId, Session>,
+    connections: &mut Slab<ConnectionId, Connection>,
+    cx: &mut Context,
+) -> bool {
+    let Some(session) = sessions.get_mut(copy[0].address.session) else { return false };
+    session.deliver(parcel, copy, session.connection.map(|id| &mut connections[id]), cx);
+    true
+}
+
+impl Shard {
+    /// Sends `parcel` to the audience that has been gathered.
+    #[inline]
+    pub(super) fn dispatch(&mut self, parcel: &mut Parcel<'_>) {
+        let (post, cx) = (&mut self.post, &mut self.cx);
+        for copy in Recipient::copies(self.audience.recipients()) {
+            let shard = copy[0].address.shard;
+            if shard == cx.shard {
+                deliver(parcel, copy, &mut self.sessions, &mut self.connections, cx);
+            } else if post.outgoing[shard.index()].address(copy) {
+                post.addressed.push(shard);
+            }
+        }
+        while let Some(shard) = post.addressed.pop() {
+            post.weight += post.outgoing[shard.index()].push(parcel, &cx.account);
+        }
+    }
+
+    /// Whether publishers must wait for another shard to empty its mailbox.
+    #[inline]
+    pub(super) fn awaits_mailbox(&mut self) -> bool {
+        while let Some(shard) = self.post.full.last().copied() {
+            if self.cx.broker.outpost(shard).mailbox.is_full() {
+                self.wait_for(shard, None);
+                return true;
+            }
+            self.post.full.pop();
+        }
+        false
+    }
+
+    /// Has `shard` recall this one once it has read its mail and tried to meet `need`.
+    pub(super) fn wait_for(&mut self, shard: ShardId, need: Option<Need>) {
+        if self.cx.broker.outpost(shard).mailbox.wait_for(self.cx.shard, need) {
+            self.post.wake(shard);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_recalled(&self) -> bool {
+        let flag = &self.cx.broker.outpost(self.cx.shard).is_recalled;
+        flag.load(Acquire) && flag.swap(false, AcqRel)
+    }
+
+    #[inline]
+    pub(super) fn post_mail(&mut self, io: &mut impl Io) {
+        let (post, cx) = (&mut self.post, &self.cx);
+        if std::mem::take(&mut post.weight) > 0 {
+            post.has_buffers = true;
+            for shard in cx.broker.shard_ids() {
+                let (batch, mailbox) = (&mut post.outgoing[shard.index()], &cx.broker.outpost(shard).mailbox);
+                if batch.is_empty() {
+                    continue;
+                }
+                if mailbox.post(batch, &cx.account) {
+                    post.wake(shard);
+                }
+                if mailbox.is_full() && !post.full.contains(&shard) {
+                    post.full.push(shard);
+                }
+            }
+        }
+        post.to_wake.drain(..).for_each(|shard| io.wake(shard));
+    }
+
+    #[inline]
+    pub(super) fn collect_mail(&mut self) {
+        if self.cx.broker.outpost(self.cx.shard).mailbox.has_mail() {
+            self.read_mail();
+        }
+    }
+
+    fn read_mail(&mut self) {
+        let broker = Arc::clone(&self.cx.broker);
+        let requests = broker.outpost(self.cx.shard).mailbox.collect(&mut self.post.incoming);
+        let mut orphans = 0;
+        self.post.has_buffers = true;
+        self.post.incoming.drain(|mut parcel, recipients| {
+            for copy in Recipient::copies(recipients) {
+                orphans += usize::from(!deliver(
+                    &mut parcel,
+                    copy,
+                    &mut self.sessions,
+                    &mut self.connections,
+                    &mut self.cx,
+                ));
+            }
+        });
+        self.drops.count(None, DropReason::Disconnected, orphans, &mut self.cx);
+        for need in requests.needs {
+            self.find_room(need.bytes, need.tier, need.reach);
+        }
+        for shard in requests.waiting {
+            broker.outpost(shard).is_recalled.store(true, Release);
+            self.post.wake(shard);
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! PUBLISH, from the packet to the acknowledgement.
+
+use std::sync::Arc;
+
+use weir_codec::{AckKind, Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, Version};
+
+use super::Shard;
+use super::admission::{Admission, fits_retained, must_be_stored};
+use super::intake::{Stop, next_header};
+use crate::budget::Tier;
+use crate::connection::{ConnectionId, Ending, Pause};
+use crate::drops::DropReason;
+use crate::log::Summary;
+use crate::message::{Content, Envelope, Message, Parcel, SortedProperties};
+use crate::routes::{Address, Routes};
+use crate::session::{ENTRY_COST, SessionId};
+use crate::stats::Stat;
+use crate::{LogKind, sys};
+
+/// What holds for a run of PUBLISH packets from one client.
+struct Run<'a> {
+    connection: ConnectionId,
+    publisher: Address,
+    version: Version,
+    max_qos: QoS,
+    routes: &'a Routes,
+    /// Whether a plain QoS 0 packet may be forwarded as it is.
+    is_verbatim: bool,
+}
+
+impl Shard {
+    /// Takes the whole PUBLISH packets that `rest` starts with, under one lock of the routes.
+    #[inline]
+    pub(super) fn take_publishes(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        rest: &mut &[u8],
+    ) -> Result<(), Stop> {
+        if self.awaits_mailbox() {
+            return Err(Stop::Pause(Pause::Shard));
+        }
+        let (broker, connection) = (Arc::clone(&self.cx.broker), &self.connections[id]);
+        let run = Run {
+            connection: id,
+            publisher: Address { shard: self.cx.shard, session },
+            version: connection.terms.version,
+            max_qos: broker.settings.listeners[usize::from(connection.peer.listener)].max_qos,
+            routes: &broker.routes(),
+            is_verbatim: !broker.settings.upgrade_outgoing_qos && !self.cx.log.kinds.contains(LogKind::Debug),
+        };
+        self.audience.forget();
+        let mut scratch = std::mem::take(&mut self.scratch);
+        let result = self.take_run(&run, rest, &mut scratch);
+        self.scratch = scratch;
+        // Its acknowledgements are written after the messages that they are for.
+        let connection = &mut self.connections[id];
+        if !connection.output.bytes.is_empty() {
+            self.cx.buffers.mark_dirty(connection);
+        }
+        result
+    }
+
+    #[inline]
+    fn take_run(&mut self, run: &Run<'_>, rest: &mut &[u8], scratch: &mut Vec<u8>) -> Result<(), Stop> {
+        while let Some(header) = next_header(rest, &self.cx)?
+            && header.kind == PacketKind::Publish
+            && let Some((packet, after)) = rest.split_at_checked(header.packet_len())
+        {
+            if self.is_turn_spent() {
+                return Err(Stop::Pause(Pause::Turn));
+            }
+            self.take_publish(run, header, packet, scratch)?;
+            *rest = after;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn take_publish(
+        &mut self,
+        run: &Run<'_>,
+        header: Header,
+        packet: &[u8],
+        scratch: &mut Vec<u8>,
+    ) -> Result<(), Stop> {
+        let publish = Publish::decode(header.flags, &packet[header.header_len.into()..], run.version)
+            .map_err(|error| Ending::invalid(Some(PacketKind::Publish), error))?;
+        let sorted = SortedProperties::new(publish.properties, scratch);
+        self.check_publish(run, &publish, &sorted)?;
+        let aliased = match sorted.topic_alias {
+            Some(alias) => self.connections[run.connection].resolve_alias(alias, publish.topic, &self.cx)?,
+            None => None,
+        };
+        let topic = aliased.as_deref().map(TopicName::trusted).or(publish.topic);
+        let Publish { qos, retain, packet_id, payload, .. } = publish;
+        let content = Content {
+            envelope: Envelope { qos, retain, received: self.cx.now, lifetime_secs: sorted.lifetime_secs },
+            topic: topic.expect("a PUBLISH without a topic has an alias"),
+            properties: sorted.forwarded,
+            payload,
+        };
+        let is_plain = header.flags == 0
+            && run.is_verbatim
+            && sorted.forwarded.as_bytes().len() == publish.properties.as_bytes().len()
+            && header.is_shortest()
+            && !must_be_stored(&content, &self.cx);
+        let verbatim = is_plain.then_some((packet, run.version.is_5()));
+
+        let outcome =
+            self.accept(run, Parcel { content, verbatim, stored: None }, packet_id).map_err(Stop::Pause)?;
+        self.cx.stats[Stat::PacketsReceived] += 1;
+        self.cx.stats[Stat::PublishesReceived] += 1;
+        self.cx.stats[Stat::PayloadBytesReceived] += payload.len() as u64;
+        log!(
+            self.cx,
+            Debug,
+            "Received PUBLISH from {:.200} {}",
+            self.sessions[run.publisher.session].client_id,
+            Summary {
+                dup: publish.dup,
+                qos,
+                retain,
+                packet_id,
+                topic: content.topic,
+                payload_len: payload.len()
+            }
+        );
+        match packet_id {
+            Some(id) => Ok(self.answer(run, qos, id, outcome)?),
+            None => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn check_publish(
+        &self,
+        run: &Run<'_>,
+        publish: &Publish<'_>,
+        sorted: &SortedProperties<'_>,
+    ) -> Result<(), Box<Ending>> {
+        if publish.qos > run.max_qos {
+            Err(Ending::new(
+                Reason::QOS_NOT_SUPPORTED,
+                "protocol error (the QoS of a PUBLISH is above max_qos)",
+            ))
+        } else if publish.retain && !self.cx.settings().retain_available {
+            Err(Ending::new(Reason::RETAIN_NOT_SUPPORTED, "protocol error (retain_available is false)"))
+        } else if sorted.has_subscription_id {
+            Err(Ending::protocol_error("its PUBLISH has a Subscription Identifier")) // [MQTT-3.3.4-6]
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Admits the message and routes it. The reason that it returns is for the acknowledgement.
+    #[inline]
+    fn accept(
+        &mut self,
+        run: &Run<'_>,
+        mut parcel: Parcel<'_>,
+        packet_id: Option<PacketId>,
+    ) -> Result<Reason, Pause> {
+        let (content, session) = (parcel.content, run.publisher.session);
+        let exactly_once = packet_id.filter(|_| content.envelope.qos == QoS::ExactlyOnce);
+        if exactly_once.is_some_and(|id| self.sessions[session].inbound.contains(id)) {
+            return Ok(Reason::SUCCESS); // [MQTT-4.3.3-10]
+        }
+        let lacks_room = |growth| !self.cx.account.has_room(growth, Tier::Client);
+        let admission =
+            if self.cx.settings().max_payload_size.is_some_and(|most| content.payload.len() > most) {
+                Admission::Refused(DropReason::TooLarge)
+            } else if !sys::clients_may_publish(content.topic) {
+                Admission::Refused(DropReason::NotAuthorised)
+            } else if exactly_once.is_some()
+                && self.sessions[session].inbound.growth().is_some_and(lacks_room)
+            {
+                Admission::Refused(DropReason::Refused)
+            } else {
+                self.admit(&content, run.routes, run.publisher)?
+            };
+        if let Admission::Refused(reason) = admission {
+            return Ok(self.refuse(session, reason));
+        }
+
+        if content.envelope.retain {
+            self.retain(&mut parcel, admission == Admission::Granted, Some(session));
+        }
+        if !self.audience.is_for(content.topic) {
+            self.gather(run.routes, content.topic, Some(run.publisher));
+        }
+        let is_heard = !self.audience.recipients().is_empty();
+        if is_heard {
+            if must_be_stored(&content, &self.cx) {
+                parcel.store(&self.cx);
+            }
+            self.dispatch(&mut parcel);
+        }
+        if let Some(id) = exactly_once {
+            self.sessions[session].inbound.insert(id);
+            self.sessions[session].recharge(&self.cx);
+        }
+        Ok(if is_heard || exactly_once.is_some() { Reason::SUCCESS } else { Reason::NO_MATCHING_SUBSCRIBERS })
+    }
+
+    #[cold]
+    fn refuse(&mut self, session: SessionId, reason: DropReason) -> Reason {
+        self.count_drop(Some(session), reason);
+        match reason {
+            DropReason::TooLarge => Reason::PACKET_TOO_LARGE,
+            DropReason::NotAuthorised => Reason::NOT_AUTHORIZED,
+            _ => Reason::QUOTA_EXCEEDED,
+        }
+    }
+
+    #[inline]
+    fn answer(&mut self, run: &Run<'_>, qos: QoS, id: PacketId, reason: Reason) -> Result<(), Box<Ending>> {
+        // An MQTT 3 acknowledgement cannot say no, and the client would take the message to be safe.
+        if reason == Reason::QUOTA_EXCEEDED && !run.version.is_5() {
+            return Err(Ending::new(reason, "out of memory (its message was refused)"));
+        }
+        let kind = if qos == QoS::AtLeastOnce { AckKind::PubAck } else { AckKind::PubRec };
+        log!(
+            self.cx,
+            Debug,
+            "Sending {} to {:.200} (m{id}, rc{})",
+            kind.packet_kind(),
+            self.sessions[run.publisher.session].client_id,
+            reason.0
+        );
+        self.connections[run.connection].add_ack(kind, id, reason, &mut self.cx);
+        Ok(())
+    }
+
+    #[inline]
+    fn gather(&mut self, routes: &Routes, topic: TopicName<'_>, publisher: Option<Address>) {
+        self.audience.gather(routes, topic, publisher, !self.cx.settings().allow_duplicate_messages);
+    }
+
+    /// One that does not fit still removes the old value, which is no longer true [MQTT-3.3.1-5].
+    fn retain(&mut self, parcel: &mut Parcel<'_>, fits: bool, publisher: Option<SessionId>) {
+        let content = parcel.content;
+        if content.payload.is_empty() || !fits {
+            self.cx.broker.edit_retained(|retained| retained.remove(content.topic));
+        } else {
+            let message = Arc::clone(parcel.store(&self.cx));
+            self.cx.broker.edit_retained(|retained| retained.insert(message, &self.cx.account));
+            self.cx.sweep_after(content.envelope.expires());
+        }
+        if !fits && !content.payload.is_empty() {
+            self.count_drop(publisher, DropReason::RetainedRefused);
+        }
+    }
+
+    /// Publishes a will, or a message of the broker's own. There is nobody to refuse or to keep waiting.
+    pub(super) fn publish_unbidden(&mut self, message: Arc<Message>, publisher: Option<SessionId>) {
+        let broker = Arc::clone(&self.cx.broker);
+        let (mut parcel, routes) = (Parcel::from_stored(&message), broker.routes());
+        let content = parcel.content;
+        if content.envelope.retain {
+            self.retain(&mut parcel, publisher.is_none() || fits_retained(&content, &self.cx), publisher);
+        }
+        self.gather(
+            &routes,
+            content.topic,
+            publisher.map(|session| Address { shard: self.cx.shard, session }),
+        );
+        let cost = self.audience.recipients().len() * 2 * ENTRY_COST;
+        if cost == 0 || self.find_room(cost, Tier::Reserve, self.reach_of(message.priority)) {
+            self.dispatch(&mut parcel);
+        } else {
+            self.count_drop(publisher, DropReason::NoRoom);
+        }
+        self.audience.forget();
+    }
+
+    pub(super) fn count_drop(&mut self, session: Option<SessionId>, reason: DropReason) {
+        match session {
+            Some(session) => self.sessions[session].count_drops(reason, 1, &mut self.cx),
+            None => self.drops.count(None, reason, 1, &mut self.cx),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! New connections, up to the point where their CONNECT is read on the right shard.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Io, Shard};
+use crate::budget::{Charge, Quota, Tier};
+use crate::connection::{Connection, ConnectionId, Ending, Input, Peer, Phase};
+use crate::session::Class;
+use crate::stats::Stat;
+use crate::time::Timer;
+use crate::{Broker, Instant};
+
+const CONNECT_GRACE: Duration = Duration::from_secs(2);
+
+/// A connection on its way to the shard that owns its session.
+pub struct Newcomer {
+    peer: Peer,
+    opened: Instant,
+    /// From its CONNECT on.
+    input: Option<Box<Input>>,
+    assigned_id: Option<Box<str>>,
+    charge: Charge,
+}
+
+fn seats(broker: &Broker, peer: Peer) -> [(&Quota, &'static str); 2] {
+    let own = &broker.connections_by_listener[usize::from(peer.listener)];
+    [(own, "max_connections exceeded"), (&broker.connections, "global_max_connections exceeded")]
+}
+
+impl Shard {
+    /// Takes on a socket that has just been accepted, or returns `None` to have it closed.
+    pub fn open(&mut self, peer: Peer) -> Option<ConnectionId> {
+        self.cx.stats[Stat::SocketsAccepted] += 1;
+        let broker = Arc::clone(&self.cx.broker);
+        let has_memory = |shard: &mut Self| shard.find_room(Connection::COST, Tier::Client, Class::Low);
+        // A crowd that never says CONNECT must not keep out a client that would.
+        if self.pending.len() >= broker.settings.max_pending_connections {
+            self.evict_pending("too many connections have not sent CONNECT (max_pending_connections)");
+        }
+        let objection = match seats(&broker, peer).into_iter().find(|(quota, _)| !quota.has_room(1)) {
+            Some((_, objection)) => Some(objection),
+            None if has_memory(self) || self.evict_pending("out of memory") => None,
+            None => Some("no room within memory_limit"),
+        };
+        if let Some(objection) = objection {
+            if broker.settings.connection_messages {
+                log!(self.cx, Notice, "Client connection from {} denied: {objection}.", peer.address);
+            }
+            return None;
+        }
+        seats(&broker, peer).iter().for_each(|(quota, _)| quota.take(1));
+        if broker.settings.connection_messages {
+            let port = broker.settings.listeners[usize::from(peer.listener)].port;
+            log!(self.cx, Notice, "New connection from {} on port {port}.", peer.address);
+        }
+        Some(self.seat(peer, self.cx.now, self.cx.account.charge(Connection::COST)))
+    }
+
+    /// Closes the connection that has gone longest without sending CONNECT, and says whether there was one.
+    fn evict_pending(&mut self, cause: &'static str) -> bool {
+        let oldest = self.pending.first().map(|(_, id)| *id);
+        oldest.inspect(|id| self.close(*id, &Ending::silent(cause))).is_some()
+    }
+
+    /// Does the same, but spares a connection whose CONNECT may well be on its way.
+    pub fn evict_silent(&mut self, cause: &'static str) -> bool {
+        self.pending.first().is_some_and(|(opened, _)| *opened + CONNECT_GRACE <= self.cx.now)
+            && self.evict_pending(cause)
+    }
+
+    fn seat(&mut self, peer: Peer, opened: Instant, charge: Charge) -> ConnectionId {
+        let id = self.connections.insert(|id| Connection::new(id, peer, opened, charge));
+        self.connections[id].review_by(opened + self.cx.settings().connect_timeout, &mut self.cx);
+        self.pending.insert((opened, id));
+        id
+    }
+
+    pub fn adopt(&mut self, newcomer: Newcomer) -> ConnectionId {
+        let id = self.seat(newcomer.peer, newcomer.opened, newcomer.charge);
+        let connection = &mut self.connections[id];
+        (connection.input, connection.assigned_id) = (newcomer.input, newcomer.assigned_id);
+        self.receive(id, &[]);
+        id
+    }
+
+    pub(super) fn hand_over(&mut self, io: &mut impl Io) {
+        for (id, shard) in self.leaving.drain(..) {
+            let Some(Phase::Leaving { opened }) = self.connections.get(id).map(|it| it.phase) else {
+                continue;
+            };
+            let Some(mut connection) = self.connections.remove(id) else { continue };
+            self.cx.timers.clear(Timer::Connection(id), &mut connection.alarm);
+            let Connection { peer, input, assigned_id, charge, .. } = *connection;
+            io.hand_over(id, shard, Newcomer { peer, opened, input, assigned_id, charge });
+        }
+    }
+
+    pub(super) fn give_up_seat(&self, peer: Peer) {
+        seats(&self.cx.broker, peer).iter().for_each(|(quota, _)| quota.give(1));
+    }
+}

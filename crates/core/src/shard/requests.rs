@@ -1,0 +1,171 @@
+//! What a connected client sends, other than PUBLISH.
+
+use weir_codec::{
+    Ack, Header, Notice, Outcomes, Packet, PacketKind, Properties, PropertyId, Reason, Subscribe, Unsubscribe,
+};
+
+use super::Shard;
+use super::intake::{Stop, next_header};
+use crate::connection::{ConnectionId, Ending, Pause, TooLarge};
+use crate::session::{Class, Session, SessionId};
+use crate::stats::Stat;
+
+/// What a change of subscription counts towards the turn, as if it were that many bytes of output.
+const SUBSCRIPTION_WORK: usize = 1024;
+
+impl Shard {
+    /// Takes the whole acknowledgements that `rest` starts with, and then uses the room that they made.
+    #[inline]
+    pub(super) fn take_acks(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        rest: &mut &[u8],
+    ) -> Result<(), Stop> {
+        let (session, connection, cx) =
+            (&mut self.sessions[session], &mut self.connections[id], &mut self.cx);
+        while let Some(header) = next_header(rest, cx)?
+            && let (Some(kind), Some(body)) = (header.kind.ack_kind(), header.body(rest))
+        {
+            let version = connection.terms.version;
+            let ack = header.check_flags(version).and_then(|()| Ack::decode(kind, body, version));
+            session.acknowledge(
+                &ack.map_err(|error| Ending::invalid(Some(header.kind), error))?,
+                connection,
+                cx,
+            )?;
+            cx.stats[Stat::PacketsReceived] += 1;
+            *rest = &rest[header.packet_len()..];
+        }
+        session.pump(connection, cx);
+        Ok(())
+    }
+
+    pub(super) fn take_request(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        header: Header,
+        body: &[u8],
+    ) -> Result<(), Stop> {
+        use PacketKind::{Auth, ConnAck, Connect, PingResp, SubAck, UnsubAck};
+        if self.is_turn_spent() {
+            return Err(Stop::Pause(Pause::Turn));
+        }
+        let (kind, version) = (header.kind, self.connections[id].terms.version);
+        let invalid = |error| Ending::invalid(Some(kind), error);
+        let unexpected = || Ending::protocol_error(format_args!("a connected client may not send {kind}"));
+        header.check_flags(version).map_err(invalid)?;
+        if matches!(kind, Connect | ConnAck | SubAck | UnsubAck | PingResp | Auth) {
+            return Err(unexpected().into());
+        }
+        let packet = Packet::decode(header, body, version).map_err(invalid)?;
+        log!(self.cx, Debug, "Received {kind} from {:.200}", self.sessions[session].client_id);
+        match packet {
+            Packet::Subscribe(subscribe) => self.subscribe(id, session, &subscribe)?,
+            Packet::Unsubscribe(unsubscribe) => self.unsubscribe(id, session, &unsubscribe)?,
+            Packet::PingReq => self.reply(id, session, &Packet::PingResp)?,
+            Packet::Disconnect(notice) => return Err(self.disconnect(session, notice).into()),
+            _ => return Err(unexpected().into()),
+        }
+        Ok(())
+    }
+
+    fn reply(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        packet: &Packet<'_>,
+    ) -> Result<(), Box<Ending>> {
+        log!(self.cx, Debug, "Sending {} to {:.200}", packet.kind(), self.sessions[session].client_id);
+        self.connections[id].send(packet, &mut self.cx).map_err(|TooLarge| {
+            let cause =
+                format!("oversize packet (its Maximum Packet Size is too small for the {})", packet.kind());
+            Ending::new(Reason::PACKET_TOO_LARGE, cause)
+        })
+    }
+
+    fn subscribe(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        request: &Subscribe<'_>,
+    ) -> Result<(), Box<Ending>> {
+        let connection = &self.connections[id];
+        let is_old_bridge = connection.terms.is_bridge && !connection.terms.version.is_5();
+        let max_qos = self.cx.settings().listeners[usize::from(connection.peer.listener)].max_qos;
+        let subscription_id = request.properties.number(PropertyId::SubscriptionId).unwrap_or(0);
+        let (mut reasons, mut refusal) = (Vec::new(), None);
+        for (filter, mut options) in request.requests() {
+            options.qos = options.qos.min(max_qos);
+            options.no_local |= is_old_bridge && filter.group.is_none();
+            options.retain_as_published |= is_old_bridge;
+            if refusal.is_none() {
+                let tier = Session::tier(self.sessions[session].expiry_secs);
+                self.find_room(Session::subscription_cost(filter), tier, Class::Low);
+            }
+            let (session, cx) = (&mut self.sessions[session], &mut self.cx);
+            cx.buffers.spend(SUBSCRIPTION_WORK);
+            match session.subscribe(filter, options, subscription_id, cx) {
+                Ok(()) => {
+                    log!(cx, Subscribe, "{:.200} {} {filter:.200}", session.client_id, options.qos as u8);
+                    reasons.push(options.qos as u8);
+                }
+                Err(limit) => {
+                    refusal.get_or_insert((filter, limit));
+                    reasons.push(Reason::QUOTA_EXCEEDED.0);
+                }
+            }
+        }
+        if let Some((filter, limit)) = refusal
+            && self.cx.report_rate.allows_line(self.cx.now)
+        {
+            let (client_id, address) = (&self.sessions[session].client_id, self.connections[id].peer.address);
+            log!(
+                self.cx,
+                Notice,
+                "Client {client_id:.200} [{address}] may not subscribe to {filter:.200}: {limit}."
+            );
+        }
+        let outcomes =
+            Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
+        self.reply(id, session, &Packet::SubAck(outcomes))?;
+        self.sessions[session].pump(&mut self.connections[id], &mut self.cx);
+        Ok(())
+    }
+
+    fn unsubscribe(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        request: &Unsubscribe<'_>,
+    ) -> Result<(), Box<Ending>> {
+        let mut reasons = Vec::new();
+        for filter in request.filters() {
+            let (session, cx) = (&mut self.sessions[session], &mut self.cx);
+            cx.buffers.spend(SUBSCRIPTION_WORK);
+            log!(cx, Unsubscribe, "{:.200} {filter:.200}", session.client_id);
+            reasons.push(session.unsubscribe(filter, cx).0);
+        }
+        let outcomes =
+            Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
+        self.reply(id, session, &Packet::UnsubAck(outcomes))
+    }
+
+    fn disconnect(&mut self, session: SessionId, notice: Notice<'_>) -> Box<Ending> {
+        let session = &mut self.sessions[session];
+        if let Some(secs) = notice.properties.number(PropertyId::SessionExpiry) {
+            if session.expiry_secs == 0 && secs > 0 {
+                return Ending::protocol_error(
+                    "DISCONNECT sets a Session Expiry Interval, and CONNECT had none",
+                );
+            }
+            session.expiry_secs = self.cx.settings().cap_expiry(secs);
+        }
+        if notice.reason == Reason::SUCCESS {
+            session.will = None; // [MQTT-3.14.4-3]
+        }
+        self.cx.stats[Stat::PacketsReceived] += 1;
+        Ending::silent("")
+    }
+}

@@ -1,0 +1,117 @@
+//! Makes room by shedding, from whichever shard holds the backlog that ranks highest.
+
+use std::collections::BinaryHeap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Shard;
+use crate::budget::Tier;
+use crate::mail::Need;
+use crate::session::{Class, Rank};
+use crate::{OverflowPolicy, Priority, ShardId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Room {
+    Made,
+    /// Another shard has been asked, and will recall this one.
+    Pending,
+    Lacking,
+}
+
+/// How far shedding on one shard got.
+enum Progress {
+    Done,
+    /// What should go next is on that shard.
+    Elsewhere(ShardId),
+    Exhausted,
+}
+
+impl Shard {
+    /// The most valuable kind of backlog that gives way to a message.
+    pub(super) fn reach_of(&self, priority: Priority) -> Class {
+        match (priority, self.cx.settings().overflow_policy) {
+            (Priority::Critical, _) | (Priority::Normal, OverflowPolicy::Shed) => Class::Normal,
+            _ => Class::Low,
+        }
+    }
+
+    /// For a caller that can wait.
+    pub(super) fn make_room(&mut self, bytes: usize, tier: Tier, reach: Class) -> Room {
+        match self.shed_for(bytes, tier, reach) {
+            Progress::Done => Room::Made,
+            Progress::Elsewhere(shard) => {
+                self.wait_for(shard, Some(Need { bytes, tier, reach }));
+                Room::Pending
+            }
+            Progress::Exhausted => {
+                self.cx.broker.note_contention(self.cx.now);
+                Room::Lacking
+            }
+        }
+    }
+
+    /// For a caller that cannot wait, and so does not ask another shard.
+    #[inline]
+    pub(super) fn find_room(&mut self, bytes: usize, tier: Tier, reach: Class) -> bool {
+        self.cx.account.has_room(bytes, tier) || matches!(self.shed_for(bytes, tier, reach), Progress::Done)
+    }
+
+    #[cold]
+    fn shed_for(&mut self, bytes: usize, tier: Tier, reach: Class) -> Progress {
+        let budget = &self.cx.broker.budget;
+        // A survey visits every session, so each round frees enough to pay for it.
+        let (ceiling, least_round) = (budget.ceiling(tier), (budget.limit() / 128).min(4 << 20));
+        let could_ever_fit = self.cx.broker.retained_bytes().saturating_add(bytes) <= ceiling;
+        loop {
+            self.cx.account.settle();
+            if self.cx.account.has_room(bytes, tier) {
+                return Progress::Done;
+            }
+            let rival = self.highest_rival().filter(|(rank, _)| rank.is_within(reach));
+            let own = self.cx.rank();
+            if !could_ever_fit || (rival.is_none() && !own.is_within(reach)) {
+                self.cx.broker.status.note_overflow(self.cx.now);
+                return Progress::Exhausted;
+            }
+            match rival {
+                Some((rank, shard)) if rank > own => return Progress::Elsewhere(shard),
+                _ => {
+                    let shortfall = (self.cx.account.budget().used() + bytes).saturating_sub(ceiling);
+                    self.shed_round(
+                        shortfall.max(least_round),
+                        reach,
+                        rival.map_or(Rank::NONE, |(rank, _)| rank),
+                    );
+                }
+            }
+        }
+    }
+
+    fn highest_rival(&self) -> Option<(Rank, ShardId)> {
+        let others = self.cx.broker.shard_ids().filter(|shard| *shard != self.cx.shard);
+        others.map(|shard| (Rank(self.cx.broker.outpost(shard).rank.load(Relaxed)), shard)).max()
+    }
+
+    /// Frees about `target` bytes, unless nothing here outranks `rival`. Either way, it corrects the rank
+    /// that this shard shows, which between rounds only rises.
+    fn shed_round(&mut self, target: usize, reach: Class, rival: Rank) {
+        let ranked = self.sessions.values().map(|session| (session.rank(), session.id));
+        let mut backlogs: BinaryHeap<_> = ranked.filter(|(rank, _)| *rank > Rank::NONE).collect();
+        let top = backlogs.peek().map_or(Rank::NONE, |(rank, _)| *rank);
+        let mut freed = 0;
+        // A round is slack for the class that it began with, and no reason to start on a better one.
+        let floor = top.class().filter(|_| top >= rival && top.is_within(reach));
+        while let Some(floor) = floor
+            && freed < target
+            && let Some(mut highest) = backlogs.peek_mut().filter(|highest| highest.0.is_within(floor))
+        {
+            let session = &mut self.sessions[highest.1];
+            freed += session.shed_one(&mut self.cx);
+            session.settle(&mut self.cx);
+            highest.0 = session.rank();
+        }
+        if floor.is_some_and(|class| class != Class::Stale) {
+            self.cx.broker.status.note_overflow(self.cx.now);
+        }
+        self.cx.set_rank(backlogs.peek().map_or(Rank::NONE, |(rank, _)| *rank));
+    }
+}

@@ -1,0 +1,134 @@
+//! What a shard does for the broker as a whole: `$SYS`, the status, and giving memory back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weir_codec::{Properties, QoS, TopicName};
+
+use super::Shard;
+use crate::broker::unpoisoned;
+use crate::budget::Status;
+use crate::context::Context;
+use crate::message::{Content, Envelope, Message};
+use crate::routes::Audience;
+use crate::stats::Stat;
+use crate::sys::{STATUS_TOPIC, SysTree, log_topic};
+use crate::time::{Alarm, Timer};
+use crate::{Instant, LogKind, ShardId};
+
+const TIDY_INTERVAL: Duration = Duration::from_secs(1);
+/// `full` can lapse with nothing else happening.
+const STATUS_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    tree: SysTree,
+    has_announced: bool,
+    sys_alarm: Alarm,
+    status_alarm: Alarm,
+    tidy_alarm: Alarm,
+}
+
+impl Upkeep {
+    pub fn new(cx: &mut Context) -> Self {
+        let mut upkeep = Self::default();
+        if cx.settings().sys_interval.is_some() {
+            cx.timers.set(Timer::Sys, &mut upkeep.sys_alarm, Instant::START);
+        }
+        cx.timers.set(Timer::Status, &mut upkeep.status_alarm, Instant::START);
+        upkeep
+    }
+}
+
+impl Shard {
+    /// Ends a turn, and says whether it left something to flush.
+    #[inline]
+    pub(super) fn keep_up(&mut self) -> bool {
+        let cx = &mut self.cx;
+        if cx.buffers.has_spares() || self.post.has_buffers || cx.broker.budget.has_receded() {
+            cx.timers.set(Timer::Tidy, &mut self.upkeep.tidy_alarm, cx.now + TIDY_INTERVAL);
+        }
+        if cx.shard != ShardId::FIRST {
+            self.share_stats();
+        }
+        let is_outdated = self.cx.broker.status_due(self.cx.now) != self.cx.broker.status.announced();
+        if is_outdated && self.cx.shard == ShardId::FIRST {
+            self.review_status();
+        } else if is_outdated {
+            self.post.wake(ShardId::FIRST);
+        }
+        is_outdated
+    }
+
+    fn share_stats(&self) {
+        *unpoisoned(self.cx.broker.outpost(self.cx.shard).stats.lock()) = self.cx.stats;
+    }
+
+    pub(super) fn review_status(&mut self) {
+        let cx = &mut self.cx;
+        cx.timers.clear(Timer::Status, &mut self.upkeep.status_alarm);
+        if cx.shard != ShardId::FIRST {
+            return;
+        }
+        let (old, new) = (cx.broker.status.announced(), cx.broker.status_due(cx.now));
+        if new == Status::Full {
+            cx.timers.set(Timer::Status, &mut self.upkeep.status_alarm, cx.now + STATUS_INTERVAL);
+        }
+        if new != old {
+            let (name, used, limit) = (new.as_str(), cx.broker.budget.used(), cx.broker.budget.limit());
+            log!(cx, Warning, "Status is now {name}: {used} of {limit} bytes of memory_limit are in use.");
+        }
+        if !std::mem::replace(&mut self.upkeep.has_announced, true) || new != old {
+            cx.broker.status.announce(new);
+            self.publish_own(STATUS_TOPIC, new.as_str(), true);
+        }
+    }
+
+    pub(super) fn refresh_sys(&mut self) {
+        let cx = &mut self.cx;
+        cx.timers.clear(Timer::Sys, &mut self.upkeep.sys_alarm);
+        if let Some(interval) = cx.settings().sys_interval {
+            cx.timers.set(Timer::Sys, &mut self.upkeep.sys_alarm, cx.now + interval);
+        }
+        let outputs = || self.connections.values().map(|connection| &connection.output);
+        cx.stats[Stat::PacketsUnsent] =
+            outputs().map(|output| output.unwritten_packets().count() as u64).sum();
+        cx.stats[Stat::BytesUnsent] = outputs().map(|output| output.unwritten() as u64).sum();
+        cx.account.settle();
+        self.share_stats();
+        if self.cx.shard == ShardId::FIRST {
+            for (topic, value) in self.upkeep.tree.refresh(&self.cx.broker, self.cx.now) {
+                self.publish_own(&topic, &value, true);
+            }
+        }
+    }
+
+    /// For `log_dest topic`.
+    pub fn publish_log(&mut self, kind: LogKind, line: &str) {
+        if let Some(topic) = log_topic(kind) {
+            self.publish_own(topic, line, false);
+        }
+    }
+
+    fn publish_own(&mut self, topic: &str, payload: &str, retain: bool) {
+        let envelope = Envelope { qos: QoS::ExactlyOnce, retain, received: self.cx.now, lifetime_secs: None };
+        let topic = TopicName::trusted(topic.as_bytes());
+        let content =
+            Content { envelope, topic, properties: Properties::default(), payload: payload.as_bytes() };
+        let message = Message::new(&content, self.cx.broker.priority_of(topic), &self.cx.account);
+        self.publish_unbidden(Arc::new(message), None);
+    }
+
+    pub(super) fn tidy(&mut self) {
+        let cx = &mut self.cx;
+        cx.timers.clear(Timer::Tidy, &mut self.upkeep.tidy_alarm);
+        cx.buffers.tidy();
+        self.post.release_buffers(cx);
+        (self.audience, self.flushing) = (Audience::default(), Vec::new());
+        (self.scratch, cx.scratch) = (Vec::new(), Vec::new());
+        cx.account.settle();
+        if cx.broker.budget.has_receded() {
+            cx.broker.budget.trim();
+        }
+    }
+}

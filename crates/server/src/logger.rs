@@ -1,0 +1,205 @@
+//! Writes the log on its own thread, so that a slow disk or a full pipe holds up no client.
+
+use std::ffi::CString;
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, SystemTime};
+
+use weir_config::{Destination, Logging};
+use weir_core::{LogKind, LogKinds};
+
+use crate::{platform, process};
+
+/// Lines past this many waiting bytes are counted instead of kept.
+const MAX_WAITING_BYTES: usize = 384 << 10;
+/// How long a destination that has stopped taking lines may delay the exit.
+const EXIT_GRACE: Duration = Duration::from_secs(2);
+const UNPOISONED: &str = "a panic ends the process, so no lock is ever poisoned";
+
+struct Line {
+    kind: LogKind,
+    epoch_secs: u64,
+    text: Box<str>,
+}
+
+impl Line {
+    fn new(kind: LogKind, text: &str) -> Self {
+        let epoch_secs = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Self { kind, epoch_secs, text: text.into() }
+    }
+}
+
+#[derive(Default)]
+struct Waiting {
+    lines: Vec<Line>,
+    bytes: usize,
+    omitted: u64,
+    must_reopen: bool,
+    is_writing: bool,
+}
+
+pub struct Logger {
+    /// Whether the shards publish their lines too.
+    pub has_topic: bool,
+    kinds: LogKinds,
+    waiting: Mutex<Waiting>,
+    changed: Condvar,
+}
+
+impl Logger {
+    pub fn start(logging: &Logging, kinds: LogKinds) -> Result<Arc<Self>, String> {
+        let writer = Writer::open(logging)?;
+        let logger = Arc::new(Self {
+            has_topic: logging.destinations.contains(&Destination::Topic),
+            kinds: if writer.sinks.is_empty() { LogKinds::NONE } else { kinds },
+            waiting: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        if logger.kinds != LogKinds::NONE {
+            let logger = Arc::clone(&logger);
+            process::spawn("log".into(), move || logger.feed(writer))?;
+        }
+        Ok(logger)
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+        self.waiting.lock().expect(UNPOISONED)
+    }
+
+    pub fn log(&self, kind: LogKind, text: &str) {
+        if !self.kinds.contains(kind) {
+            return;
+        }
+        let mut waiting = self.waiting();
+        if waiting.bytes >= MAX_WAITING_BYTES {
+            waiting.omitted += 1;
+            return;
+        }
+        waiting.bytes += text.len() + 2 * size_of::<Line>();
+        waiting.lines.push(Line::new(kind, text));
+        if waiting.lines.len() == 1 {
+            self.changed.notify_all();
+        }
+    }
+
+    /// After the file has been rotated.
+    pub fn reopen(&self) {
+        self.waiting().must_reopen = true;
+        self.changed.notify_all();
+    }
+
+    /// Waits for what has been logged to be written.
+    pub fn finish(&self) {
+        let is_busy = |waiting: &mut Waiting| waiting.is_writing || !waiting.lines.is_empty();
+        drop(self.changed.wait_timeout_while(self.waiting(), EXIT_GRACE, is_busy));
+    }
+
+    fn feed(&self, mut writer: Writer) {
+        loop {
+            let is_idle = |waiting: &mut Waiting| waiting.lines.is_empty() && !waiting.must_reopen;
+            let mut waiting = self.changed.wait_while(self.waiting(), is_idle).expect(UNPOISONED);
+            let mut batch =
+                std::mem::replace(&mut *waiting, Waiting { is_writing: true, ..Waiting::default() });
+            drop(waiting);
+            if batch.must_reopen {
+                batch.lines.extend(writer.reopen());
+            }
+            if batch.omitted > 0 {
+                let text = format!("Warning: {} log lines came too fast to be written.", batch.omitted);
+                batch.lines.push(Line::new(LogKind::Warning, &text));
+            }
+            writer.write(&batch.lines);
+            self.waiting().is_writing = false;
+            self.changed.notify_all();
+        }
+    }
+}
+
+enum Sink {
+    Stdout,
+    Stderr,
+    Syslog,
+    File(PathBuf, File),
+}
+
+struct Writer {
+    sinks: Vec<Sink>,
+    has_timestamps: bool,
+    timestamp_format: Option<CString>,
+}
+
+fn open_file(path: &Path) -> Result<File, String> {
+    let opened = OpenOptions::new().append(true).create(true).mode(0o600).open(path);
+    opened.map_err(|error| format!("log_dest: cannot open {}: {error}", path.display()))
+}
+
+impl Writer {
+    fn open(logging: &Logging) -> Result<Self, String> {
+        let mut sinks = Vec::new();
+        for destination in &logging.destinations {
+            sinks.push(match destination {
+                Destination::Topic => continue,
+                Destination::Stdout => Sink::Stdout,
+                Destination::Stderr => Sink::Stderr,
+                Destination::File(path) => Sink::File(path.clone(), open_file(path)?),
+                Destination::Syslog => {
+                    let local = |number: u8| libc::LOG_LOCAL0 + (i32::from(number) << 3);
+                    platform::open_syslog(logging.local_facility.map_or(libc::LOG_DAEMON, local));
+                    Sink::Syslog
+                }
+            });
+        }
+        let timestamp_format =
+            logging.timestamp_format.as_deref().and_then(|format| CString::new(format).ok());
+        Ok(Self { sinks, has_timestamps: logging.timestamps, timestamp_format })
+    }
+
+    /// A file that cannot be opened again is kept, and told why.
+    fn reopen(&mut self) -> Vec<Line> {
+        let reopen = |sink: &mut Sink| {
+            let Sink::File(path, file) = sink else { return None };
+            let cause = open_file(path).map(|new| *file = new).err()?;
+            Some(Line::new(LogKind::Error, &format!("Error: {cause}.")))
+        };
+        self.sinks.iter_mut().filter_map(reopen).collect()
+    }
+
+    fn write(&mut self, lines: &[Line]) {
+        let mut text = Vec::new();
+        for line in lines {
+            if self.has_timestamps {
+                match &self.timestamp_format {
+                    Some(format) => platform::append_time(&mut text, format, line.epoch_secs),
+                    None => text.extend_from_slice(line.epoch_secs.to_string().as_bytes()),
+                }
+                text.extend_from_slice(b": ");
+            }
+            text.extend_from_slice(line.text.as_bytes());
+            text.push(b'\n');
+        }
+        for sink in &mut self.sinks {
+            // A log that cannot be written has nowhere to say so, and must not stop the broker.
+            match sink {
+                Sink::Stdout => _ = io::stdout().write_all(&text),
+                Sink::Stderr => _ = io::stderr().write_all(&text),
+                Sink::File(_, file) => _ = file.write_all(&text),
+                Sink::Syslog => {
+                    lines.iter().for_each(|line| platform::syslog(syslog_level(line.kind), &line.text))
+                }
+            }
+        }
+    }
+}
+
+fn syslog_level(kind: LogKind) -> i32 {
+    match kind {
+        LogKind::Error => libc::LOG_ERR,
+        LogKind::Warning => libc::LOG_WARNING,
+        LogKind::Notice | LogKind::Subscribe | LogKind::Unsubscribe => libc::LOG_NOTICE,
+        LogKind::Information => libc::LOG_INFO,
+        LogKind::Debug => libc::LOG_DEBUG,
+    }
+}

@@ -1,0 +1,101 @@
+//! How much memory the machine has, and how much of it the process holds.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use nix::unistd::{SysconfVar, sysconf};
+use weir_core::Heap;
+
+use crate::platform;
+
+/// For a system that will not say how much it has.
+const FALLBACK_RAM: u64 = 256 << 20;
+/// Leaves a 32-bit process address space to spare.
+const HIGHEST_DEFAULT: usize = usize::MAX / 4;
+
+fn system_value(name: SysconfVar) -> Option<u64> {
+    sysconf(name).ok()??.try_into().ok()
+}
+
+/// A quarter of RAM, or half the cgroup's limit if that is lower.
+pub fn default_limit() -> usize {
+    let ram = system_value(SysconfVar::_PHYS_PAGES).zip(system_value(SysconfVar::PAGE_SIZE));
+    let ram = ram.map_or(FALLBACK_RAM, |(pages, page_size)| pages * page_size);
+    let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let cgroup = cgroup_limit(&membership, Path::new("/sys/fs/cgroup")).unwrap_or(u64::MAX);
+    usize::try_from((ram / 4).min(cgroup / 2)).unwrap_or(usize::MAX).min(HIGHEST_DEFAULT)
+}
+
+/// The lowest limit on the process's group or any above it, in either version of cgroups.
+fn cgroup_limit(membership: &str, mount: &Path) -> Option<u64> {
+    let limit_of = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let (root, file) = match controllers {
+            "" => (mount.to_owned(), "memory.max"),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                (mount.join("memory"), "memory.limit_in_bytes")
+            }
+            _ => return None,
+        };
+        let read = |group: &Path| fs::read_to_string(root.join(group).join(file)).ok()?.trim().parse().ok();
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(read).min()
+    };
+    membership.lines().filter_map(limit_of).min()
+}
+
+pub struct Allocator {
+    /// Kept open, so that it can be read with no descriptor to spare.
+    statm: Option<File>,
+    page_size: usize,
+}
+
+impl Allocator {
+    pub fn tune() -> Option<Box<dyn Heap>> {
+        platform::tune_allocator();
+        // A huge page turns 2 MiB resident for one byte, and is not given back in part.
+        _ = nix::sys::prctl::set_thp_disable(true);
+        let page_size = system_value(SysconfVar::PAGE_SIZE)?.try_into().ok()?;
+        Some(Box::new(Self { statm: File::open("/proc/self/statm").ok(), page_size }))
+    }
+
+    fn anonymous_pages(&self) -> Option<usize> {
+        let mut bytes = [0; 128];
+        let len = self.statm.as_ref()?.read_at(&mut bytes, 0).ok()?;
+        let mut fields = str::from_utf8(&bytes[..len]).ok()?.split(' ').skip(1).map(str::parse::<usize>);
+        let (resident, file_backed) = (fields.next()?.ok()?, fields.next()?.ok()?);
+        resident.checked_sub(file_backed)
+    }
+}
+
+impl Heap for Allocator {
+    fn resident(&self) -> usize {
+        self.anonymous_pages().unwrap_or(0) * self.page_size
+    }
+
+    fn trim(&self) {
+        platform::trim_heap();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_above_the_process_counts() {
+        let mount = tempfile::tempdir().unwrap();
+        for (file, limit) in [
+            ("system.slice/memory.max", "1000\n"),
+            ("system.slice/weir.service/memory.max", "max\n"),
+            ("memory/memory.limit_in_bytes", "500\n"),
+        ] {
+            let path = mount.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, limit).unwrap();
+        }
+        assert_eq!(cgroup_limit("0::/system.slice/weir.service\n", mount.path()), Some(1000));
+        assert_eq!(cgroup_limit("3:cpu:/x\n4:memory:/hidden/by/the/container\n", mount.path()), Some(500));
+        assert_eq!(cgroup_limit("0::/user.slice\n", mount.path()), None);
+    }
+}

@@ -1,0 +1,78 @@
+//! The process's limits, its user and its signals.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Uid, User, initgroups, setgid, setuid};
+use weir_core::LogKind;
+
+use crate::event_loop::Fleet;
+use crate::logger::Logger;
+
+/// Returns the limit that then holds.
+pub fn raise_open_file_limit() -> impl std::fmt::Display {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or_default();
+    if setrlimit(Resource::RLIMIT_NOFILE, hard, hard).is_ok() { hard } else { soft }
+}
+
+/// Becomes `configured` or the default user if it is root, and says whom.
+pub fn drop_privileges(configured: Option<&str>) -> Result<Option<String>, String> {
+    if !Uid::effective().is_root() || configured == Some("root") {
+        return Ok(None);
+    }
+    let name = configured.unwrap_or("mosquitto");
+    let find = |name: &str| User::from_name(name).ok().flatten();
+    let user = find(name).or_else(|| (name == "mosquitto").then(|| find("nobody"))?);
+    let user =
+        user.ok_or_else(|| format!("user: there is no user {name:?}; name another, or root to stay root"))?;
+    let c_name = CString::new(user.name.as_str()).unwrap_or_default();
+    initgroups(&c_name, user.gid).and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid)).map_err(
+        |error| {
+            format!("user: cannot become {}: {}; set \"user root\" to stay root", user.name, error.desc())
+        },
+    )?;
+    Ok(Some(user.name))
+}
+
+/// Signals are blocked in every thread, and one thread waits for them, so no code runs in a handler.
+pub struct Signals(SigSet);
+
+impl Signals {
+    pub fn block() -> Result<Self, String> {
+        use Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+        let set = SigSet::from_iter([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2]);
+        set.thread_block().map_err(|error| format!("cannot block signals: {error}"))?;
+        Ok(Self(set))
+    }
+
+    pub fn watch(self, fleet: Arc<Fleet>, logger: Arc<Logger>) -> Result<(), String> {
+        spawn("signals".into(), move || {
+            while let Ok(signal) = self.0.wait() {
+                match signal {
+                    Signal::SIGTERM | Signal::SIGINT => fleet.stop(),
+                    Signal::SIGHUP => {
+                        logger.reopen();
+                        logger.log(
+                            LogKind::Information,
+                            "SIGHUP: reopened the log. Options change only at a restart.",
+                        );
+                    }
+                    other => logger.log(LogKind::Information, &format!("{other} has no effect.")),
+                }
+            }
+        })
+        .map(drop)
+    }
+}
+
+pub fn spawn(
+    name: String,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<std::thread::JoinHandle<()>, String> {
+    std::thread::Builder::new()
+        .name(name)
+        .spawn(work)
+        .map_err(|error| format!("cannot start a thread: {error}"))
+}
