@@ -84,25 +84,14 @@ impl<'a> Connect<'a> {
         // In MQTT 3.1 the packet's length overrules these two flags.
         let mut credential = |flag: u8| {
             (has(flag) && !(version == Version::V31 && reader.is_empty()))
-                .then(|| reader.binary())
+                .then(|| reader.binary().map_err(|_| Error::MissingCredential))
                 .transpose()
         };
-        let username =
-            credential(USERNAME)?.map(check_text).transpose().map_err(|_| Error::InvalidUsername)?;
+        let username = credential(USERNAME)?.map(check_text).transpose().map_err(|_| Error::InvalidUsername)?;
         let password = credential(PASSWORD)?;
         reader.finish()?;
         let clean_start = has(CLEAN_START);
-        Ok(Self {
-            version,
-            is_bridge,
-            clean_start,
-            keepalive_secs,
-            properties,
-            client_id,
-            will,
-            username,
-            password,
-        })
+        Ok(Self { version, is_bridge, clean_start, keepalive_secs, properties, client_id, will, username, password })
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {

@@ -47,6 +47,8 @@ pub enum Error {
     InvalidClientId,
     #[error("the user name is not printable UTF-8")]
     InvalidUsername,
+    #[error("a user name or password is announced but missing")]
+    MissingCredential,
 
     #[error("a topic is empty")]
     EmptyTopic,
@@ -69,6 +71,8 @@ pub enum Error {
     UnknownProperty(u32),
     #[error("property {0:?} does not belong in a {1}")]
     MisplacedProperty(PropertyId, PacketKind),
+    #[error("the subscription identifier is 0")]
+    ZeroSubscriptionId,
     #[error("property {0:?} is repeated")]
     RepeatedProperty(PropertyId),
     #[error("property {0:?} has a forbidden value")]
@@ -83,8 +87,7 @@ impl Error {
             Self::UnknownProtocol | Self::UnsupportedLevel(_) => Reason::UNSUPPORTED_PROTOCOL_VERSION,
             Self::InvalidClientId => Reason::CLIENT_ID_NOT_VALID,
             Self::InvalidProperty(PropertyId::TopicAlias) => Reason::TOPIC_ALIAS_INVALID,
-            Self::MisplacedProperty(_, Subscribe | Unsubscribe)
-            | Self::InvalidProperty(PropertyId::SubscriptionId) => Reason::MALFORMED_PACKET,
+            Self::MisplacedProperty(_, Subscribe | Unsubscribe) => Reason::MALFORMED_PACKET,
             Self::ReservedType
             | Self::ZeroPacketId
             | Self::InvalidReason(_)

@@ -100,12 +100,7 @@ impl Header {
         if matches!(kind, PacketKind::PingReq | PacketKind::PingResp) && body_len != 0 {
             return Err(Error::ImpossibleLength(kind));
         }
-        Ok(Some(Self {
-            kind,
-            flags: first & 0x0f,
-            header_len: (bytes.len() - reader.0.len()) as u8,
-            body_len,
-        }))
+        Ok(Some(Self { kind, flags: first & 0x0f, header_len: (bytes.len() - reader.0.len()) as u8, body_len }))
     }
 
     #[inline]
@@ -128,8 +123,12 @@ impl Header {
     #[inline]
     pub fn check_flags(self, version: Version) -> Result<(), Error> {
         let reserved = self.kind.first_byte() & 0x0f;
-        // MQTT 3.1 sets DUP on any packet that it repeats.
-        let ignored = if version == Version::V31 { 0x08 } else { 0 };
+        // MQTT 3.1 sets DUP on any packet that it repeats, and leaves the flags of CONNECT unused.
+        let ignored = match (version, self.kind) {
+            (Version::V31, PacketKind::Connect) => 0x0f,
+            (Version::V31, _) => 0x08,
+            _ => 0,
+        };
         if self.kind == PacketKind::Publish || self.flags & !ignored == reserved {
             Ok(())
         } else {

@@ -2,8 +2,8 @@
 
 use crate::wire::put_packet;
 use crate::{
-    Ack, AckKind, ConnAck, Connect, Error, Header, Notice, Outcomes, PacketKind, Publish, Subscribe,
-    Unsubscribe, Version,
+    Ack, AckKind, ConnAck, Connect, Error, Header, Notice, Outcomes, PacketKind, Publish, Subscribe, Unsubscribe,
+    Version,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -186,13 +186,12 @@ impl<'a> Properties<'a> {
                 let kind = PacketKind::from_first_byte((place.0.trailing_zeros() as u8) << 4);
                 return Err(Error::MisplacedProperty(id, kind.unwrap_or(PacketKind::Connect)));
             }
-            let repeats =
-                id == PropertyId::UserProperty || (id == PropertyId::SubscriptionId && place.0 == PUBLISH);
+            let repeats = id == PropertyId::UserProperty || (id == PropertyId::SubscriptionId && place.0 == PUBLISH);
             if seen & bit != 0 && !repeats {
                 return Err(Error::RepeatedProperty(id));
             }
             if !property.has_valid_value() {
-                return Err(Error::InvalidProperty(id));
+                return Err(if place.0 == SUBSCRIBE { Error::ZeroSubscriptionId } else { Error::InvalidProperty(id) });
             }
             seen |= bit;
         }

@@ -59,10 +59,7 @@ fn decode_start(kind: PacketKind, body: &[u8], version: Version) -> Result<Outco
     Ok(Outcomes { packet_id, properties, reasons: reader.0 })
 }
 
-fn check_list<'a, T>(
-    list: &'a [u8],
-    item: impl Fn(&mut Reader<'a>) -> Result<T, Error>,
-) -> Result<(), Error> {
+fn check_list<'a, T>(list: &'a [u8], item: impl Fn(&mut Reader<'a>) -> Result<T, Error>) -> Result<(), Error> {
     let mut reader = Reader(list);
     if reader.is_empty() {
         return Err(Error::NoFilters);
@@ -112,8 +109,7 @@ impl<'a> Subscribe<'a> {
     }
 
     pub(crate) fn decode(body: &'a [u8], version: Version) -> Result<Self, Error> {
-        let Outcomes { packet_id, properties, reasons: requests } =
-            decode_start(PacketKind::Subscribe, body, version)?;
+        let Outcomes { packet_id, properties, reasons: requests } = decode_start(PacketKind::Subscribe, body, version)?;
         check_list(requests, |reader| decode_request(reader, version))?;
         Ok(Self { packet_id, properties, requests })
     }

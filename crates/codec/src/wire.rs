@@ -64,11 +64,7 @@ impl<'a> Reader<'a> {
     pub fn varint(&mut self) -> Result<u32, Error> {
         let before = self.0.len();
         let value = self.padded_varint()?;
-        if before - self.0.len() == varint_len(value as usize) {
-            Ok(value)
-        } else {
-            Err(Error::InvalidVarint)
-        }
+        if before - self.0.len() == varint_len(value as usize) { Ok(value) } else { Err(Error::InvalidVarint) }
     }
 
     #[inline]

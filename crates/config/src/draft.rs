@@ -44,12 +44,7 @@ impl Draft {
         let config = Config {
             settings: Settings::new(default_memory_limit.max(MIN_MEMORY_LIMIT)),
             endpoints: Vec::new(),
-            log: Logging {
-                destinations: Vec::new(),
-                timestamps: true,
-                timestamp_format: None,
-                local_facility: None,
-            },
+            log: Logging { destinations: Vec::new(), timestamps: true, timestamp_format: None, local_facility: None },
             user: None,
             tcp_nodelay: true,
             shards: None,
@@ -112,8 +107,7 @@ impl Draft {
         for Listener { endpoint, mut settings, allow_anonymous, auto_id_prefix } in self.listeners {
             settings.port = endpoint.port;
             settings.allow_anonymous = allow_anonymous.or(self.allow_anonymous).unwrap_or(is_local_only);
-            settings.auto_id_prefix =
-                auto_id_prefix.or(self.auto_id_prefix.clone()).unwrap_or(settings.auto_id_prefix);
+            settings.auto_id_prefix = auto_id_prefix.or(self.auto_id_prefix.clone()).unwrap_or(settings.auto_id_prefix);
             config.settings.listeners.push(settings);
             config.endpoints.push(endpoint);
         }

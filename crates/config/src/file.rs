@@ -23,9 +23,7 @@ fn read_file(path: &Path, draft: &mut Draft, is_included: bool) -> Result<(), Pr
         draft.place = Some(Place { file: path.into(), line: index + 1 });
         apply(line.trim_ascii(), draft).map_err(|message| problem(draft, message))?;
         match draft.include.take() {
-            Some(_) if is_included => {
-                draft.warn("include_dir is skipped in an included file, as in Mosquitto")
-            }
+            Some(_) if is_included => draft.warn("include_dir is skipped in an included file, as in Mosquitto"),
             Some(directory) => include(&directory, draft)?,
             None => {}
         }
@@ -59,8 +57,7 @@ fn apply(line: &[u8], draft: &mut Draft) -> Result<(), String> {
     }
     let mut value = Value::new(line);
     let name = value.word()?;
-    let option =
-        options::find(name).ok_or_else(|| format!("{} is not an option that Weir supports", quoted(name)))?;
+    let option = options::find(name).ok_or_else(|| format!("{} is not an option that Weir supports", quoted(name)))?;
     (option.apply)(draft, &mut value).map_err(|message| format!("{name}: {message}"))?;
     if let Some(rest) = value.leftover() {
         draft.warn(format!("{name}: {} is ignored", quoted(rest)));
@@ -69,8 +66,7 @@ fn apply(line: &[u8], draft: &mut Draft) -> Result<(), String> {
 }
 
 fn include(directory: &Path, draft: &mut Draft) -> Result<(), Problem> {
-    let unreadable =
-        |error| problem(draft, format!("include_dir: cannot read {}: {error}", directory.display()));
+    let unreadable = |error| problem(draft, format!("include_dir: cannot read {}: {error}", directory.display()));
     let paths = conf_files(directory).map_err(unreadable)?;
     let (place, current) = (draft.place.clone(), draft.current);
     for path in paths {

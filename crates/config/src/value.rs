@@ -33,9 +33,7 @@ impl<'a> Value<'a> {
 
     /// The rest of the line, with its inner spaces and any quotes.
     pub fn text(&mut self) -> Parsed<&'a str> {
-        Some(std::mem::take(&mut self.0))
-            .filter(|text| !text.is_empty())
-            .ok_or_else(|| "a value is missing".into())
+        Some(std::mem::take(&mut self.0)).filter(|text| !text.is_empty()).ok_or_else(|| "a value is missing".into())
     }
 
     pub fn choice<T: Copy>(&mut self, choices: &[(&str, T)]) -> Parsed<T> {
@@ -53,11 +51,9 @@ impl<'a> Value<'a> {
     pub fn number<T: TryFrom<i64>>(&mut self, range: RangeInclusive<i64>) -> Parsed<T> {
         let word = self.word()?;
         let number = word.strip_prefix("0x").map_or_else(|| word.parse(), |hex| i64::from_str_radix(hex, 16));
-        let number =
-            number.ok().filter(|number| range.contains(number)).and_then(|number| T::try_from(number).ok());
-        number.ok_or_else(|| {
-            format!("{} is not a whole number from {} to {}", quoted(word), range.start(), range.end())
-        })
+        let number = number.ok().filter(|number| range.contains(number)).and_then(|number| T::try_from(number).ok());
+        number
+            .ok_or_else(|| format!("{} is not a whole number from {} to {}", quoted(word), range.start(), range.end()))
     }
 
     /// A count for which 0 or less means no limit.
@@ -70,8 +66,7 @@ impl<'a> Value<'a> {
     pub fn bytes(&mut self) -> Parsed<Option<usize>> {
         let word = self.word()?;
         let bytes = scaled(word, &[("", 1), ("KiB", 1 << 10), ("MiB", 1 << 20), ("GiB", 1 << 30)]);
-        let bytes =
-            bytes.and_then(|bytes| usize::try_from(bytes).ok()).filter(|bytes| *bytes <= usize::MAX / 2);
+        let bytes = bytes.and_then(|bytes| usize::try_from(bytes).ok()).filter(|bytes| *bytes <= usize::MAX / 2);
         let wrong = || format!("{} is not a size, such as 65536 or 64MiB", quoted(word));
         Ok(Some(bytes.ok_or_else(wrong)?).filter(|bytes| *bytes > 0))
     }
@@ -79,10 +74,8 @@ impl<'a> Value<'a> {
     pub fn duration(&mut self) -> Parsed<Duration> {
         const DAY: u64 = 86_400;
         let word = self.word()?;
-        let secs = scaled(
-            word,
-            &[("s", 1), ("h", 3600), ("d", DAY), ("w", 7 * DAY), ("m", 30 * DAY), ("y", 365 * DAY)],
-        );
+        let secs =
+            scaled(word, &[("s", 1), ("h", 3600), ("d", DAY), ("w", 7 * DAY), ("m", 30 * DAY), ("y", 365 * DAY)]);
         let wrong = || format!("{} is not a number followed by s, h, d, w, m (months) or y", quoted(word));
         secs.map(Duration::from_secs).ok_or_else(wrong)
     }

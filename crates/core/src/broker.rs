@@ -92,11 +92,7 @@ impl Broker {
             retained: RwLock::new(Retained::new(&Account::new(Arc::clone(&outposts[0].ledger)))),
             retained_bytes: AtomicUsize::new(0),
             connections: Quota::new(settings.max_connections),
-            connections_by_listener: settings
-                .listeners
-                .iter()
-                .map(|it| Quota::new(it.max_connections))
-                .collect(),
+            connections_by_listener: settings.listeners.iter().map(|it| Quota::new(it.max_connections)).collect(),
             clients: Quota::new(settings.max_clients),
             loose_input: Quota::new(Some(settings.memory_limit / 16)),
             congested: AtomicUsize::new(0),

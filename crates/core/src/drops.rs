@@ -115,13 +115,7 @@ impl Drops {
         }
         let tally = self.0.get_or_insert_with(|| {
             let (counts, alarm) = (Default::default(), Alarm::default());
-            Box::new(Tally {
-                counts,
-                reported: 0,
-                has_announced_overflow: false,
-                interval: FIRST_REPORT,
-                alarm,
-            })
+            Box::new(Tally { counts, reported: 0, has_announced_overflow: false, interval: FIRST_REPORT, alarm })
         });
         if reason.is_loss() && tally.counts[reason as usize] == 0 {
             tally.interval = FIRST_REPORT;

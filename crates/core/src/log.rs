@@ -23,11 +23,8 @@ pub struct LogKinds(u8);
 impl LogKinds {
     pub const NONE: Self = Self(0);
     pub const ALL: Self = Self(u8::MAX);
-    pub const DEFAULT: Self = Self::NONE
-        .with(LogKind::Error)
-        .with(LogKind::Warning)
-        .with(LogKind::Notice)
-        .with(LogKind::Information);
+    pub const DEFAULT: Self =
+        Self::NONE.with(LogKind::Error).with(LogKind::Warning).with(LogKind::Notice).with(LogKind::Information);
 
     #[must_use]
     pub const fn with(self, kind: LogKind) -> Self {
@@ -95,11 +92,7 @@ impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (dup, qos, retain) = (u8::from(self.dup), self.qos as u8, u8::from(self.retain));
         let id = self.packet_id.map_or(0, PacketId::get);
-        write!(
-            f,
-            "(d{dup}, q{qos}, r{retain}, m{id}, '{:.200}', ... ({} bytes))",
-            self.topic, self.payload_len
-        )
+        write!(f, "(d{dup}, q{qos}, r{retain}, m{id}, '{:.200}', ... ({} bytes))", self.topic, self.payload_len)
     }
 }
 

@@ -72,12 +72,7 @@ impl<'a> Content<'a> {
     pub fn from_bytes(envelope: Envelope, layout: Layout, bytes: &'a [u8]) -> Self {
         let (topic, rest) = bytes.split_at(layout.topic_len.into());
         let (properties, payload) = rest.split_at(layout.properties_len as usize);
-        Self {
-            envelope,
-            topic: TopicName::trusted(topic),
-            properties: Properties::trusted(properties),
-            payload,
-        }
+        Self { envelope, topic: TopicName::trusted(topic), properties: Properties::trusted(properties), payload }
     }
 }
 

@@ -153,22 +153,15 @@ impl Retained {
     }
 
     /// Finds the next match, taking one from `steps` for each topic that it looks at.
-    pub fn replay(
-        &self,
-        filter: TopicFilter<'_>,
-        cursor: &mut Cursor,
-        steps: &mut usize,
-        now: Instant,
-    ) -> Replayed {
+    pub fn replay(&self, filter: TopicFilter<'_>, cursor: &mut Cursor, steps: &mut usize, now: Instant) -> Replayed {
         let start = match &*cursor.passed {
             [] => Bound::Included(filter.literal_prefix()),
             passed => Bound::Excluded(passed),
         };
         for (message, stamp) in self.candidates(filter, start) {
             *steps = steps.saturating_sub(1);
-            let is_due = stamp <= cursor.newest
-                && now < message.envelope.expires()
-                && filter.matches(message.content().topic);
+            let is_due =
+                stamp <= cursor.newest && now < message.envelope.expires() && filter.matches(message.content().topic);
             if is_due || *steps == 0 {
                 cursor.passed.clear();
                 cursor.passed.extend_from_slice(message.topic_bytes());

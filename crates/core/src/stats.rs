@@ -39,11 +39,7 @@ impl Stats {
 
     /// The drops that an operator would call losses.
     pub fn losses(&self) -> u64 {
-        DropReason::ALL
-            .iter()
-            .filter(|reason| reason.is_loss())
-            .map(|reason| self.drops[*reason as usize])
-            .sum()
+        DropReason::ALL.iter().filter(|reason| reason.is_loss()).map(|reason| self.drops[*reason as usize]).sum()
     }
 }
 

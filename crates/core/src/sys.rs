@@ -85,17 +85,11 @@ impl SysTree {
         }
         self.add_loads(&stats, now, &mut values);
 
-        values.retain(|(leaf, value)| {
-            self.published.insert(leaf.clone(), value.clone()).as_ref() != Some(value)
-        });
+        values.retain(|(leaf, value)| self.published.insert(leaf.clone(), value.clone()).as_ref() != Some(value));
         values.into_iter().map(|(leaf, value)| (format!("$SYS/broker/{leaf}"), value)).collect()
     }
 
-    fn counts(
-        &mut self,
-        broker: &Broker,
-        stats: &Stats,
-    ) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+    fn counts(&mut self, broker: &Broker, stats: &Stats) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         self.most_clients = self.most_clients.max(broker.clients.used());
         let (clients, connected) = (broker.clients.used() as u64, stats[Stat::SessionsConnected]);
         let ledgers = || broker.outposts.iter().map(|outpost| &outpost.ledger);

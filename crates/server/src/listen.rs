@@ -33,8 +33,7 @@ fn bind_endpoint(endpoint: &Endpoint, index: u16) -> Result<Vec<Listener>, Strin
         match bind(address, endpoint.interface.as_deref()) {
             Ok(socket) => listeners.push(Listener { socket, address, index }),
             Err(error) => {
-                let through =
-                    endpoint.interface.as_ref().map(|name| format!(" through {name}")).unwrap_or_default();
+                let through = endpoint.interface.as_ref().map(|name| format!(" through {name}")).unwrap_or_default();
                 failure = format!("cannot listen on {address}{through}: {error}");
                 // A machine may lack one of the two families.
                 if !matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL)) {
@@ -47,9 +46,7 @@ fn bind_endpoint(endpoint: &Endpoint, index: u16) -> Result<Vec<Listener>, Strin
 }
 
 fn addresses(endpoint: &Endpoint) -> Result<Vec<SocketAddr>, String> {
-    let both = |v4: Ipv4Addr, v6: Ipv6Addr| {
-        [IpAddr::V4(v4), v6.into()].map(|ip| (ip, endpoint.port).into()).to_vec()
-    };
+    let both = |v4: Ipv4Addr, v6: Ipv6Addr| [IpAddr::V4(v4), v6.into()].map(|ip| (ip, endpoint.port).into()).to_vec();
     let mut addresses: Vec<SocketAddr> = match &endpoint.host {
         Host::Any => both(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
         Host::Loopback => both(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
@@ -58,8 +55,7 @@ fn addresses(endpoint: &Endpoint) -> Result<Vec<SocketAddr>, String> {
             found.map_err(|error| format!("cannot find the address of {host:?}: {error}"))?.collect()
         }
     };
-    addresses
-        .retain(|address| endpoint.family.is_none_or(|family| (family == Family::V4) == address.is_ipv4()));
+    addresses.retain(|address| endpoint.family.is_none_or(|family| (family == Family::V4) == address.is_ipv4()));
     addresses.sort();
     addresses.dedup();
     Ok(addresses)

@@ -101,8 +101,7 @@ impl Logger {
         loop {
             let is_idle = |waiting: &mut Waiting| waiting.lines.is_empty() && !waiting.must_reopen;
             let mut waiting = self.changed.wait_while(self.waiting(), is_idle).expect(UNPOISONED);
-            let mut batch =
-                std::mem::replace(&mut *waiting, Waiting { is_writing: true, ..Waiting::default() });
+            let mut batch = std::mem::replace(&mut *waiting, Waiting { is_writing: true, ..Waiting::default() });
             drop(waiting);
             if batch.must_reopen {
                 batch.lines.extend(writer.reopen());
@@ -152,8 +151,7 @@ impl Writer {
                 }
             });
         }
-        let timestamp_format =
-            logging.timestamp_format.as_deref().and_then(|format| CString::new(format).ok());
+        let timestamp_format = logging.timestamp_format.as_deref().and_then(|format| CString::new(format).ok());
         Ok(Self { sinks, has_timestamps: logging.timestamps, timestamp_format })
     }
 
@@ -186,9 +184,7 @@ impl Writer {
                 Sink::Stdout => _ = io::stdout().write_all(&text),
                 Sink::Stderr => _ = io::stderr().write_all(&text),
                 Sink::File(_, file) => _ = file.write_all(&text),
-                Sink::Syslog => {
-                    lines.iter().for_each(|line| platform::syslog(syslog_level(line.kind), &line.text))
-                }
+                Sink::Syslog => lines.iter().for_each(|line| platform::syslog(syslog_level(line.kind), &line.text)),
             }
         }
     }

@@ -81,15 +81,11 @@ fn serve(config: Config) -> Result<(), String> {
     let logger = Logger::start(&config.log, config.settings.log_kinds)?;
 
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let (broker, shards) =
-        Broker::start(config.settings.clone(), config.shards.unwrap_or(cores), seed(), heap);
+    let (broker, shards) = Broker::start(config.settings.clone(), config.shards.unwrap_or(cores), seed(), heap);
     announce(&config, &listeners, &logger);
     let (count, limit) = (shards.len(), config.settings.memory_limit);
     let user = user.map(|name| format!(", user {name}")).unwrap_or_default();
-    logger.log(
-        LogKind::Information,
-        &format!("Shards {count}, memory_limit {limit}, open files {open_files}{user}."),
-    );
+    logger.log(LogKind::Information, &format!("Shards {count}, memory_limit {limit}, open files {open_files}{user}."));
 
     let (fleet, loops) = Fleet::new(broker, shards, listeners, config.tcp_nodelay, &logger)
         .map_err(|error| format!("cannot set up the event loops: {error}"))?;
@@ -123,8 +119,7 @@ fn announce(config: &Config, listeners: &[Listener], logger: &Logger) {
         logger.log(LogKind::Information, &line);
     }
     for listener in config.settings.listeners.iter().filter(|listener| !listener.allow_anonymous) {
-        let line =
-            format!("Warning: port {} admits nobody, because allow_anonymous is false.", listener.port);
+        let line = format!("Warning: port {} admits nobody, because allow_anonymous is false.", listener.port);
         logger.log(LogKind::Warning, &line);
     }
 }

@@ -25,14 +25,11 @@ pub fn drop_privileges(configured: Option<&str>) -> Result<Option<String>, Strin
     let name = configured.unwrap_or("mosquitto");
     let find = |name: &str| User::from_name(name).ok().flatten();
     let user = find(name).or_else(|| (name == "mosquitto").then(|| find("nobody"))?);
-    let user =
-        user.ok_or_else(|| format!("user: there is no user {name:?}; name another, or root to stay root"))?;
+    let user = user.ok_or_else(|| format!("user: there is no user {name:?}; name another, or root to stay root"))?;
     let c_name = CString::new(user.name.as_str()).unwrap_or_default();
-    initgroups(&c_name, user.gid).and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid)).map_err(
-        |error| {
-            format!("user: cannot become {}: {}; set \"user root\" to stay root", user.name, error.desc())
-        },
-    )?;
+    initgroups(&c_name, user.gid).and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid)).map_err(|error| {
+        format!("user: cannot become {}: {}; set \"user root\" to stay root", user.name, error.desc())
+    })?;
     Ok(Some(user.name))
 }
 
@@ -54,10 +51,7 @@ impl Signals {
                     Signal::SIGTERM | Signal::SIGINT => fleet.stop(),
                     Signal::SIGHUP => {
                         logger.reopen();
-                        logger.log(
-                            LogKind::Information,
-                            "SIGHUP: reopened the log. Options change only at a restart.",
-                        );
+                        logger.log(LogKind::Information, "SIGHUP: reopened the log. Options change only at a restart.");
                     }
                     other => logger.log(LogKind::Information, &format!("{other} has no effect.")),
                 }
@@ -67,12 +61,6 @@ impl Signals {
     }
 }
 
-pub fn spawn(
-    name: String,
-    work: impl FnOnce() + Send + 'static,
-) -> Result<std::thread::JoinHandle<()>, String> {
-    std::thread::Builder::new()
-        .name(name)
-        .spawn(work)
-        .map_err(|error| format!("cannot start a thread: {error}"))
+pub fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>, String> {
+    std::thread::Builder::new().name(name).spawn(work).map_err(|error| format!("cannot start a thread: {error}"))
 }

@@ -108,13 +108,11 @@ fn memory_limit(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
 
 /// The priority is the last word, so that the filter may hold spaces.
 fn topic_priority(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
-    let (filter, word) =
-        value.text()?.rsplit_once([' ', '\t']).ok_or("it takes a filter and then a priority")?;
+    let (filter, word) = value.text()?.rsplit_once([' ', '\t']).ok_or("it takes a filter and then a priority")?;
     let priorities = [("low", Priority::Low), ("normal", Priority::Normal), ("critical", Priority::Critical)];
     let priority = Value::new(word).choice(&priorities)?;
     let filter = filter.trim_ascii_end();
-    let filter =
-        TopicFilter::parse(filter.as_bytes()).map_err(|error| format!("{}: {error}", quoted(filter)))?;
+    let filter = TopicFilter::parse(filter.as_bytes()).map_err(|error| format!("{}: {error}", quoted(filter)))?;
     draft.settings().priorities.insert(filter, priority);
     Ok(())
 }

@@ -46,13 +46,7 @@ pub fn find(name: &str) -> Option<&'static Entry> {
 /// The tables of `docs/configuration.md`.
 pub fn reference() -> String {
     let row = |entry: &Entry| {
-        format!(
-            "| `{} {}` | {} | {} |\n",
-            entry.name,
-            entry.form.replace('|', "\\|"),
-            entry.default,
-            entry.help
-        )
+        format!("| `{} {}` | {} | {} |\n", entry.name, entry.form.replace('|', "\\|"), entry.default, entry.help)
     };
     let section = |(title, entries): (&str, &[Entry])| {
         let rows: String = entries.iter().map(row).collect();

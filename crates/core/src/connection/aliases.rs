@@ -66,8 +66,7 @@ impl Connection {
             return Outbound::Known(*alias);
         }
         let taken = outbound.map_or(0, HashMap::len) as u16;
-        if taken < self.terms.max_outbound_alias && cx.account.has_room(cost(topic.as_bytes()), Tier::Backlog)
-        {
+        if taken < self.terms.max_outbound_alias && cx.account.has_room(cost(topic.as_bytes()), Tier::Backlog) {
             Outbound::New(taken + 1)
         } else {
             Outbound::Plain

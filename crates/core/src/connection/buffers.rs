@@ -154,9 +154,7 @@ impl Buffers {
     #[inline]
     pub fn recycle(&mut self, mut buffer: Vec<u8>) {
         let capacity = buffer.capacity();
-        if (1..=MAX_FILL).contains(&capacity)
-            && !self.is_cramped
-            && self.spare_bytes + capacity <= 3 * self.turn_limit
+        if (1..=MAX_FILL).contains(&capacity) && !self.is_cramped && self.spare_bytes + capacity <= 3 * self.turn_limit
         {
             buffer.clear();
             self.spare_bytes += capacity;

@@ -30,8 +30,7 @@ impl Ending {
 
     /// Whether the client did wrong or was turned away, as opposed to coming and going.
     pub fn is_fault(&self) -> bool {
-        let is_routine =
-            matches!(self.reason, Some(Reason::SERVER_SHUTTING_DOWN | Reason::SESSION_TAKEN_OVER));
+        let is_routine = matches!(self.reason, Some(Reason::SERVER_SHUTTING_DOWN | Reason::SESSION_TAKEN_OVER));
         !(is_routine || self.cause.is_empty() || self.cause.starts_with("connection "))
     }
 
@@ -53,7 +52,8 @@ impl Ending {
             Error::LengthOverflow
             | Error::ImpossibleLength(_)
             | Error::UnknownProtocol
-            | Error::InvalidUsername => Self::silent(cause),
+            | Error::InvalidUsername
+            | Error::MissingCredential => Self::silent(cause),
             _ => Self::new(reason, cause),
         }
     }

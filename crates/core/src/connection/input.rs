@@ -24,10 +24,7 @@ impl Context {
     pub fn read_size(&self) -> usize {
         let loose = &self.broker.loose_input;
         let chunk = READ_CHUNK.min(loose.limit() / 4);
-        if loose.has_room(chunk)
-            && !self.buffers.is_overdrawn()
-            && self.account.has_room(chunk, Tier::Lasting)
-        {
+        if loose.has_room(chunk) && !self.buffers.is_overdrawn() && self.account.has_room(chunk, Tier::Lasting) {
             chunk
         } else if self.account.has_room(SMALL_READ, Tier::Passing) {
             SMALL_READ
@@ -114,11 +111,7 @@ impl Input {
     /// Doubles, so that it is never more than twice what has really arrived.
     fn capacity_after(&self, more: usize, header: Header) -> usize {
         let (needed, capacity) = (self.bytes.len() + more, self.bytes.capacity());
-        if needed <= capacity {
-            capacity
-        } else {
-            needed.max(2 * capacity).min(header.packet_len()).max(capacity)
-        }
+        if needed <= capacity { capacity } else { needed.max(2 * capacity).min(header.packet_len()).max(capacity) }
     }
 
     /// What reading `more` bytes of the first packet would allocate.

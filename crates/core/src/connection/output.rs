@@ -102,9 +102,7 @@ impl Output {
 
     /// How many messages would be lost with the connection. At QoS 1 and 2 the session still has them.
     pub fn unwritten_qos0(&self) -> usize {
-        self.unwritten_packets()
-            .filter(|header| header.kind == PacketKind::Publish && header.flags & 6 == 0)
-            .count()
+        self.unwritten_packets().filter(|header| header.kind == PacketKind::Publish && header.flags & 6 == 0).count()
     }
 
     /// Empties it, and returns the buffer.

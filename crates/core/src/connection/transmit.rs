@@ -93,13 +93,7 @@ impl Connection {
 
     /// Forwards a QoS 0 packet as it arrived, if that suits this client and there is room.
     #[inline]
-    pub fn try_forward(
-        &mut self,
-        packet: &[u8],
-        is_5: bool,
-        content: &Content<'_>,
-        cx: &mut Context,
-    ) -> bool {
+    pub fn try_forward(&mut self, packet: &[u8], is_5: bool, content: &Content<'_>, cx: &mut Context) -> bool {
         let is_sent = self.terms.version.is_5() == is_5
             && self.terms.max_outbound_alias == 0
             && packet.len() <= self.terms.max_packet_size as usize
@@ -192,16 +186,11 @@ impl Connection {
 
     fn lend(&mut self, publish: &Publish<'_>, message: &Arc<Message>, cx: &mut Context) {
         const LONGEST_FRAMING: usize = 5 + 2 + 2 + 4;
-        cx.buffers.reserve(
-            &mut self.output,
-            LONGEST_FRAMING + publish.added_properties.as_bytes().len(),
-            &cx.account,
-        );
+        cx.buffers.reserve(&mut self.output, LONGEST_FRAMING + publish.added_properties.as_bytes().len(), &cx.account);
         let (start, mut gaps) = (self.output.bytes.len(), [None; 3]);
         publish.encode_with(self.terms.version, &mut self.output.bytes, |out, part, bytes| {
             gaps[part as usize] = (!bytes.is_empty()).then_some((out.len(), part));
         });
-        self.output.loan =
-            Some(Box::new(Loan { message: Arc::clone(message), start, gaps, checkpoint: (cx.now, 0) }));
+        self.output.loan = Some(Box::new(Loan { message: Arc::clone(message), start, gaps, checkpoint: (cx.now, 0) }));
     }
 }

@@ -85,10 +85,7 @@ impl Routes {
 impl Node {
     #[inline]
     fn is_empty(&self) -> bool {
-        self.named.is_empty()
-            && self.any_level.is_none()
-            && self.any_tail.is_none()
-            && self.subscribers.is_empty()
+        self.named.is_empty() && self.any_level.is_none() && self.any_tail.is_none() && self.subscribers.is_empty()
     }
 
     #[inline]
@@ -112,12 +109,7 @@ impl Node {
     }
 
     /// Changes the subscribers at the end of `path`, and prunes the nodes that this leaves empty.
-    fn edit(
-        &mut self,
-        path: &mut dyn Iterator<Item = &[u8]>,
-        hasher: &RandomState,
-        change: &dyn Fn(&mut Subscribers),
-    ) {
+    fn edit(&mut self, path: &mut dyn Iterator<Item = &[u8]>, hasher: &RandomState, change: &dyn Fn(&mut Subscribers)) {
         match path.next() {
             None => change(&mut self.subscribers),
             Some(step @ (b"+" | b"#")) => {
@@ -128,9 +120,7 @@ impl Node {
                 });
             }
             Some(name) => {
-                if let Ok(mut entry) =
-                    self.named.find_entry(hasher.hash_one(name), |node| *node.name == *name)
-                {
+                if let Ok(mut entry) = self.named.find_entry(hasher.hash_one(name), |node| *node.name == *name) {
                     entry.get_mut().edit(path, hasher, change);
                     if entry.get().is_empty() {
                         entry.remove();

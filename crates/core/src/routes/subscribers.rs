@@ -55,8 +55,7 @@ impl Gauge {
     }
 
     pub fn get(&self) -> Pace {
-        [Pace::Ready, Pace::Busy, Pace::Congested, Pace::Lagging, Pace::Offline]
-            [usize::from(self.0.load(Relaxed))]
+        [Pace::Ready, Pace::Busy, Pace::Congested, Pace::Lagging, Pace::Offline][usize::from(self.0.load(Relaxed))]
     }
 
     pub fn set(&self, pace: Pace) {
@@ -112,15 +111,13 @@ impl Subscribers {
         if self.first.is_none() {
             self.first = Some(subscriber);
         } else {
-            self.others
-                .insert_unique(hasher.hash_one(address), subscriber, |it| hasher.hash_one(it.address()));
+            self.others.insert_unique(hasher.hash_one(address), subscriber, |it| hasher.hash_one(it.address()));
         }
     }
 
     pub fn remove(&mut self, group: Option<&[u8]>, address: Address, hasher: &RandomState) {
         if let Some(name) = group {
-            if let Ok(mut entry) = self.groups.find_entry(hasher.hash_one(name), |group| *group.name == *name)
-            {
+            if let Ok(mut entry) = self.groups.find_entry(hasher.hash_one(name), |group| *group.name == *name) {
                 entry.get_mut().remove(address);
                 if entry.get().members.is_empty() {
                     entry.remove();

@@ -95,12 +95,7 @@ impl Session {
         if let Some(reason) = self.objection(parcel, qos, cx) {
             return self.count_drops(reason, 1, cx);
         }
-        self.queue.get_or_insert_default().push(Delivery::new(
-            Arc::clone(parcel.store(cx)),
-            qos,
-            retain,
-            copy,
-        ));
+        self.queue.get_or_insert_default().push(Delivery::new(Arc::clone(parcel.store(cx)), qos, retain, copy));
         cx.sweep_after(envelope.expires());
         self.settle(cx);
         if let Some(connection) = connection.filter(|connection| connection.output.is_open()) {
@@ -155,8 +150,7 @@ impl Session {
             let is_critical = cx.broker.priority_of(parcel.content.topic) == Priority::Critical;
             let allowed = allowance(cx) * if is_critical { 2 } else { 1 };
             let tier = if is_critical { Tier::Passing } else { Tier::Backlog };
-            let is_within =
-                queue.is_none_or(|queue| queue.qos0_bytes() < allowed) && cx.account.has_room(cost, tier);
+            let is_within = queue.is_none_or(|queue| queue.qos0_bytes() < allowed) && cx.account.has_room(cost, tier);
             return (!is_within).then_some(DropReason::SlowReader);
         }
         // A stored message has been admitted, and perhaps acknowledged.
@@ -192,14 +186,7 @@ impl Session {
                 Some(Repeat::Release(id)) => self.send_release(id, connection, cx),
                 Some(Repeat::Publish(id, delivery)) => {
                     let (message, handling) = (&delivery.message, delivery.handling(Some(id), true));
-                    match transmit(
-                        &self.client_id,
-                        &message.content(),
-                        Some(message),
-                        handling,
-                        connection,
-                        cx,
-                    ) {
+                    match transmit(&self.client_id, &message.content(), Some(message), handling, connection, cx) {
                         Ok(true) => {}
                         Ok(false) => break,
                         Err(TooLarge) => {
@@ -286,14 +273,7 @@ impl Session {
         cx: &mut Context,
     ) -> Result<(), Box<Ending>> {
         let (Ack { kind, packet_id: id, .. }, reason) = (*ack, ack.notice.reason);
-        log!(
-            cx,
-            Debug,
-            "Received {} from {:.200} (Mid: {id}, RC:{})",
-            kind.packet_kind(),
-            self.client_id,
-            reason.0
-        );
+        log!(cx, Debug, "Received {} from {:.200} (Mid: {id}, RC:{})", kind.packet_kind(), self.client_id, reason.0);
         if kind == AckKind::PubRel {
             self.inbound.remove(id);
             log!(cx, Debug, "Sending PUBCOMP to {:.200} (m{id})", self.client_id);

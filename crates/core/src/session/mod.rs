@@ -14,7 +14,7 @@ mod window;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weir_codec::QoS;
+use weir_codec::{PacketId, QoS};
 
 use inbound::Inbound;
 pub use queue::ENTRY_COST;
@@ -44,6 +44,9 @@ pub const NEVER_EXPIRES: u32 = u32::MAX;
 pub struct Will {
     pub message: Message,
     pub delay_secs: u32,
+    /// The client asked to resume a session but gave it no lifetime. It plainly means to come back, and
+    /// Mosquitto waits for it, although by MQTT 5 the session's end would cut the delay short.
+    pub outlives_session: bool,
 }
 
 pub struct Session {
@@ -109,10 +112,16 @@ impl Session {
 
     /// Brings the charge up to date with what the session holds. Messages carry their own.
     #[inline]
-    pub fn recharge(&mut self, cx: &Context) {
+    fn recharge(&mut self, cx: &Context) {
         let queue = self.queue.as_ref().map_or(0, |queue| queue.overhead());
         let held = self.subscriptions.cost() + queue + self.window.overhead() + self.inbound.overhead();
         self.charge.resize(Self::cost(&self.client_id) + held, &cx.account);
+    }
+
+    #[inline]
+    pub fn expect_release(&mut self, id: PacketId, cx: &Context) {
+        self.inbound.insert(id);
+        self.recharge(cx);
     }
 
     pub fn count_drops(&mut self, reason: DropReason, count: usize, cx: &mut Context) {
@@ -152,6 +161,7 @@ impl Session {
     pub fn expires(&self) -> Instant {
         match self.expiry_secs {
             NEVER_EXPIRES => Instant::NEVER,
+            0 if self.will.as_ref().is_some_and(|will| will.outlives_session) => self.will_due(),
             secs => self.disconnected + Duration::from_secs(secs.into()),
         }
     }

@@ -188,11 +188,7 @@ impl Queue {
     #[inline]
     pub fn overhead(&self) -> usize {
         let cursor = self.replays.front().map_or(0, |(_, replay)| replay.cursor.heap_len());
-        block(size_of::<Self>())
-            + self.totals.len * ENTRY_COST
-            + self.totals.extra_cost
-            + self.replay_cost
-            + cursor
+        block(size_of::<Self>()) + self.totals.len * ENTRY_COST + self.totals.extra_cost + self.replay_cost + cursor
     }
 
     #[inline]
@@ -235,8 +231,7 @@ impl Queue {
     /// Of these lanes, the one whose first entry is oldest, with its serial number.
     #[inline]
     pub fn oldest<const N: usize>(&self, lanes: [Lane; N]) -> Option<(u64, Lane)> {
-        let fronts =
-            lanes.into_iter().filter_map(|lane| Some((self.lanes[lane as usize].front()?.serial, lane)));
+        let fronts = lanes.into_iter().filter_map(|lane| Some((self.lanes[lane as usize].front()?.serial, lane)));
         fronts.min_by_key(|(serial, _)| *serial)
     }
 

@@ -86,11 +86,7 @@ impl Session {
     }
 
     /// What is in flight is oldest, but a connected client is about to acknowledge it.
-    fn take_oldest<const N: usize>(
-        &mut self,
-        lanes: [Lane; N],
-        priority: Priority,
-    ) -> Option<(Delivery, bool)> {
+    fn take_oldest<const N: usize>(&mut self, lanes: [Lane; N], priority: Priority) -> Option<(Delivery, bool)> {
         let in_flight = if self.connection.is_none() { self.window.shed(priority) } else { None };
         in_flight.or_else(|| self.pop_oldest(lanes)).or_else(|| self.window.shed(priority))
     }

@@ -63,8 +63,7 @@ impl Session {
         self.check_limits(filter, is_new, cx)?;
         let text = known.unwrap_or_else(|| {
             let (text, filters) = (Arc::<[u8]>::from(text), &mut self.subscriptions.filters);
-            filters
-                .insert_unique(hasher.hash_one(&*text), Arc::clone(&text), |text| hasher.hash_one(&**text));
+            filters.insert_unique(hasher.hash_one(&*text), Arc::clone(&text), |text| hasher.hash_one(&**text));
             self.subscriptions.cost += cost(filter);
             cx.stats[stat(filter)] += 1;
             text
@@ -83,8 +82,7 @@ impl Session {
         let mut routes = cx.broker.routes_mut();
         routes.insert(filter, Subscriber { recipient, no_local, gauge: Arc::clone(&self.gauge) });
         if wants_retained && let Some(cursor) = cx.broker.retained().cursor(filter.filter) {
-            let replay =
-                Replay { filter: Arc::downgrade(&text), cursor, recipient, cost: replay_cost(filter) };
+            let replay = Replay { filter: Arc::downgrade(&text), cursor, recipient, cost: replay_cost(filter) };
             self.queue.get_or_insert_default().push_replay(replay);
         }
         drop(routes);
@@ -92,12 +90,7 @@ impl Session {
         Ok(())
     }
 
-    fn check_limits(
-        &self,
-        filter: SubscriptionFilter<'_>,
-        is_new: bool,
-        cx: &Context,
-    ) -> Result<(), &'static str> {
+    fn check_limits(&self, filter: SubscriptionFilter<'_>, is_new: bool, cx: &Context) -> Result<(), &'static str> {
         let settings = cx.settings();
         let replays = self.queue.as_ref().map_or(0, |queue| queue.replay_cost());
         let growth = replay_cost(filter) + if is_new { cost(filter) } else { 0 };

@@ -205,9 +205,7 @@ impl Window {
         let slot = self.slots.get(self.sent)?;
         match &slot.delivery {
             None => Some(Repeat::Release(id_of(slot.serial))),
-            Some(delivery) => {
-                (self.sent < self.limit.into()).then(|| Repeat::Publish(id_of(slot.serial), delivery))
-            }
+            Some(delivery) => (self.sent < self.limit.into()).then(|| Repeat::Publish(id_of(slot.serial), delivery)),
         }
     }
 
@@ -249,8 +247,7 @@ impl Window {
     pub fn shed(&mut self, priority: Priority) -> Option<(Delivery, bool)> {
         let from = &mut self.shed_from[priority as usize];
         let start = self.slots.partition_point(|slot| slot.serial < *from);
-        let is_wanted =
-            |slot: &Slot| slot.delivery.as_ref().is_some_and(|it| it.message.priority == priority);
+        let is_wanted = |slot: &Slot| slot.delivery.as_ref().is_some_and(|it| it.message.priority == priority);
         let at = start + self.slots.range(start..).position(is_wanted)?;
         *from = self.slots[at].serial;
         let delivery = self.totals.take(&mut self.slots[at])?;

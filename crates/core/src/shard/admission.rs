@@ -20,15 +20,15 @@ pub(super) enum Admission {
     Granted,
     /// It is routed, but does not fit among the retained messages.
     LiveOnly,
+    /// It is a QoS 2 message that was routed before.
+    Repeated,
     Refused(DropReason),
 }
 
 /// Whether a message needs a copy of its own even for a subscriber that takes it at once.
 #[inline]
 pub(super) fn must_be_stored(content: &Content<'_>, cx: &Context) -> bool {
-    content.envelope.qos != QoS::AtMostOnce
-        || content.len() > MAX_COPIED_LEN
-        || cx.settings().upgrade_outgoing_qos
+    content.envelope.qos != QoS::AtMostOnce || content.len() > MAX_COPIED_LEN || cx.settings().upgrade_outgoing_qos
 }
 
 /// How a message changes what is retained.
@@ -105,16 +105,13 @@ impl Shard {
                 return Ok(Admission::Refused(DropReason::RetainedRefused));
             }
         }
-        let granted =
-            if retention == Retention::DoesNotFit { Admission::LiveOnly } else { Admission::Granted };
+        let granted = if retention == Retention::DoesNotFit { Admission::LiveOnly } else { Admission::Granted };
         let cost = content.cost();
         match self.room_for(content, priority, retention == Retention::Grows, routes, publisher) {
             Room::Made => Ok(granted),
             Room::Pending => Err(Pause::Shard),
             Room::Lacking if retention == Retention::Shrinks && content.payload.is_empty() => Ok(granted),
-            Room::Lacking
-                if retention == Retention::Shrinks && self.cx.account.has_room(cost, Tier::Client) =>
-            {
+            Room::Lacking if retention == Retention::Shrinks && self.cx.account.has_room(cost, Tier::Client) => {
                 Ok(granted)
             }
             // Those who can take it at once still get it, and the others count their own loss.
@@ -122,9 +119,7 @@ impl Shard {
                 Ok(if content.envelope.retain { Admission::LiveOnly } else { granted })
             }
             Room::Lacking if is_qos0 => Ok(Admission::Refused(DropReason::NoRoom)),
-            Room::Lacking if retention == Retention::Grows => {
-                Ok(Admission::Refused(DropReason::RetainedRefused))
-            }
+            Room::Lacking if retention == Retention::Grows => Ok(Admission::Refused(DropReason::RetainedRefused)),
             Room::Lacking => Ok(Admission::Refused(DropReason::Refused)),
         }
     }
@@ -141,9 +136,7 @@ impl Shard {
         if cx.account.has_room(cost, Tier::Backlog) {
             return Room::Made;
         }
-        let any = |test: &dyn Fn(Pace) -> bool| {
-            routes.any_pace(content.topic, Some(publisher), |pace, _| test(pace))
-        };
+        let any = |test: &dyn Fn(Pace) -> bool| routes.any_pace(content.topic, Some(publisher), |pace, _| test(pace));
         let is_durable = content.envelope.qos != QoS::AtMostOnce || cx.settings().upgrade_outgoing_qos;
         let lingers = |pace| match pace {
             Pace::Lagging => is_durable,

@@ -38,8 +38,7 @@ impl Shard {
         let is_5 = connection.terms.version.is_5();
         let farewell = ending.reason.and_then(|reason| match session {
             Some(_) => is_5.then_some(Packet::Disconnect(Notice::new(reason))),
-            None => (is_5 || ending.is_refusal)
-                .then_some(Packet::ConnAck(ConnAck { reason, ..ConnAck::default() })),
+            None => (is_5 || ending.is_refusal).then_some(Packet::ConnAck(ConnAck { reason, ..ConnAck::default() })),
         });
         if let Some(packet) = farewell {
             _ = connection.send(&packet, cx);
@@ -88,6 +87,9 @@ impl Shard {
             self.publish_will(id);
         }
         let session = &mut self.sessions[id];
+        if session.expiry_secs == 0 {
+            session.unsubscribe_all(&mut self.cx);
+        }
         session.review_by(session.expires().min(session.will_due()), &mut self.cx);
     }
 
@@ -132,8 +134,7 @@ impl Shard {
     pub fn finish_shutdown(&mut self, io: &mut impl Io) {
         self.collect_mail();
         self.flush(io);
-        let connections: Vec<ConnectionId> =
-            self.connections.values().map(|connection| connection.id).collect();
+        let connections: Vec<ConnectionId> = self.connections.values().map(|connection| connection.id).collect();
         let ending = Ending::new(Reason::SERVER_SHUTTING_DOWN, "the broker is shutting down");
         for id in connections {
             self.close(id, &ending);

@@ -4,8 +4,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use weir_codec::{
-    ConnAck, Connect, Error, Header, Packet, PacketKind, Properties, Property, PropertyId, QoS, Reason,
-    Value, Version,
+    ConnAck, Connect, Error, Header, Packet, PacketKind, Properties, Property, PropertyId, QoS, Reason, Value, Version,
 };
 
 use super::Shard;
@@ -61,8 +60,7 @@ impl Shard {
     /// In the form that Mosquitto gives them.
     fn assign_id(&mut self, listener: &ListenerSettings) -> Box<str> {
         self.assigned_ids += 1;
-        let [high, low] =
-            [0, 1].map(|half| self.cx.broker.keyed_hash((self.cx.shard, self.assigned_ids, half)));
+        let [high, low] = [0, 1].map(|half| self.cx.broker.keyed_hash((self.cx.shard, self.assigned_ids, half)));
         let hex = format!("{high:016X}{low:016X}");
         let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
         format!("{}{}", listener.auto_id_prefix, groups.join("-")).into()
@@ -102,10 +100,7 @@ impl Shard {
         let will = self.make_will(connect)?;
         let is_new_kind = old.is_none_or(|old| self.sessions[old].expiry_secs == 0 && expiry_secs > 0);
         if is_new_kind && !self.find_room(Session::cost(client_id), Session::tier(expiry_secs), Class::Low) {
-            return Err(Ending::refusal(
-                Reason::QUOTA_EXCEEDED,
-                "out of memory (no room for another session)",
-            ));
+            return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for another session)"));
         }
         if old.is_some() {
             self.cx.broker.clients.take(usize::from(resumed.is_none()));
@@ -119,8 +114,7 @@ impl Shard {
         let session_id = resumed.unwrap_or_else(|| self.create_session(client_id));
         self.leave_pending(id, |_| Phase::Connected(session_id));
         self.log_arrival(id, connect, client_id, session_present);
-        let (session, connection, cx) =
-            (&mut self.sessions[session_id], &mut self.connections[id], &mut self.cx);
+        let (session, connection, cx) = (&mut self.sessions[session_id], &mut self.connections[id], &mut self.cx);
         (session.expiry_secs, session.will) = (expiry_secs, will);
         cx.stats[Stat::SessionsConnected] += 1;
         connection.review_by(connection.keepalive_deadline(), cx);
@@ -130,9 +124,10 @@ impl Shard {
         Ok(())
     }
 
-    /// As in Mosquitto, the old will is published only if the old session is discarded.
+    /// As in Mosquitto, the old will is published only if a connected session is discarded. One that is
+    /// waiting out its delay is cancelled by any new connection [MQTT-3.1.2-8].
     fn take_over(&mut self, old: SessionId, is_resumed: bool) {
-        if is_resumed {
+        if is_resumed || self.sessions[old].connection.is_none() {
             self.sessions[old].will = None;
         }
         if let Some(connection) = self.sessions[old].connection {
@@ -154,25 +149,18 @@ impl Shard {
         let Some(will) = connect.will else { return Ok(None) };
         let mut scratch = Vec::new();
         let sorted = SortedProperties::new(will.properties, &mut scratch);
-        let (qos, retain, received, lifetime_secs) =
-            (will.qos, will.retain, self.cx.now, sorted.lifetime_secs);
+        let (qos, retain, received, lifetime_secs) = (will.qos, will.retain, self.cx.now, sorted.lifetime_secs);
         let envelope = Envelope { qos, retain, received, lifetime_secs };
-        let content =
-            Content { envelope, topic: will.topic, properties: sorted.forwarded, payload: will.payload };
+        let content = Content { envelope, topic: will.topic, properties: sorted.forwarded, payload: will.payload };
         if !self.find_room(content.cost() + block(size_of::<Will>()), Tier::Client, Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for its will)"));
         }
         let message = Message::new(&content, self.cx.broker.priority_of(will.topic), &self.cx.account);
-        Ok(Some(Box::new(Will { message, delay_secs: sorted.will_delay_secs })))
+        let outlives_session = !connect.clean_start && asked_expiry(connect) == 0;
+        Ok(Some(Box::new(Will { message, delay_secs: sorted.will_delay_secs, outlives_session })))
     }
 
-    fn log_arrival(
-        &mut self,
-        id: ConnectionId,
-        connect: &Connect<'_>,
-        client_id: &str,
-        session_present: bool,
-    ) {
+    fn log_arrival(&mut self, id: ConnectionId, connect: &Connect<'_>, client_id: &str, session_present: bool) {
         if self.cx.settings().connection_messages {
             let kind = if connect.is_bridge { "bridge" } else { "client" };
             let (address, level) = (self.connections[id].peer.address, connect.version as u8);
@@ -191,12 +179,12 @@ impl Shard {
 /// Sets the version in `terms` first, so that a fault can be answered in kind.
 fn decode<'a>(header: Header, body: &'a [u8], terms: &mut Terms) -> Result<Connect<'a>, Box<Ending>> {
     let invalid = |error| Ending::invalid(Some(PacketKind::Connect), error);
-    let refusal = |error| Box::new(Ending { is_refusal: true, ..*invalid(error) });
     terms.version = match Connect::version_of(body) {
         Ok(version) => version,
-        Err(error @ Error::UnsupportedLevel(level)) => {
-            terms.version = if level > Version::V5 as u8 { Version::V5 } else { Version::V311 };
-            return Err(refusal(error)); // [MQTT-3.1.2-2]
+        Err(error @ Error::UnsupportedLevel(_)) => {
+            // As Mosquitto does, since there is no telling which form the client reads.
+            terms.version = Version::V5;
+            return Err(invalid(error)); // [MQTT-3.1.2-2]
         }
         Err(error) => return Err(invalid(error)),
     };
@@ -208,14 +196,9 @@ fn check(connect: &Connect<'_>, settings: &Settings, listener: &ListenerSettings
     let refuse = |reason, cause: &'static str| Err(Ending::refusal(reason, cause));
     let (version, will) = (connect.version, connect.will);
     if !listener.versions.contains(&version) {
-        return refuse(
-            Reason::UNSUPPORTED_PROTOCOL_VERSION,
-            "its version is not in accept_protocol_versions",
-        );
+        return refuse(Reason::UNSUPPORTED_PROTOCOL_VERSION, "its version is not in accept_protocol_versions");
     }
-    if connect.client_id.is_empty()
-        && (version == Version::V31 || (version == Version::V311 && !connect.clean_start))
-    {
+    if connect.client_id.is_empty() && (version == Version::V31 || (version == Version::V311 && !connect.clean_start)) {
         return refuse(Reason::CLIENT_ID_NOT_VALID, "its client id is empty"); // [MQTT-3.1.3-8]
     }
     if !version.is_5() && keepalive_of(connect, settings) != connect.keepalive_secs {
@@ -234,10 +217,7 @@ fn check(connect: &Connect<'_>, settings: &Settings, listener: &ListenerSettings
         return Err(Ending::silent("protocol error (its will is for $CONTROL)"));
     }
     if connect.properties.get(PropertyId::AuthenticationMethod).is_some() {
-        return refuse(
-            Reason::BAD_AUTHENTICATION_METHOD,
-            "it asks for an authentication method, and there are none",
-        );
+        return refuse(Reason::BAD_AUTHENTICATION_METHOD, "it asks for an authentication method, and there are none");
     }
     // With no way to check a password, a user name proves nothing.
     if !listener.allow_anonymous || (listener.use_username_as_client_id && connect.username.is_none()) {
@@ -295,9 +275,7 @@ fn announcements(
     let properties = [
         (keepalive != connect.keepalive_secs).then(|| Property::number(ServerKeepAlive, keepalive)),
         (listener.max_topic_alias > 0).then(|| Property::number(TopicAliasMaximum, listener.max_topic_alias)),
-        identity
-            .is_assigned
-            .then_some(Property { id: AssignedClientId, value: Value::Text(identity.client_id) }),
+        identity.is_assigned.then_some(Property { id: AssignedClientId, value: Value::Text(identity.client_id) }),
         (!settings.retain_available).then(|| Property::number(RetainAvailable, false)),
         Some(Property::number(MaximumPacketSize, settings.packet_limit() as u32)),
         settings.max_inflight_messages.map(|most| Property::number(ReceiveMaximum, most)),

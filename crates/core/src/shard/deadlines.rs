@@ -77,9 +77,9 @@ impl Shard {
     fn sweep(&mut self) {
         let cx = &mut self.cx;
         cx.timers.clear(Timer::MessageExpiry, &mut cx.expiry_alarm);
-        let (expired, mut next) = cx.broker.edit_retained(|retained| {
-            (retained.expire(cx.now, RETAINED_EXPIRIES_PER_SWEEP), retained.next_expiry())
-        });
+        let (expired, mut next) = cx
+            .broker
+            .edit_retained(|retained| (retained.expire(cx.now, RETAINED_EXPIRIES_PER_SWEEP), retained.next_expiry()));
         self.drops.count(None, DropReason::Expired, expired, cx);
         let mut looked_at = 0;
         for session in self.sessions.values_mut() {
@@ -124,9 +124,8 @@ fn check_arrival(connection: &mut Connection, cx: &Context) -> Check {
         None if cx.now - input.checkpoint.0 >= PROGRESS_INTERVAL => {
             let (_, before) = std::mem::replace(&mut input.checkpoint, (cx.now, 0));
             input.checkpoint.1 = input.bytes().len();
-            let is_slow = input
-                .unfinished()
-                .is_some_and(|it| input.bytes().len() - before < it.packet_len() / SLOWEST_ARRIVAL);
+            let is_slow =
+                input.unfinished().is_some_and(|it| input.bytes().len() - before < it.packet_len() / SLOWEST_ARRIVAL);
             if is_slow && input.capacity() > WORTH_RECLAIMING && cx.broker.is_contended(cx.now) {
                 return Err(Ending::new(Reason::QUOTA_EXCEEDED, "too slow while others wait for memory"));
             }

@@ -65,10 +65,7 @@ fn size_limit(kind: PacketKind, cx: &Context) -> usize {
 #[cold]
 fn oversize(header: Header, cx: &Context) -> Box<Ending> {
     let (kind, len, limit) = (header.kind, header.packet_len(), size_limit(header.kind, cx));
-    Ending::new(
-        Reason::PACKET_TOO_LARGE,
-        format!("oversize packet ({kind} of {len} bytes; the limit is {limit})"),
-    )
+    Ending::new(Reason::PACKET_TOO_LARGE, format!("oversize packet ({kind} of {len} bytes; the limit is {limit})"))
 }
 
 impl Shard {
@@ -100,9 +97,7 @@ impl Shard {
             return Ok(within_packet);
         }
         let growth = input.growth_for(missing.min(size), header);
-        if growth == 0
-            || (broker.loose_input.has_room(growth) && self.cx.account.has_room(growth, Tier::Lasting))
-        {
+        if growth == 0 || (broker.loose_input.has_room(growth) && self.cx.account.has_room(growth, Tier::Lasting)) {
             return Ok(size);
         }
 

@@ -14,6 +14,7 @@ mod publish;
 mod reception;
 mod requests;
 mod room;
+mod routing;
 mod upkeep;
 
 use std::collections::BTreeSet;

@@ -154,13 +154,8 @@ impl Shard {
         self.post.has_buffers = true;
         self.post.incoming.drain(|mut parcel, recipients| {
             for copy in Recipient::copies(recipients) {
-                orphans += usize::from(!deliver(
-                    &mut parcel,
-                    copy,
-                    &mut self.sessions,
-                    &mut self.connections,
-                    &mut self.cx,
-                ));
+                orphans +=
+                    usize::from(!deliver(&mut parcel, copy, &mut self.sessions, &mut self.connections, &mut self.cx));
             }
         });
         self.drops.count(None, DropReason::Disconnected, orphans, &mut self.cx);

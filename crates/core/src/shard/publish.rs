@@ -5,15 +5,15 @@ use std::sync::Arc;
 use weir_codec::{AckKind, Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, Version};
 
 use super::Shard;
-use super::admission::{Admission, fits_retained, must_be_stored};
+use super::admission::{Admission, must_be_stored};
 use super::intake::{Stop, next_header};
 use crate::budget::Tier;
 use crate::connection::{ConnectionId, Ending, Pause};
 use crate::drops::DropReason;
 use crate::log::Summary;
-use crate::message::{Content, Envelope, Message, Parcel, SortedProperties};
+use crate::message::{Content, Envelope, Parcel, SortedProperties};
 use crate::routes::{Address, Routes};
-use crate::session::{ENTRY_COST, SessionId};
+use crate::session::SessionId;
 use crate::stats::Stat;
 use crate::{LogKind, sys};
 
@@ -107,29 +107,14 @@ impl Shard {
             && !must_be_stored(&content, &self.cx);
         let verbatim = is_plain.then_some((packet, run.version.is_5()));
 
-        let outcome =
-            self.accept(run, Parcel { content, verbatim, stored: None }, packet_id).map_err(Stop::Pause)?;
+        let admission = self.judge(run, &content, packet_id).map_err(Stop::Pause)?;
         self.cx.stats[Stat::PacketsReceived] += 1;
         self.cx.stats[Stat::PublishesReceived] += 1;
         self.cx.stats[Stat::PayloadBytesReceived] += payload.len() as u64;
-        log!(
-            self.cx,
-            Debug,
-            "Received PUBLISH from {:.200} {}",
-            self.sessions[run.publisher.session].client_id,
-            Summary {
-                dup: publish.dup,
-                qos,
-                retain,
-                packet_id,
-                topic: content.topic,
-                payload_len: payload.len()
-            }
-        );
-        match packet_id {
-            Some(id) => Ok(self.answer(run, qos, id, outcome)?),
-            None => Ok(()),
-        }
+        let (dup, topic, payload_len) = (publish.dup, content.topic, payload.len());
+        let summary = Summary { dup, qos, retain, packet_id, topic, payload_len };
+        log!(self.cx, Debug, "Received PUBLISH from {:.200} {summary}", self.sessions[run.publisher.session].client_id);
+        Ok(self.carry_out(run, Parcel { content, verbatim, stored: None }, packet_id, admission)?)
     }
 
     #[inline]
@@ -140,10 +125,7 @@ impl Shard {
         sorted: &SortedProperties<'_>,
     ) -> Result<(), Box<Ending>> {
         if publish.qos > run.max_qos {
-            Err(Ending::new(
-                Reason::QOS_NOT_SUPPORTED,
-                "protocol error (the QoS of a PUBLISH is above max_qos)",
-            ))
+            Err(Ending::new(Reason::QOS_NOT_SUPPORTED, "protocol error (the QoS of a PUBLISH is above max_qos)"))
         } else if publish.retain && !self.cx.settings().retain_available {
             Err(Ending::new(Reason::RETAIN_NOT_SUPPORTED, "protocol error (retain_available is false)"))
         } else if sorted.has_subscription_id {
@@ -153,54 +135,68 @@ impl Shard {
         }
     }
 
-    /// Admits the message and routes it. The reason that it returns is for the acknowledgement.
     #[inline]
-    fn accept(
+    fn judge(&mut self, run: &Run<'_>, content: &Content<'_>, packet_id: Option<PacketId>) -> Result<Admission, Pause> {
+        if let Some(id) = packet_id.filter(|_| content.envelope.qos == QoS::ExactlyOnce) {
+            let inbound = &self.sessions[run.publisher.session].inbound;
+            if inbound.contains(id) {
+                return Ok(Admission::Repeated); // [MQTT-4.3.3-10]
+            } else if inbound.growth().is_some_and(|bytes| !self.cx.account.has_room(bytes, Tier::Client)) {
+                return Ok(Admission::Refused(DropReason::Refused));
+            }
+        }
+        if self.cx.settings().max_payload_size.is_some_and(|most| content.payload.len() > most) {
+            Ok(Admission::Refused(DropReason::TooLarge))
+        } else if !sys::clients_may_publish(content.topic) {
+            Ok(Admission::Refused(DropReason::NotAuthorised))
+        } else {
+            self.admit(content, run.routes, run.publisher)
+        }
+    }
+
+    /// Nothing here can fail once the message is admitted, and nothing leaves before the flush. So the
+    /// acknowledgement can be encoded first, ahead of any copy that the publisher itself gets.
+    #[inline]
+    fn carry_out(
         &mut self,
         run: &Run<'_>,
         mut parcel: Parcel<'_>,
         packet_id: Option<PacketId>,
-    ) -> Result<Reason, Pause> {
+        admission: Admission,
+    ) -> Result<(), Box<Ending>> {
         let (content, session) = (parcel.content, run.publisher.session);
-        let exactly_once = packet_id.filter(|_| content.envelope.qos == QoS::ExactlyOnce);
-        if exactly_once.is_some_and(|id| self.sessions[session].inbound.contains(id)) {
-            return Ok(Reason::SUCCESS); // [MQTT-4.3.3-10]
+        let qos = content.envelope.qos;
+        let reason = match admission {
+            Admission::Repeated => Reason::SUCCESS,
+            Admission::Refused(reason) => self.refuse(session, reason),
+            Admission::Granted | Admission::LiveOnly => {
+                if !self.audience.is_for(content.topic) {
+                    self.gather(run.routes, content.topic, Some(run.publisher));
+                }
+                let is_unheard = self.audience.recipients().is_empty() && qos == QoS::AtLeastOnce;
+                if is_unheard { Reason::NO_MATCHING_SUBSCRIBERS } else { Reason::SUCCESS }
+            }
+        };
+        if let Some(id) = packet_id {
+            self.answer(run, qos, id, reason)?;
         }
-        let lacks_room = |growth| !self.cx.account.has_room(growth, Tier::Client);
-        let admission =
-            if self.cx.settings().max_payload_size.is_some_and(|most| content.payload.len() > most) {
-                Admission::Refused(DropReason::TooLarge)
-            } else if !sys::clients_may_publish(content.topic) {
-                Admission::Refused(DropReason::NotAuthorised)
-            } else if exactly_once.is_some()
-                && self.sessions[session].inbound.growth().is_some_and(lacks_room)
-            {
-                Admission::Refused(DropReason::Refused)
-            } else {
-                self.admit(&content, run.routes, run.publisher)?
-            };
-        if let Admission::Refused(reason) = admission {
-            return Ok(self.refuse(session, reason));
+        if !matches!(admission, Admission::Granted | Admission::LiveOnly) {
+            return Ok(());
         }
 
+        if let Some(id) = packet_id.filter(|_| qos == QoS::ExactlyOnce) {
+            self.sessions[session].expect_release(id, &self.cx);
+        }
         if content.envelope.retain {
             self.retain(&mut parcel, admission == Admission::Granted, Some(session));
         }
-        if !self.audience.is_for(content.topic) {
-            self.gather(run.routes, content.topic, Some(run.publisher));
-        }
-        let is_heard = !self.audience.recipients().is_empty();
-        if is_heard {
+        if !self.audience.recipients().is_empty() {
             if must_be_stored(&content, &self.cx) {
                 parcel.store(&self.cx);
             }
             self.dispatch(&mut parcel);
         }
-        if let Some(id) = exactly_once {
-            self.sessions[session].inbound.insert(id);
-            self.sessions[session].recharge(&self.cx);
-        }
-        Ok(if is_heard || exactly_once.is_some() { Reason::SUCCESS } else { Reason::NO_MATCHING_SUBSCRIBERS })
+        Ok(())
     }
 
     #[cold]
@@ -230,54 +226,5 @@ impl Shard {
         );
         self.connections[run.connection].add_ack(kind, id, reason, &mut self.cx);
         Ok(())
-    }
-
-    #[inline]
-    fn gather(&mut self, routes: &Routes, topic: TopicName<'_>, publisher: Option<Address>) {
-        self.audience.gather(routes, topic, publisher, !self.cx.settings().allow_duplicate_messages);
-    }
-
-    /// One that does not fit still removes the old value, which is no longer true [MQTT-3.3.1-5].
-    fn retain(&mut self, parcel: &mut Parcel<'_>, fits: bool, publisher: Option<SessionId>) {
-        let content = parcel.content;
-        if content.payload.is_empty() || !fits {
-            self.cx.broker.edit_retained(|retained| retained.remove(content.topic));
-        } else {
-            let message = Arc::clone(parcel.store(&self.cx));
-            self.cx.broker.edit_retained(|retained| retained.insert(message, &self.cx.account));
-            self.cx.sweep_after(content.envelope.expires());
-        }
-        if !fits && !content.payload.is_empty() {
-            self.count_drop(publisher, DropReason::RetainedRefused);
-        }
-    }
-
-    /// Publishes a will, or a message of the broker's own. There is nobody to refuse or to keep waiting.
-    pub(super) fn publish_unbidden(&mut self, message: Arc<Message>, publisher: Option<SessionId>) {
-        let broker = Arc::clone(&self.cx.broker);
-        let (mut parcel, routes) = (Parcel::from_stored(&message), broker.routes());
-        let content = parcel.content;
-        if content.envelope.retain {
-            self.retain(&mut parcel, publisher.is_none() || fits_retained(&content, &self.cx), publisher);
-        }
-        self.gather(
-            &routes,
-            content.topic,
-            publisher.map(|session| Address { shard: self.cx.shard, session }),
-        );
-        let cost = self.audience.recipients().len() * 2 * ENTRY_COST;
-        if cost == 0 || self.find_room(cost, Tier::Reserve, self.reach_of(message.priority)) {
-            self.dispatch(&mut parcel);
-        } else {
-            self.count_drop(publisher, DropReason::NoRoom);
-        }
-        self.audience.forget();
-    }
-
-    pub(super) fn count_drop(&mut self, session: Option<SessionId>, reason: DropReason) {
-        match session {
-            Some(session) => self.sessions[session].count_drops(reason, 1, &mut self.cx),
-            None => self.drops.count(None, reason, 1, &mut self.cx),
-        }
     }
 }

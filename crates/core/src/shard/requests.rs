@@ -16,24 +16,14 @@ const SUBSCRIPTION_WORK: usize = 1024;
 impl Shard {
     /// Takes the whole acknowledgements that `rest` starts with, and then uses the room that they made.
     #[inline]
-    pub(super) fn take_acks(
-        &mut self,
-        id: ConnectionId,
-        session: SessionId,
-        rest: &mut &[u8],
-    ) -> Result<(), Stop> {
-        let (session, connection, cx) =
-            (&mut self.sessions[session], &mut self.connections[id], &mut self.cx);
+    pub(super) fn take_acks(&mut self, id: ConnectionId, session: SessionId, rest: &mut &[u8]) -> Result<(), Stop> {
+        let (session, connection, cx) = (&mut self.sessions[session], &mut self.connections[id], &mut self.cx);
         while let Some(header) = next_header(rest, cx)?
             && let (Some(kind), Some(body)) = (header.kind.ack_kind(), header.body(rest))
         {
             let version = connection.terms.version;
             let ack = header.check_flags(version).and_then(|()| Ack::decode(kind, body, version));
-            session.acknowledge(
-                &ack.map_err(|error| Ending::invalid(Some(header.kind), error))?,
-                connection,
-                cx,
-            )?;
+            session.acknowledge(&ack.map_err(|error| Ending::invalid(Some(header.kind), error))?, connection, cx)?;
             cx.stats[Stat::PacketsReceived] += 1;
             *rest = &rest[header.packet_len()..];
         }
@@ -55,7 +45,10 @@ impl Shard {
         let (kind, version) = (header.kind, self.connections[id].terms.version);
         let invalid = |error| Ending::invalid(Some(kind), error);
         let unexpected = || Ending::protocol_error(format_args!("a connected client may not send {kind}"));
-        header.check_flags(version).map_err(invalid)?;
+        // The order of the two faults is Mosquitto's.
+        if !matches!(kind, ConnAck | Auth) {
+            header.check_flags(version).map_err(invalid)?;
+        }
         if matches!(kind, Connect | ConnAck | SubAck | UnsubAck | PingResp | Auth) {
             return Err(unexpected().into());
         }
@@ -71,26 +64,15 @@ impl Shard {
         Ok(())
     }
 
-    fn reply(
-        &mut self,
-        id: ConnectionId,
-        session: SessionId,
-        packet: &Packet<'_>,
-    ) -> Result<(), Box<Ending>> {
+    fn reply(&mut self, id: ConnectionId, session: SessionId, packet: &Packet<'_>) -> Result<(), Box<Ending>> {
         log!(self.cx, Debug, "Sending {} to {:.200}", packet.kind(), self.sessions[session].client_id);
         self.connections[id].send(packet, &mut self.cx).map_err(|TooLarge| {
-            let cause =
-                format!("oversize packet (its Maximum Packet Size is too small for the {})", packet.kind());
+            let cause = format!("oversize packet (its Maximum Packet Size is too small for the {})", packet.kind());
             Ending::new(Reason::PACKET_TOO_LARGE, cause)
         })
     }
 
-    fn subscribe(
-        &mut self,
-        id: ConnectionId,
-        session: SessionId,
-        request: &Subscribe<'_>,
-    ) -> Result<(), Box<Ending>> {
+    fn subscribe(&mut self, id: ConnectionId, session: SessionId, request: &Subscribe<'_>) -> Result<(), Box<Ending>> {
         let connection = &self.connections[id];
         let is_old_bridge = connection.terms.is_bridge && !connection.terms.version.is_5();
         let max_qos = self.cx.settings().listeners[usize::from(connection.peer.listener)].max_qos;
@@ -121,14 +103,9 @@ impl Shard {
             && self.cx.report_rate.allows_line(self.cx.now)
         {
             let (client_id, address) = (&self.sessions[session].client_id, self.connections[id].peer.address);
-            log!(
-                self.cx,
-                Notice,
-                "Client {client_id:.200} [{address}] may not subscribe to {filter:.200}: {limit}."
-            );
+            log!(self.cx, Notice, "Client {client_id:.200} [{address}] may not subscribe to {filter:.200}: {limit}.");
         }
-        let outcomes =
-            Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
+        let outcomes = Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
         self.reply(id, session, &Packet::SubAck(outcomes))?;
         self.sessions[session].pump(&mut self.connections[id], &mut self.cx);
         Ok(())
@@ -147,8 +124,7 @@ impl Shard {
             log!(cx, Unsubscribe, "{:.200} {filter:.200}", session.client_id);
             reasons.push(session.unsubscribe(filter, cx).0);
         }
-        let outcomes =
-            Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
+        let outcomes = Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
         self.reply(id, session, &Packet::UnsubAck(outcomes))
     }
 
@@ -156,9 +132,7 @@ impl Shard {
         let session = &mut self.sessions[session];
         if let Some(secs) = notice.properties.number(PropertyId::SessionExpiry) {
             if session.expiry_secs == 0 && secs > 0 {
-                return Ending::protocol_error(
-                    "DISCONNECT sets a Session Expiry Interval, and CONNECT had none",
-                );
+                return Ending::protocol_error("DISCONNECT sets a Session Expiry Interval, and CONNECT had none");
             }
             session.expiry_secs = self.cx.settings().cap_expiry(secs);
         }

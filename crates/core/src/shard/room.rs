@@ -76,11 +76,7 @@ impl Shard {
                 Some((rank, shard)) if rank > own => return Progress::Elsewhere(shard),
                 _ => {
                     let shortfall = (self.cx.account.budget().used() + bytes).saturating_sub(ceiling);
-                    self.shed_round(
-                        shortfall.max(least_round),
-                        reach,
-                        rival.map_or(Rank::NONE, |(rank, _)| rank),
-                    );
+                    self.shed_round(shortfall.max(least_round), reach, rival.map_or(Rank::NONE, |(rank, _)| rank));
                 }
             }
         }

@@ -91,8 +91,7 @@ impl Shard {
             cx.timers.set(Timer::Sys, &mut self.upkeep.sys_alarm, cx.now + interval);
         }
         let outputs = || self.connections.values().map(|connection| &connection.output);
-        cx.stats[Stat::PacketsUnsent] =
-            outputs().map(|output| output.unwritten_packets().count() as u64).sum();
+        cx.stats[Stat::PacketsUnsent] = outputs().map(|output| output.unwritten_packets().count() as u64).sum();
         cx.stats[Stat::BytesUnsent] = outputs().map(|output| output.unwritten() as u64).sum();
         cx.account.settle();
         self.share_stats();
@@ -113,8 +112,7 @@ impl Shard {
     fn publish_own(&mut self, topic: &str, payload: &str, retain: bool) {
         let envelope = Envelope { qos: QoS::ExactlyOnce, retain, received: self.cx.now, lifetime_secs: None };
         let topic = TopicName::trusted(topic.as_bytes());
-        let content =
-            Content { envelope, topic, properties: Properties::default(), payload: payload.as_bytes() };
+        let content = Content { envelope, topic, properties: Properties::default(), payload: payload.as_bytes() };
         let message = Message::new(&content, self.cx.broker.priority_of(topic), &self.cx.account);
         self.publish_unbidden(Arc::new(message), None);
     }

@@ -52,8 +52,7 @@ impl Acceptor {
                 Err(error) => {
                     if now >= self.next_complaint {
                         self.next_complaint = now + COMPLAINT_INTERVAL;
-                        let line =
-                            format!("Error: cannot accept a connection: {error}. New clients must wait.");
+                        let line = format!("Error: cannot accept a connection: {error}. New clients must wait.");
                         sockets.log(LogKind::Error, line);
                     }
                     let has_freed_one = shard.evict_silent("out of file descriptors");
@@ -66,12 +65,7 @@ impl Acceptor {
 }
 
 /// Returns `Ok` if more may be waiting.
-fn accept_from(
-    listener: &Listener,
-    tcp_nodelay: bool,
-    shard: &mut Shard,
-    sockets: &mut Sockets,
-) -> io::Result<()> {
+fn accept_from(listener: &Listener, tcp_nodelay: bool, shard: &mut Shard, sockets: &mut Sockets) -> io::Result<()> {
     for _ in 0..ACCEPTS_PER_TURN {
         let (stream, address) = match listener.socket.accept() {
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,

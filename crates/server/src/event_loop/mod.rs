@@ -83,8 +83,7 @@ impl Fleet {
 
 /// Runs the first loop on this thread, and returns when all have stopped.
 pub fn run_all(mut loops: Vec<EventLoop>) -> Result<(), String> {
-    let start =
-        |other: EventLoop| process::spawn(format!("shard {}", other.shard.id().index()), || other.run());
+    let start = |other: EventLoop| process::spawn(format!("shard {}", other.shard.id().index()), || other.run());
     let threads = loops.drain(1..).map(start).collect::<Result<Vec<_>, _>>()?;
     loops.into_iter().for_each(EventLoop::run);
     threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| "a shard failed".to_owned()))
@@ -127,11 +126,7 @@ impl EventLoop {
     fn timeout(&self, now: Instant) -> Option<Duration> {
         let own = self.sockets.has_ready().then_some(now);
         let accepting = self.acceptor.as_ref().and_then(Acceptor::next_deadline);
-        [own, accepting, self.shard.next_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
-            .map(|deadline| deadline - now)
+        [own, accepting, self.shard.next_deadline()].into_iter().flatten().min().map(|deadline| deadline - now)
     }
 
     fn note(&mut self, events: &Events) {

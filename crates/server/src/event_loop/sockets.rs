@@ -108,9 +108,7 @@ impl Sockets {
     #[inline]
     pub fn publish_log(&mut self, shard: &mut Shard) {
         if !self.unpublished.is_empty() {
-            std::mem::take(&mut self.unpublished)
-                .iter()
-                .for_each(|(kind, line)| shard.publish_log(*kind, line));
+            std::mem::take(&mut self.unpublished).iter().for_each(|(kind, line)| shard.publish_log(*kind, line));
             shard.flush(self);
         }
     }
