@@ -8,6 +8,7 @@ use crate::{Config, Destination, Endpoint, Host, Invocation, Logging, Place, Pro
 
 const DEFAULT_PORT: u16 = 1883;
 
+#[derive(Clone)]
 pub struct Listener {
     pub endpoint: Endpoint,
     pub settings: ListenerSettings,
@@ -37,6 +38,8 @@ pub struct Draft {
     pub current: Option<usize>,
     /// The one that listener options configure when there is no `listener` above them.
     implicit: Option<usize>,
+    /// Whether any line has said where to listen.
+    has_address: bool,
 }
 
 impl Draft {
@@ -62,6 +65,7 @@ impl Draft {
             listeners: Vec::new(),
             current: None,
             implicit: None,
+            has_address: false,
         }
     }
 
@@ -74,7 +78,7 @@ impl Draft {
     }
 
     pub fn add_listener(&mut self, port: u16, host: Host) {
-        self.current = Some(self.listeners.len());
+        (self.current, self.has_address) = (Some(self.listeners.len()), true);
         self.listeners.push(Listener::new(port, host, self.place.clone()));
     }
 
@@ -85,7 +89,12 @@ impl Draft {
         }
     }
 
-    pub fn implicit_listener(&mut self) -> &mut Listener {
+    pub fn implicit_endpoint(&mut self) -> &mut Endpoint {
+        self.has_address = true;
+        &mut self.implicit_listener().endpoint
+    }
+
+    fn implicit_listener(&mut self) -> &mut Listener {
         let implicit = *self.implicit.get_or_insert_with(|| {
             self.listeners.push(Listener::new(DEFAULT_PORT, Host::Any, self.place.clone()));
             self.listeners.len() - 1
@@ -95,10 +104,12 @@ impl Draft {
 
     pub fn finish(mut self, invocation: &Invocation<'_>) -> Config {
         self.place = None;
-        let is_local_only = self.listeners.is_empty();
+        let is_local_only = !self.has_address;
         if is_local_only {
+            let model = self.listeners.pop().unwrap_or_else(|| Listener::new(DEFAULT_PORT, Host::Any, None));
             let ports = if invocation.ports.is_empty() { &[DEFAULT_PORT] } else { invocation.ports };
-            ports.iter().for_each(|port| self.add_listener(*port, Host::Loopback));
+            let on = |port: &u16| Endpoint { port: *port, host: Host::Loopback, place: None, ..model.endpoint.clone() };
+            self.listeners = ports.iter().map(|port| Listener { endpoint: on(port), ..model.clone() }).collect();
         } else if !invocation.ports.is_empty() {
             self.warn("-p is ignored, because the configuration has listeners");
         }

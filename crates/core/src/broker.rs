@@ -36,7 +36,7 @@ impl ShardId {
 /// The side of a shard that others see.
 pub(crate) struct Outpost {
     pub mailbox: Mailbox,
-    pub ledger: Arc<Ledger>,
+    pub ledger: &'static Ledger,
     /// No backlog on the shard ranks higher for shedding than this.
     pub rank: AtomicU64,
     /// A shard that this one was waiting for has done its part.
@@ -81,7 +81,7 @@ impl Broker {
         let budget = Arc::new(Budget::new(settings.memory_limit, shards, heap));
         let outpost = |_| Outpost {
             mailbox: Mailbox::new(&budget, shards),
-            ledger: Arc::new(Ledger::new(Arc::clone(&budget))),
+            ledger: Ledger::new(Arc::clone(&budget)),
             rank: AtomicU64::new(0),
             is_recalled: AtomicBool::new(false),
             stats: Mutex::default(),
@@ -89,7 +89,7 @@ impl Broker {
         let outposts: Box<[Outpost]> = (0..shards).map(outpost).collect();
         let broker = Arc::new(Self {
             routes: RwLock::default(),
-            retained: RwLock::new(Retained::new(&Account::new(Arc::clone(&outposts[0].ledger)))),
+            retained: RwLock::new(Retained::new(&Account::new(outposts[0].ledger))),
             retained_bytes: AtomicUsize::new(0),
             connections: Quota::new(settings.max_connections),
             connections_by_listener: settings.listeners.iter().map(|it| Quota::new(it.max_connections)).collect(),

@@ -37,7 +37,7 @@ pub struct Context {
 
 impl Context {
     pub fn new(shard: ShardId, broker: Arc<Broker>) -> Self {
-        let account = Account::new(Arc::clone(&broker.outpost(shard).ledger));
+        let account = Account::new(broker.outpost(shard).ledger);
         Self {
             shard,
             now: Instant::START,

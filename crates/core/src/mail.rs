@@ -3,9 +3,9 @@
 //! A shard gathers one [`Batch`] for each destination and posts it at its next flush. Batches are appended
 //! and read in order, which keeps each publisher's order. Their buffers are swapped, not freed.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
 use crate::ShardId;
 use crate::broker::unpoisoned;
@@ -18,7 +18,7 @@ const RECIPIENT_WEIGHT: usize = size_of::<Recipient>() + ENTRY_COST;
 
 enum Body {
     Copied { envelope: Envelope, layout: Layout, len: u32 },
-    Stored(Arc<Message>),
+    Stored(Message),
 }
 
 struct Letter {
@@ -59,7 +59,7 @@ impl Batch {
         let weight = content.len() + size_of::<Letter>() + self.unaddressed as usize * RECIPIENT_WEIGHT;
         self.weight += weight;
         let body = match &parcel.stored {
-            Some(message) => Body::Stored(Arc::clone(message)),
+            Some(message) => Body::Stored(message.clone()),
             None => {
                 let layout = content.append_to(&mut self.bytes);
                 Body::Copied { envelope: content.envelope, layout, len: content.len() as u32 }

@@ -1,12 +1,11 @@
 //! An application message: borrowed while it passes through, owned once it has to wait.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use triomphe::ThinArc;
 use weir_codec::{Part, Properties, PropertyId, QoS, TopicName};
 
-use crate::budget::{Account, Charge, block};
+use crate::budget::{Account, Ledger, block};
 use crate::context::Context;
 use crate::{Instant, Priority};
 
@@ -56,16 +55,23 @@ impl<'a> Content<'a> {
     /// What a [`Message`] with this content is charged.
     #[inline]
     pub fn cost(&self) -> usize {
-        block(size_of::<Message>()) + block(self.len())
+        cost_of(self.len())
+    }
+
+    #[inline]
+    fn layout(&self) -> Layout {
+        Layout {
+            topic_len: self.topic.as_bytes().len() as u16,
+            properties_len: self.properties.as_bytes().len() as u32,
+        }
     }
 
     #[inline]
     pub fn append_to(&self, bytes: &mut Vec<u8>) -> Layout {
-        let (topic, properties) = (self.topic.as_bytes(), self.properties.as_bytes());
-        bytes.extend_from_slice(topic);
-        bytes.extend_from_slice(properties);
+        bytes.extend_from_slice(self.topic.as_bytes());
+        bytes.extend_from_slice(self.properties.as_bytes());
         bytes.extend_from_slice(self.payload);
-        Layout { topic_len: topic.len() as u16, properties_len: properties.len() as u32 }
+        self.layout()
     }
 
     #[inline]
@@ -121,39 +127,81 @@ impl<'a> SortedProperties<'a> {
     }
 }
 
-/// One copy, shared by every queue that holds it. It is never a slice of a read buffer, which it would pin.
-pub struct Message {
-    pub envelope: Envelope,
-    pub priority: Priority,
+/// What is stored ahead of a message's bytes.
+struct Label {
+    envelope: Envelope,
+    priority: Priority,
     layout: Layout,
-    bytes: Box<[u8]>,
-    charge: Charge,
+    payload_len: u32,
+    ledger: &'static Ledger,
 }
+
+const fn cost_of(len: usize) -> usize {
+    block(2 * size_of::<usize>() + size_of::<Label>() + len)
+}
+
+impl Drop for Label {
+    #[inline]
+    fn drop(&mut self) {
+        let payload_len = self.payload_len as usize;
+        let len = usize::from(self.layout.topic_len) + self.layout.properties_len as usize + payload_len;
+        self.ledger.refund_message(cost_of(len), payload_len);
+    }
+}
+
+/// One copy in one allocation, shared by every queue that holds it. It is never a slice of a read buffer,
+/// which it would pin.
+#[derive(Clone)]
+pub struct Message(ThinArc<Label, u8>);
 
 impl Message {
     #[inline]
     pub fn new(content: &Content<'_>, priority: Priority, account: &Account) -> Self {
-        let charge = account.charge(content.cost());
-        charge.ledger().messages.fetch_add(1, Relaxed);
-        charge.ledger().message_bytes.fetch_add(content.payload.len() as u64, Relaxed);
-        let mut bytes = Vec::with_capacity(content.len());
-        let layout = content.append_to(&mut bytes);
-        Self { envelope: content.envelope, priority, layout, bytes: bytes.into(), charge }
+        let (layout, payload_len) = (content.layout(), content.payload.len() as u32);
+        let ledger = account.charge_message(content.cost(), content.payload.len());
+        let label = Label { envelope: content.envelope, priority, layout, payload_len, ledger };
+        let mut stored = ThinArc::from_header_and_iter(label, std::iter::repeat_n(0, content.len()));
+        stored.with_arc_mut(|stored| {
+            let bytes = triomphe::Arc::get_mut(stored).expect("nothing else holds it yet").slice_mut();
+            let (topic, rest) = bytes.split_at_mut(layout.topic_len.into());
+            let (properties, payload) = rest.split_at_mut(layout.properties_len as usize);
+            topic.copy_from_slice(content.topic.as_bytes());
+            if !properties.is_empty() {
+                properties.copy_from_slice(content.properties.as_bytes());
+            }
+            payload.copy_from_slice(content.payload);
+        });
+        Self(stored)
+    }
+
+    #[inline]
+    fn label(&self) -> &Label {
+        &self.0.header.header
+    }
+
+    #[inline]
+    pub fn envelope(&self) -> &Envelope {
+        &self.label().envelope
+    }
+
+    #[inline]
+    pub fn priority(&self) -> Priority {
+        self.label().priority
     }
 
     #[inline]
     pub fn content(&self) -> Content<'_> {
-        Content::from_bytes(self.envelope, self.layout, &self.bytes)
+        Content::from_bytes(self.label().envelope, self.label().layout, &self.0.slice)
     }
 
     #[inline]
     pub fn topic_bytes(&self) -> &[u8] {
-        &self.bytes[..self.layout.topic_len.into()]
+        &self.0.slice[..self.label().layout.topic_len.into()]
     }
 
     #[inline]
     pub fn payload_len(&self) -> usize {
-        self.bytes.len() - usize::from(self.layout.topic_len) - self.layout.properties_len as usize
+        self.label().payload_len as usize
     }
 
     pub fn part(&self, part: Part) -> &[u8] {
@@ -166,37 +214,41 @@ impl Message {
 
     #[inline]
     pub fn cost(&self) -> usize {
-        self.charge.bytes()
+        cost_of(self.0.slice.len())
+    }
+
+    pub fn holders(&self) -> usize {
+        ThinArc::strong_count(&self.0)
     }
 }
 
-impl Drop for Message {
-    #[inline]
-    fn drop(&mut self) {
-        self.charge.ledger().messages.fetch_sub(1, Relaxed);
-        self.charge.ledger().message_bytes.fetch_sub(self.payload_len() as u64, Relaxed);
-    }
+/// QoS 0 packets as they arrived, which is also how an ordinary subscriber gets them.
+#[derive(Clone, Copy)]
+pub struct Verbatim<'a> {
+    pub packets: &'a [u8],
+    pub is_5: bool,
+    pub count: usize,
+    /// Of them all.
+    pub payload_len: usize,
 }
 
 /// A message on its way to its recipients.
 pub struct Parcel<'a> {
     pub content: Content<'a>,
-    /// The QoS 0 packet as it arrived, if that is also how an ordinary subscriber gets it, and whether it
-    /// is MQTT 5.
-    pub verbatim: Option<(&'a [u8], bool)>,
+    pub verbatim: Option<Verbatim<'a>>,
     /// Made when the message is admitted, or for QoS 0 when the first recipient needs it.
-    pub stored: Option<Arc<Message>>,
+    pub stored: Option<Message>,
 }
 
 impl<'a> Parcel<'a> {
-    pub fn from_stored(message: &'a Arc<Message>) -> Self {
-        Self { content: message.content(), verbatim: None, stored: Some(Arc::clone(message)) }
+    pub fn from_stored(message: &'a Message) -> Self {
+        Self { content: message.content(), verbatim: None, stored: Some(message.clone()) }
     }
 
     #[inline]
-    pub fn store(&mut self, cx: &Context) -> &Arc<Message> {
+    pub fn store(&mut self, cx: &Context) -> &Message {
         let content = &self.content;
-        let new = || Arc::new(Message::new(content, cx.broker.priority_of(content.topic), &cx.account));
+        let new = || Message::new(content, cx.broker.priority_of(content.topic), &cx.account);
         self.stored.get_or_insert_with(new)
     }
 }

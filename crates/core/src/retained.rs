@@ -3,7 +3,6 @@
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::ops::Bound;
-use std::sync::Arc;
 
 use weir_codec::{TopicFilter, TopicName};
 
@@ -18,7 +17,7 @@ pub const INDEX_COST: usize = 64;
 pub type Stamp = u64;
 
 /// Keys a message by its own topic, which is then stored once.
-struct ByTopic(Arc<Message>);
+struct ByTopic(Message);
 
 impl Borrow<[u8]> for ByTopic {
     fn borrow(&self) -> &[u8] {
@@ -48,7 +47,7 @@ impl Eq for ByTopic {}
 
 pub struct Retained {
     messages: BTreeMap<ByTopic, Stamp>,
-    expiring: BTreeMap<(Instant, Stamp), Arc<Message>>,
+    expiring: BTreeMap<(Instant, Stamp), Message>,
     last_stamp: Stamp,
     bytes: usize,
     index_charge: Charge,
@@ -69,7 +68,7 @@ impl Cursor {
 }
 
 pub enum Replayed {
-    Message(Arc<Message>),
+    Message(Message),
     /// The allowance of steps ran out first.
     Unfinished,
     Finished,
@@ -94,20 +93,20 @@ impl Retained {
         self.messages.get_key_value(topic.as_bytes()).map(|(message, _)| message.0.cost() + INDEX_COST)
     }
 
-    pub fn insert(&mut self, message: Arc<Message>, account: &Account) {
+    pub fn insert(&mut self, message: Message, account: &Account) {
         self.remove(message.content().topic);
         self.last_stamp += 1;
         self.bytes += message.cost() + INDEX_COST;
         self.index_charge.grow(INDEX_COST, account);
-        if message.envelope.lifetime_secs.is_some() {
-            self.expiring.insert((message.envelope.expires(), self.last_stamp), Arc::clone(&message));
+        if message.envelope().lifetime_secs.is_some() {
+            self.expiring.insert((message.envelope().expires(), self.last_stamp), message.clone());
         }
         self.messages.insert(ByTopic(message), self.last_stamp);
     }
 
     pub fn remove(&mut self, topic: TopicName<'_>) {
         if let Some((ByTopic(message), stamp)) = self.messages.remove_entry(topic.as_bytes()) {
-            self.expiring.remove(&(message.envelope.expires(), stamp));
+            self.expiring.remove(&(message.envelope().expires(), stamp));
             self.bytes -= message.cost() + INDEX_COST;
             self.index_charge.shrink(INDEX_COST);
         }
@@ -135,7 +134,7 @@ impl Retained {
         &'a self,
         filter: TopicFilter<'a>,
         start: Bound<&[u8]>,
-    ) -> impl Iterator<Item = (&'a Arc<Message>, Stamp)> + use<'a> {
+    ) -> impl Iterator<Item = (&'a Message, Stamp)> + use<'a> {
         let (prefix, is_exact) = (filter.literal_prefix(), !filter.has_wildcard());
         self.messages
             .range::<[u8], _>((start, Bound::Unbounded))
@@ -161,11 +160,11 @@ impl Retained {
         for (message, stamp) in self.candidates(filter, start) {
             *steps = steps.saturating_sub(1);
             let is_due =
-                stamp <= cursor.newest && now < message.envelope.expires() && filter.matches(message.content().topic);
+                stamp <= cursor.newest && now < message.envelope().expires() && filter.matches(message.content().topic);
             if is_due || *steps == 0 {
                 cursor.passed.clear();
                 cursor.passed.extend_from_slice(message.topic_bytes());
-                return if is_due { Replayed::Message(Arc::clone(message)) } else { Replayed::Unfinished };
+                return if is_due { Replayed::Message(message.clone()) } else { Replayed::Unfinished };
             }
         }
         Replayed::Finished

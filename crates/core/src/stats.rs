@@ -17,6 +17,8 @@ pub enum Stat {
     SocketsAccepted,
     ConnectsReceived,
     SessionsExpired,
+    MessagesEverStored,
+    PayloadBytesEverStored,
     /// The rest go down as well as up.
     SessionsConnected,
     Subscriptions,

@@ -1,7 +1,6 @@
 //! The `$SYS` tree: Mosquitto's topics and formats, with drops by reason and the budget's use.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 
 use weir_codec::{TopicFilter, TopicName};
 
@@ -92,8 +91,9 @@ impl SysTree {
     fn counts(&mut self, broker: &Broker, stats: &Stats) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         self.most_clients = self.most_clients.max(broker.clients.used());
         let (clients, connected) = (broker.clients.used() as u64, stats[Stat::SessionsConnected]);
-        let ledgers = || broker.outposts.iter().map(|outpost| &outpost.ledger);
-        let stored = ledgers().map(|ledger| ledger.messages.load(Relaxed)).sum();
+        let freed = || broker.outposts.iter().map(|outpost| outpost.ledger.freed());
+        let stored = stats[Stat::MessagesEverStored].saturating_sub(freed().map(|(count, _)| count).sum());
+        let stored_bytes = stats[Stat::PayloadBytesEverStored].saturating_sub(freed().map(|(_, bytes)| bytes).sum());
         let budget = &broker.budget;
         [
             ("clients/total", clients),
@@ -117,7 +117,7 @@ impl SysTree {
             ("packet/out/count", stats[Stat::PacketsUnsent]),
             ("packet/out/bytes", stats[Stat::BytesUnsent]),
             ("store/messages/count", stored),
-            ("store/messages/bytes", ledgers().map(|ledger| ledger.message_bytes.load(Relaxed)).sum()),
+            ("store/messages/bytes", stored_bytes),
             ("subscriptions/count", stats[Stat::Subscriptions]),
             ("shared_subscriptions/count", stats[Stat::SharedSubscriptions]),
             ("retained messages/count", broker.retained().len() as u64),

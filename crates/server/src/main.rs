@@ -12,13 +12,12 @@ use std::io::Write;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::Parser;
 use weir_config::{Config, Invocation};
 use weir_core::{Broker, LogKind};
 
-use event_loop::Fleet;
+use event_loop::Acceptor;
 use listen::Listener;
 use logger::Logger;
 use process::Signals;
@@ -87,9 +86,8 @@ fn serve(config: Config) -> Result<(), String> {
     let user = user.map(|name| format!(", user {name}")).unwrap_or_default();
     logger.log(LogKind::Information, &format!("Shards {count}, memory_limit {limit}, open files {open_files}{user}."));
 
-    let (fleet, loops) = Fleet::new(broker, shards, listeners, config.tcp_nodelay, &logger)
+    let loops = event_loop::prepare(broker, shards, Acceptor::new(listeners, config.tcp_nodelay), signals, &logger)
         .map_err(|error| format!("cannot set up the event loops: {error}"))?;
-    signals.watch(Arc::clone(&fleet), Arc::clone(&logger))?;
     logger.log(LogKind::Information, &format!("weir version {VERSION} running"));
     event_loop::run_all(loops)?;
     logger.log(LogKind::Information, &format!("weir version {VERSION} terminating"));

@@ -1,15 +1,18 @@
 //! The process's limits, its user and its signals.
 
 use std::ffi::CString;
-use std::sync::Arc;
+use std::io;
+use std::os::fd::AsRawFd;
 
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Uid, User, initgroups, setgid, setuid};
 use weir_core::LogKind;
 
 use crate::event_loop::Fleet;
-use crate::logger::Logger;
 
 /// Returns the limit that then holds.
 pub fn raise_open_file_limit() -> impl std::fmt::Display {
@@ -33,31 +36,33 @@ pub fn drop_privileges(configured: Option<&str>) -> Result<Option<String>, Strin
     Ok(Some(user.name))
 }
 
-/// Signals are blocked in every thread, and one thread waits for them, so no code runs in a handler.
-pub struct Signals(SigSet);
+/// Signals are blocked in every thread and read by the first loop, so no code runs in a handler.
+pub struct Signals(SignalFd);
 
 impl Signals {
     pub fn block() -> Result<Self, String> {
         use Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
         let set = SigSet::from_iter([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2]);
-        set.thread_block().map_err(|error| format!("cannot block signals: {error}"))?;
-        Ok(Self(set))
+        let signals = set.thread_block().and_then(|()| SignalFd::with_flags(&set, SfdFlags::all()));
+        signals.map(Self).map_err(|error| format!("cannot take over signals: {error}"))
     }
 
-    pub fn watch(self, fleet: Arc<Fleet>, logger: Arc<Logger>) -> Result<(), String> {
-        spawn("signals".into(), move || {
-            while let Ok(signal) = self.0.wait() {
-                match signal {
-                    Signal::SIGTERM | Signal::SIGINT => fleet.stop(),
-                    Signal::SIGHUP => {
-                        logger.reopen();
-                        logger.log(LogKind::Information, "SIGHUP: reopened the log. Options change only at a restart.");
-                    }
-                    other => logger.log(LogKind::Information, &format!("{other} has no effect.")),
+    pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
+        registry.register(&mut SourceFd(&self.0.as_raw_fd()), token, Interest::READABLE)
+    }
+
+    pub fn obey(&self, fleet: &Fleet) {
+        while let Ok(Some(info)) = self.0.read_signal() {
+            match Signal::try_from(info.ssi_signo as i32) {
+                Ok(Signal::SIGTERM | Signal::SIGINT) => fleet.stop(),
+                Ok(Signal::SIGHUP) => {
+                    fleet.logger.reopen();
+                    let line = "SIGHUP: reopened the log. Options change only at a restart.";
+                    fleet.logger.log(LogKind::Information, line);
                 }
+                _ => fleet.logger.log(LogKind::Information, "SIGUSR1 and SIGUSR2 have no effect."),
             }
-        })
-        .map(drop)
+        }
     }
 }
 

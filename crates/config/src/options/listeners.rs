@@ -8,16 +8,16 @@ use crate::{Family, Host};
 options! {
     "listener" "PORT [HOST]" ["loopback only, on 1883"]
     "Listens on every address of the host, or of the machine. The options below apply to the latest \
-     `listener` in their file. With none above them, they make a listener on port 1883."
+     `listener` in their file. With none above them, they apply to a listener on port 1883."
     => |draft, value| draft.add_listener(port(value)?, host(value)?);
 
     "port" "PORT" ["1883"]
     "The port of the listener that has no `listener` line."
-    => |draft, value| draft.implicit_listener().endpoint.port = port(value)?;
+    => |draft, value| draft.implicit_endpoint().port = port(value)?;
 
     "bind_address" "HOST" ["every address"]
     "The host of the listener that has no `listener` line."
-    => |draft, value| draft.implicit_listener().endpoint.host = Host::Named(value.word()?.into());
+    => |draft, value| draft.implicit_endpoint().host = Host::Named(value.word()?.into());
 
     "bind_interface" "NAME" [""]
     "Accepts only connections that arrive through this network interface."

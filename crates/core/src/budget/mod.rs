@@ -3,14 +3,14 @@
 //! Charges say what is in use. The allocator may hold more, in holes that it cannot give back, so room is
 //! also checked against what the process really has resident.
 
+mod account;
 mod quota;
 mod status;
 
-use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+pub use account::{Account, Charge, Ledger};
 pub use quota::Quota;
 pub use status::{Status, StatusBoard};
 
@@ -163,122 +163,5 @@ impl Budget {
     fn give(&self, bytes: usize) {
         self.used.fetch_sub(bytes, Relaxed);
         self.churn.fetch_add(bytes, Relaxed);
-    }
-}
-
-/// The side of an account that other threads reach, by dropping what it paid for.
-#[repr(align(128))]
-pub struct Ledger {
-    budget: Arc<Budget>,
-    refunded: AtomicUsize,
-    pub messages: AtomicU64,
-    pub message_bytes: AtomicU64,
-}
-
-impl Ledger {
-    pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, refunded: 0.into(), messages: 0.into(), message_bytes: 0.into() }
-    }
-
-    #[inline]
-    fn refund(&self, bytes: usize) {
-        if self.refunded.fetch_add(bytes, Relaxed) + bytes >= self.budget.step {
-            self.settle();
-        }
-    }
-
-    fn settle(&self) {
-        self.budget.give(self.refunded.swap(0, Relaxed));
-    }
-}
-
-/// One shard's access to the budget.
-pub struct Account {
-    ledger: Arc<Ledger>,
-    credit: Cell<usize>,
-}
-
-impl Account {
-    pub fn new(ledger: Arc<Ledger>) -> Self {
-        Self { ledger, credit: Cell::new(0) }
-    }
-
-    #[inline]
-    pub fn budget(&self) -> &Budget {
-        &self.ledger.budget
-    }
-
-    #[inline]
-    pub fn has_room(&self, bytes: usize, tier: Tier) -> bool {
-        self.budget().has_room(bytes, tier)
-    }
-
-    /// Always succeeds: the caller has asked for room, or knows a small bound.
-    #[inline]
-    pub fn charge(&self, bytes: usize) -> Charge {
-        self.spend(bytes);
-        Charge { ledger: Arc::clone(&self.ledger), bytes }
-    }
-
-    #[inline]
-    fn spend(&self, bytes: usize) {
-        let credit = self.credit.get().checked_sub(bytes).unwrap_or_else(|| {
-            let budget = self.budget();
-            budget.take(bytes - self.credit.get() + budget.step);
-            budget.step
-        });
-        self.credit.set(credit);
-    }
-
-    /// Makes the budget's figure exact, as far as this account goes.
-    pub fn settle(&self) {
-        self.budget().give(self.credit.take());
-        self.ledger.settle();
-    }
-}
-
-/// Bytes taken from the budget until this is dropped.
-pub struct Charge {
-    ledger: Arc<Ledger>,
-    bytes: usize,
-}
-
-impl Charge {
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    #[inline]
-    pub fn ledger(&self) -> &Ledger {
-        &self.ledger
-    }
-
-    #[inline]
-    pub fn grow(&mut self, bytes: usize, account: &Account) {
-        account.spend(bytes);
-        self.bytes += bytes;
-    }
-
-    #[inline]
-    pub fn shrink(&mut self, bytes: usize) {
-        self.bytes -= bytes;
-        self.ledger.refund(bytes);
-    }
-
-    #[inline]
-    pub fn resize(&mut self, bytes: usize, account: &Account) {
-        if bytes > self.bytes {
-            self.grow(bytes - self.bytes, account);
-        } else if bytes < self.bytes {
-            self.shrink(self.bytes - bytes);
-        }
-    }
-}
-
-impl Drop for Charge {
-    #[inline]
-    fn drop(&mut self) {
-        self.ledger.refund(self.bytes);
     }
 }

@@ -66,6 +66,11 @@ impl Buffers {
     }
 
     #[inline]
+    pub fn left_of_turn(&self) -> usize {
+        self.turn_limit.saturating_sub(self.added)
+    }
+
+    #[inline]
     pub fn wants_flush(&self) -> bool {
         self.has_full_buffer || self.is_turn_spent()
     }

@@ -4,7 +4,6 @@
 //! are added only while the socket takes them, so a stalled client holds one bufferful and its replies.
 
 use std::io::IoSlice;
-use std::sync::Arc;
 
 use weir_codec::{Header, PacketKind, Part};
 
@@ -13,7 +12,7 @@ use crate::message::Message;
 
 /// A PUBLISH whose long parts are written straight from the stored message.
 pub struct Loan {
-    pub message: Arc<Message>,
+    pub message: Message,
     /// Where its packet starts in the buffer.
     pub start: usize,
     /// Where each part belongs in the buffer.

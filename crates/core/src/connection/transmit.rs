@@ -1,7 +1,5 @@
 //! Encodes packets into a connection's output, on the terms that the client asked for.
 
-use std::sync::Arc;
-
 use weir_codec::{Ack, AckKind, Packet, PacketId, Properties, Property, PropertyId, Publish, QoS, Reason};
 
 use super::aliases::Outbound;
@@ -11,7 +9,7 @@ use super::{Connection, Flow};
 use crate::budget::Tier;
 use crate::context::Context;
 use crate::log::Summary;
-use crate::message::{Content, MAX_COPIED_LEN, Message};
+use crate::message::{Content, MAX_COPIED_LEN, Message, Verbatim};
 use crate::stats::Stat;
 
 /// How one copy of a message is sent.
@@ -60,7 +58,8 @@ impl Connection {
         }
         cx.buffers.reserve(&mut self.output, cx.scratch.len(), &cx.account);
         self.output.bytes.extend_from_slice(&cx.scratch);
-        self.note_sent(cx.scratch.len(), cx);
+        cx.stats[Stat::PacketsSent] += 1;
+        cx.buffers.note_added(self, cx.scratch.len());
         Ok(())
     }
 
@@ -79,29 +78,25 @@ impl Connection {
     }
 
     #[inline]
-    fn note_sent(&mut self, len: usize, cx: &mut Context) {
-        cx.stats[Stat::PacketsSent] += 1;
+    fn note_published(&mut self, count: usize, len: usize, payload_len: usize, cx: &mut Context) {
+        cx.stats[Stat::PacketsSent] += count as u64;
+        cx.stats[Stat::PublishesSent] += count as u64;
+        cx.stats[Stat::PayloadBytesSent] += payload_len as u64;
         cx.buffers.note_added(self, len);
     }
 
+    /// Forwards packets as they arrived, if that suits this client and there is room.
     #[inline]
-    fn note_published(&mut self, len: usize, content: &Content<'_>, cx: &mut Context) {
-        cx.stats[Stat::PublishesSent] += 1;
-        cx.stats[Stat::PayloadBytesSent] += content.payload.len() as u64;
-        self.note_sent(len, cx);
-    }
-
-    /// Forwards a QoS 0 packet as it arrived, if that suits this client and there is room.
-    #[inline]
-    pub fn try_forward(&mut self, packet: &[u8], is_5: bool, content: &Content<'_>, cx: &mut Context) -> bool {
+    pub fn try_forward(&mut self, verbatim: &Verbatim<'_>, cx: &mut Context) -> bool {
+        let Verbatim { packets, is_5, count, payload_len } = *verbatim;
         let is_sent = self.terms.version.is_5() == is_5
             && self.terms.max_outbound_alias == 0
-            && packet.len() <= self.terms.max_packet_size as usize
+            && packets.len() <= self.terms.max_packet_size as usize
             && self.output.is_open()
-            && cx.buffers.try_reserve(&mut self.output, packet.len(), &cx.account);
+            && cx.buffers.try_reserve(&mut self.output, packets.len(), &cx.account);
         if is_sent {
-            self.output.bytes.extend_from_slice(packet);
-            self.note_published(packet.len(), content, cx);
+            self.output.bytes.extend_from_slice(packets);
+            self.note_published(count, packets.len(), payload_len, cx);
         }
         is_sent
     }
@@ -112,7 +107,7 @@ impl Connection {
     pub fn try_publish(
         &mut self,
         content: &Content<'_>,
-        stored: Option<&Arc<Message>>,
+        stored: Option<&Message>,
         handling: Handling<impl Iterator<Item = u32>>,
         cx: &mut Context,
     ) -> Result<bool, TooLarge> {
@@ -165,7 +160,7 @@ impl Connection {
         &mut self,
         publish: &Publish<'_>,
         content: &Content<'_>,
-        stored: Option<&Arc<Message>>,
+        stored: Option<&Message>,
         cx: &mut Context,
     ) -> Result<bool, TooLarge> {
         let len = publish.encoded_len(self.terms.version);
@@ -180,17 +175,17 @@ impl Connection {
         } else {
             return Ok(false);
         }
-        self.note_published(len, content, cx);
+        self.note_published(1, len, content.payload.len(), cx);
         Ok(true)
     }
 
-    fn lend(&mut self, publish: &Publish<'_>, message: &Arc<Message>, cx: &mut Context) {
+    fn lend(&mut self, publish: &Publish<'_>, message: &Message, cx: &mut Context) {
         const LONGEST_FRAMING: usize = 5 + 2 + 2 + 4;
         cx.buffers.reserve(&mut self.output, LONGEST_FRAMING + publish.added_properties.as_bytes().len(), &cx.account);
         let (start, mut gaps) = (self.output.bytes.len(), [None; 3]);
         publish.encode_with(self.terms.version, &mut self.output.bytes, |out, part, bytes| {
             gaps[part as usize] = (!bytes.is_empty()).then_some((out.len(), part));
         });
-        self.output.loan = Some(Box::new(Loan { message: Arc::clone(message), start, gaps, checkpoint: (cx.now, 0) }));
+        self.output.loan = Some(Box::new(Loan { message: message.clone(), start, gaps, checkpoint: (cx.now, 0) }));
     }
 }

@@ -9,6 +9,10 @@ use super::{Address, Pace, Recipient, Routes, Subscriber};
 pub struct Audience {
     recipients: Vec<Recipient>,
     shared: Vec<Recipient>,
+    /// Lent to a caller that serves some recipients apart from the rest.
+    pub stragglers: Vec<Recipient>,
+    /// Whether any subscription matched, even one that No Local then left out.
+    pub is_matched: bool,
     /// The topic that `recipients` also holds for next time. Empty if there is none.
     topic: Vec<u8>,
 }
@@ -35,8 +39,10 @@ impl Audience {
     pub fn gather(&mut self, routes: &Routes, topic: TopicName<'_>, publisher: Option<Address>, merge: bool) {
         self.recipients.clear();
         self.forget();
+        self.is_matched = false;
         let mut filters = 0;
         routes.visit(topic, |subscribers| {
+            self.is_matched |= !subscribers.is_empty();
             let before = self.recipients.len();
             let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, publisher));
             hearing.for_each(|subscriber| self.recipients.push(subscriber.recipient));
@@ -63,6 +69,10 @@ impl Audience {
                 other.is_overlap = true;
             }
         }
+    }
+
+    pub fn swap(&mut self, recipients: &mut Vec<Recipient>) {
+        std::mem::swap(&mut self.recipients, recipients);
     }
 
     #[inline]

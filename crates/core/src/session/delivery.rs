@@ -1,7 +1,5 @@
 //! Gets a session its messages: at once if it can, or by way of the queue.
 
-use std::sync::Arc;
-
 use weir_codec::{Ack, AckKind, PacketId, QoS, TopicFilter};
 
 use super::Session;
@@ -13,7 +11,7 @@ use crate::budget::Tier;
 use crate::connection::{Connection, Ending, Handling, TooLarge};
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::message::{Content, Message, Parcel};
+use crate::message::{Content, Message, Parcel, Verbatim};
 use crate::retained::Replayed;
 use crate::routes::{Pace, Recipient};
 
@@ -37,7 +35,7 @@ impl Window {
 fn transmit(
     client_id: &str,
     content: &Content<'_>,
-    stored: Option<&Arc<Message>>,
+    stored: Option<&Message>,
     handling: Handling<impl Iterator<Item = u32>>,
     connection: &mut Connection,
     cx: &mut Context,
@@ -60,15 +58,23 @@ impl Session {
         mut connection: Option<&mut Connection>,
         cx: &mut Context,
     ) {
-        if let (Some((packet, is_5)), [only], None) = (parcel.verbatim, copy, &self.queue)
-            && only.subscription_id == 0
-            && !self.window.has_repeats()
-            && let Some(connection) = connection.as_deref_mut()
-            && connection.try_forward(packet, is_5, &parcel.content, cx)
-        {
-            return;
+        let forward = |(verbatim, connection)| self.try_forward(verbatim, copy, connection, cx);
+        if !parcel.verbatim.as_ref().zip(connection.as_deref_mut()).is_some_and(forward) {
+            self.deliver_encoded(parcel, copy, connection, cx);
         }
-        self.deliver_encoded(parcel, copy, connection, cx);
+    }
+
+    #[inline]
+    pub fn try_forward(
+        &self,
+        verbatim: &Verbatim<'_>,
+        copy: &[Recipient],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> bool {
+        matches!(copy, [only] if only.subscription_id == 0)
+            && !self.has_waiting()
+            && connection.try_forward(verbatim, cx)
     }
 
     fn deliver_encoded(
@@ -82,8 +88,7 @@ impl Session {
         let qos = outgoing_qos(envelope.qos, copy[0].qos, cx);
         let retain = envelope.retain && copy[0].retain_as_published;
         if let Some(connection) = connection.as_deref_mut()
-            && self.queue.is_none()
-            && !self.window.has_repeats()
+            && !self.has_waiting()
         {
             match self.send_at_once(parcel, qos, retain, copy, connection, cx) {
                 Ok(true) => return,
@@ -95,7 +100,7 @@ impl Session {
         if let Some(reason) = self.objection(parcel, qos, cx) {
             return self.count_drops(reason, 1, cx);
         }
-        self.queue.get_or_insert_default().push(Delivery::new(Arc::clone(parcel.store(cx)), qos, retain, copy));
+        self.queue.get_or_insert_default().push(Delivery::new(parcel.store(cx).clone(), qos, retain, copy));
         cx.sweep_after(envelope.expires());
         self.settle(cx);
         if let Some(connection) = connection.filter(|connection| connection.output.is_open()) {
@@ -124,7 +129,7 @@ impl Session {
         handling.packet_id = Some(self.window.next_id());
         let is_sent = transmit(&self.client_id, content, stored, handling, connection, cx)?;
         if is_sent {
-            self.window.push(Delivery::new(Arc::clone(message), qos, retain, copy));
+            self.window.push(Delivery::new(message.clone(), qos, retain, copy));
             self.settle(cx);
         }
         Ok(is_sent)
@@ -220,7 +225,7 @@ impl Session {
         let Some(queue) = &mut self.queue else { return false };
         let Some(delivery) = queue.front(lane) else { return false };
         let (message, needs_ack) = (&delivery.message, delivery.qos != QoS::AtMostOnce);
-        let fate = if message.envelope.expires() <= cx.now {
+        let fate = if message.envelope().expires() <= cx.now {
             self.window.skip_ids(needs_ack.into());
             Err(DropReason::Expired) // [MQTT-3.3.2-5]
         } else if needs_ack && !self.window.takes_another(cx) {
@@ -250,7 +255,7 @@ impl Session {
         match found {
             Replayed::Message(message) => {
                 let recipient = replay.recipient;
-                let qos = outgoing_qos(message.envelope.qos, recipient.qos, cx);
+                let qos = outgoing_qos(message.envelope().qos, recipient.qos, cx);
                 queue.push_replayed(Delivery::new(message, qos, true, &[recipient]));
             }
             Replayed::Unfinished => {}

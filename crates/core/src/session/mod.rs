@@ -3,6 +3,7 @@
 //! A message goes straight to the connection if nothing is ahead of it, and otherwise waits in the
 //! [`Queue`]. At QoS 1 and 2 it then stays in the [`Window`] until it is acknowledged.
 
+mod chunks;
 mod delivery;
 mod inbound;
 mod pacing;
@@ -178,7 +179,7 @@ impl Session {
         let mut looked_at = 0;
         if queue.earliest_expiry() <= cx.now {
             looked_at = queue.len();
-            let expired = queue.remove_if(|delivery| delivery.message.envelope.expires() <= cx.now);
+            let expired = queue.remove_if(|delivery| delivery.message.envelope().expires() <= cx.now);
             self.window.skip_ids(expired);
             self.count_drops(DropReason::Expired, expired, cx);
             self.settle(cx);

@@ -1,14 +1,14 @@
 //! The messages that a session is owed and has not been sent.
 //!
 //! Each kind that is shed differently has its own lane, so that the oldest of a kind is always at hand.
-//! Serial numbers restore the order between lanes. Lanes are linked lists: they never double, and give
-//! back exactly what they took.
+//! Serial numbers restore the order between lanes.
 
-use std::collections::{LinkedList, VecDeque};
-use std::sync::{Arc, Weak};
+use std::collections::VecDeque;
+use std::sync::Weak;
 
 use weir_codec::{PacketId, QoS};
 
+use super::chunks::Chunks;
 use super::pacing::Pacing;
 use crate::budget::block;
 use crate::connection::Handling;
@@ -17,13 +17,14 @@ use crate::retained::Cursor;
 use crate::routes::Recipient;
 use crate::{Instant, Priority};
 
-/// What the allocator takes for one entry of a lane.
-pub const ENTRY_COST: usize = 64;
-const _: () = assert!(size_of::<Entry>() + 3 * size_of::<usize>() <= ENTRY_COST);
+/// What one entry of a lane is charged. It is more than the entry takes, so that the next chunk is paid for
+/// by the time that it is allocated, even when every session needs one at once.
+pub const ENTRY_COST: usize = 56;
+const _: () = assert!(size_of::<Entry>() * 7 / 4 <= ENTRY_COST);
 
 /// One session's copy of a message.
 pub struct Delivery {
-    pub message: Arc<Message>,
+    pub message: Message,
     pub qos: QoS,
     pub retain: bool,
     /// 0 for none.
@@ -34,7 +35,7 @@ pub struct Delivery {
 
 impl Delivery {
     #[inline]
-    pub fn new(message: Arc<Message>, qos: QoS, retain: bool, copy: &[Recipient]) -> Self {
+    pub fn new(message: Message, qos: QoS, retain: bool, copy: &[Recipient]) -> Self {
         let mut ids = Recipient::subscription_ids(copy);
         let subscription_id = ids.next().unwrap_or(0);
         let more_ids = ids.next().map(|second| Box::new(std::iter::once(second).chain(ids).collect()));
@@ -79,7 +80,7 @@ pub enum Lane {
 impl Lane {
     #[inline]
     fn of(delivery: &Delivery) -> Self {
-        match delivery.message.priority {
+        match delivery.message.priority() {
             Priority::Critical => Self::Critical,
             Priority::Low => Self::Low,
             Priority::Normal if delivery.qos == QoS::AtMostOnce => Self::Fleeting,
@@ -124,7 +125,7 @@ impl Totals {
 }
 
 pub struct Queue {
-    lanes: [LinkedList<Entry>; 4],
+    lanes: [Chunks<Entry>; 4],
     replays: VecDeque<(u64, Replay)>,
     replay_cost: usize,
     next_serial: u64,
@@ -187,14 +188,15 @@ impl Queue {
     /// What it holds apart from the messages.
     #[inline]
     pub fn overhead(&self) -> usize {
+        let entries = self.lanes.iter().map(Chunks::heap_bytes).sum::<usize>().max(self.totals.len * ENTRY_COST);
         let cursor = self.replays.front().map_or(0, |(_, replay)| replay.cursor.heap_len());
-        block(size_of::<Self>()) + self.totals.len * ENTRY_COST + self.totals.extra_cost + self.replay_cost + cursor
+        block(size_of::<Self>()) + entries + self.totals.extra_cost + self.replay_cost + cursor
     }
 
     #[inline]
-    fn admit(&mut self, delivery: &Delivery) -> &mut LinkedList<Entry> {
+    fn admit(&mut self, delivery: &Delivery) -> &mut Chunks<Entry> {
         self.totals.apply(delivery, |total, part| *total += part);
-        self.earliest_expiry = self.earliest_expiry.min(delivery.message.envelope.expires());
+        self.earliest_expiry = self.earliest_expiry.min(delivery.message.envelope().expires());
         &mut self.lanes[Lane::of(delivery) as usize]
     }
 
@@ -238,7 +240,7 @@ impl Queue {
     /// What leaves next.
     #[inline]
     pub fn head(&self) -> Option<Head> {
-        if !self.lanes[Lane::Critical as usize].is_empty() {
+        if self.weight_of(Lane::Critical) > 0 {
             return Some(Head::Message(Lane::Critical));
         }
         let replay = self.replays.front().map(|(serial, _)| *serial);
@@ -264,14 +266,15 @@ impl Queue {
     pub fn remove_if(&mut self, is_unwanted: impl Fn(&Delivery) -> bool) -> usize {
         let (before, mut earliest) = (self.totals.len, Instant::NEVER);
         for lane in &mut self.lanes {
-            let unwanted = lane.extract_if(|entry| {
-                let is_unwanted = is_unwanted(&entry.delivery);
-                if !is_unwanted {
-                    earliest = earliest.min(entry.delivery.message.envelope.expires());
+            lane.retain(|Entry { delivery, .. }| {
+                let is_unwanted = is_unwanted(delivery);
+                if is_unwanted {
+                    self.totals.apply(delivery, |total, part| *total -= part);
+                } else {
+                    earliest = earliest.min(delivery.message.envelope().expires());
                 }
-                is_unwanted
+                !is_unwanted
             });
-            unwanted.for_each(|entry| self.totals.apply(&entry.delivery, |total, part| *total -= part));
         }
         self.earliest_expiry = earliest;
         before - self.totals.len

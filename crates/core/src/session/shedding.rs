@@ -1,7 +1,5 @@
 //! Which of a session's messages go first when there is no room, and how it compares with other sessions.
 
-use std::sync::Arc;
-
 use super::Session;
 use super::queue::{Delivery, ENTRY_COST, Lane};
 use crate::Priority;
@@ -50,7 +48,7 @@ impl Session {
             return Some((Class::Stale, fleeting as u64));
         }
         if let Some(oldest) = self.queue.as_ref().and_then(|queue| queue.front(Lane::Low)) {
-            return Some((Class::Low, !oldest.message.envelope.received.0));
+            return Some((Class::Low, !oldest.message.envelope().received.0));
         }
         if self.window.weight_of(Priority::Low) > 0 {
             return Some((Class::Low, 0));
@@ -76,7 +74,7 @@ impl Session {
         };
         let (delivery, is_lost) = shed.expect("a session with a rank holds a message of that class");
         self.count_drops(reason, is_lost.into(), cx);
-        ENTRY_COST + delivery.message.cost() / Arc::strong_count(&delivery.message)
+        ENTRY_COST + delivery.message.cost() / delivery.message.holders()
     }
 
     fn pop_oldest<const N: usize>(&mut self, lanes: [Lane; N]) -> Option<(Delivery, bool)> {

@@ -47,7 +47,7 @@ struct Totals {
 impl Totals {
     #[inline]
     fn apply(&mut self, delivery: &Delivery, change: impl Fn(&mut usize, usize)) {
-        change(&mut self.weights[delivery.message.priority as usize], delivery.weight());
+        change(&mut self.weights[delivery.message.priority() as usize], delivery.weight());
         change(&mut self.payload_bytes, delivery.message.payload_len());
         change(&mut self.extra_cost, delivery.extra_cost());
     }
@@ -247,7 +247,7 @@ impl Window {
     pub fn shed(&mut self, priority: Priority) -> Option<(Delivery, bool)> {
         let from = &mut self.shed_from[priority as usize];
         let start = self.slots.partition_point(|slot| slot.serial < *from);
-        let is_wanted = |slot: &Slot| slot.delivery.as_ref().is_some_and(|it| it.message.priority == priority);
+        let is_wanted = |slot: &Slot| slot.delivery.as_ref().is_some_and(|it| it.message.priority() == priority);
         let at = start + self.slots.range(start..).position(is_wanted)?;
         *from = self.slots[at].serial;
         let delivery = self.totals.take(&mut self.slots[at])?;

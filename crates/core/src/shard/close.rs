@@ -1,7 +1,6 @@
 //! The end of a connection, and of a session.
 
 use std::hash::BuildHasher;
-use std::sync::Arc;
 
 use weir_codec::{ConnAck, Notice, Packet, Reason};
 
@@ -95,10 +94,10 @@ impl Shard {
 
     fn publish_will(&mut self, id: SessionId) {
         let Some(will) = self.sessions[id].will.take() else { return };
-        let mut message = will.message;
-        message.envelope.received = self.cx.now;
-        if sys::clients_may_publish(message.content().topic) {
-            self.publish_unbidden(Arc::new(message), Some(id));
+        let mut content = will.message.content();
+        content.envelope.received = self.cx.now;
+        if sys::clients_may_publish(content.topic) {
+            self.publish_unbidden(&content, Some(id));
         } else {
             self.count_drop(Some(id), DropReason::NotAuthorised);
         }

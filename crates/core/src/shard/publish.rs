@@ -11,7 +11,7 @@ use crate::budget::Tier;
 use crate::connection::{ConnectionId, Ending, Pause};
 use crate::drops::DropReason;
 use crate::log::Summary;
-use crate::message::{Content, Envelope, Parcel, SortedProperties};
+use crate::message::{Content, Envelope, Parcel, SortedProperties, Verbatim};
 use crate::routes::{Address, Routes};
 use crate::session::SessionId;
 use crate::stats::Stat;
@@ -70,20 +70,23 @@ impl Shard {
             if self.is_turn_spent() {
                 return Err(Stop::Pause(Pause::Turn));
             }
-            self.take_publish(run, header, packet, scratch)?;
-            *rest = after;
+            *rest = match self.take_publish(run, header, packet, scratch)? {
+                Some(topic) => self.take_burst(after, topic, run.version),
+                None => after,
+            };
         }
         Ok(())
     }
 
+    /// Returns the topic of a packet that may be the first of a burst.
     #[inline]
-    fn take_publish(
+    fn take_publish<'a>(
         &mut self,
         run: &Run<'_>,
         header: Header,
-        packet: &[u8],
+        packet: &'a [u8],
         scratch: &mut Vec<u8>,
-    ) -> Result<(), Stop> {
+    ) -> Result<Option<TopicName<'a>>, Stop> {
         let publish = Publish::decode(header.flags, &packet[header.header_len.into()..], run.version)
             .map_err(|error| Ending::invalid(Some(PacketKind::Publish), error))?;
         let sorted = SortedProperties::new(publish.properties, scratch);
@@ -105,7 +108,12 @@ impl Shard {
             && sorted.forwarded.as_bytes().len() == publish.properties.as_bytes().len()
             && header.is_shortest()
             && !must_be_stored(&content, &self.cx);
-        let verbatim = is_plain.then_some((packet, run.version.is_5()));
+        let verbatim = is_plain.then_some(Verbatim {
+            packets: packet,
+            is_5: run.version.is_5(),
+            count: 1,
+            payload_len: payload.len(),
+        });
 
         let admission = self.judge(run, &content, packet_id).map_err(Stop::Pause)?;
         self.cx.stats[Stat::PacketsReceived] += 1;
@@ -114,7 +122,8 @@ impl Shard {
         let (dup, topic, payload_len) = (publish.dup, content.topic, payload.len());
         let summary = Summary { dup, qos, retain, packet_id, topic, payload_len };
         log!(self.cx, Debug, "Received PUBLISH from {:.200} {summary}", self.sessions[run.publisher.session].client_id);
-        Ok(self.carry_out(run, Parcel { content, verbatim, stored: None }, packet_id, admission)?)
+        self.carry_out(run, Parcel { content, verbatim, stored: None }, packet_id, admission)?;
+        Ok(publish.topic.filter(|_| is_plain && admission == Admission::Granted))
     }
 
     #[inline]
@@ -173,7 +182,7 @@ impl Shard {
                 if !self.audience.is_for(content.topic) {
                     self.gather(run.routes, content.topic, Some(run.publisher));
                 }
-                let is_unheard = self.audience.recipients().is_empty() && qos == QoS::AtLeastOnce;
+                let is_unheard = !self.audience.is_matched && qos == QoS::AtLeastOnce;
                 if is_unheard { Reason::NO_MATCHING_SUBSCRIBERS } else { Reason::SUCCESS }
             }
         };

@@ -8,7 +8,7 @@ use super::Shard;
 use super::admission::fits_retained;
 use crate::budget::Tier;
 use crate::drops::DropReason;
-use crate::message::{Message, Parcel};
+use crate::message::{Content, Message, Parcel};
 use crate::routes::{Address, Routes};
 use crate::session::{ENTRY_COST, SessionId};
 
@@ -24,7 +24,7 @@ impl Shard {
         if content.payload.is_empty() || !fits {
             self.cx.broker.edit_retained(|retained| retained.remove(content.topic));
         } else {
-            let message = Arc::clone(parcel.store(&self.cx));
+            let message = parcel.store(&self.cx).clone();
             self.cx.broker.edit_retained(|retained| retained.insert(message, &self.cx.account));
             self.cx.sweep_after(content.envelope.expires());
         }
@@ -34,16 +34,16 @@ impl Shard {
     }
 
     /// Publishes a will, or a message of the broker's own. There is nobody to refuse or to keep waiting.
-    pub(super) fn publish_unbidden(&mut self, message: Arc<Message>, publisher: Option<SessionId>) {
+    pub(super) fn publish_unbidden(&mut self, content: &Content<'_>, publisher: Option<SessionId>) {
         let broker = Arc::clone(&self.cx.broker);
+        let message = Message::new(content, broker.priority_of(content.topic), &self.cx.account);
         let (mut parcel, routes) = (Parcel::from_stored(&message), broker.routes());
-        let content = parcel.content;
         if content.envelope.retain {
-            self.retain(&mut parcel, publisher.is_none() || fits_retained(&content, &self.cx), publisher);
+            self.retain(&mut parcel, publisher.is_none() || fits_retained(content, &self.cx), publisher);
         }
         self.gather(&routes, content.topic, publisher.map(|session| Address { shard: self.cx.shard, session }));
         let cost = self.audience.recipients().len() * 2 * ENTRY_COST;
-        if cost == 0 || self.find_room(cost, Tier::Reserve, self.reach_of(message.priority)) {
+        if cost == 0 || self.find_room(cost, Tier::Reserve, self.reach_of(message.priority())) {
             self.dispatch(&mut parcel);
         } else {
             self.count_drop(publisher, DropReason::NoRoom);

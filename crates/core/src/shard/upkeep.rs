@@ -1,6 +1,5 @@
 //! What a shard does for the broker as a whole: `$SYS`, the status, and giving memory back.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use weir_codec::{Properties, QoS, TopicName};
@@ -9,7 +8,7 @@ use super::Shard;
 use crate::broker::unpoisoned;
 use crate::budget::Status;
 use crate::context::Context;
-use crate::message::{Content, Envelope, Message};
+use crate::message::{Content, Envelope};
 use crate::routes::Audience;
 use crate::stats::Stat;
 use crate::sys::{STATUS_TOPIC, SysTree, log_topic};
@@ -60,7 +59,9 @@ impl Shard {
         is_outdated
     }
 
-    fn share_stats(&self) {
+    fn share_stats(&mut self) {
+        (self.cx.stats[Stat::MessagesEverStored], self.cx.stats[Stat::PayloadBytesEverStored]) =
+            self.cx.account.stored();
         *unpoisoned(self.cx.broker.outpost(self.cx.shard).stats.lock()) = self.cx.stats;
     }
 
@@ -113,8 +114,7 @@ impl Shard {
         let envelope = Envelope { qos: QoS::ExactlyOnce, retain, received: self.cx.now, lifetime_secs: None };
         let topic = TopicName::trusted(topic.as_bytes());
         let content = Content { envelope, topic, properties: Properties::default(), payload: payload.as_bytes() };
-        let message = Message::new(&content, self.cx.broker.priority_of(topic), &self.cx.account);
-        self.publish_unbidden(Arc::new(message), None);
+        self.publish_unbidden(&content, None);
     }
 
     pub(super) fn tidy(&mut self) {

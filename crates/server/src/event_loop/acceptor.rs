@@ -3,10 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use mio::{Interest, Registry};
+use mio::{Interest, Registry, Token};
 use weir_core::{Instant, Io, LogKind, Peer, Shard};
 
-use super::LISTENERS;
 use super::sockets::Sockets;
 use crate::listen::Listener;
 
@@ -25,11 +24,13 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(mut listeners: Vec<Listener>, tcp_nodelay: bool, registry: &Registry) -> io::Result<Self> {
-        for listener in &mut listeners {
-            registry.register(&mut listener.socket, LISTENERS, Interest::READABLE)?;
-        }
-        Ok(Self { listeners, tcp_nodelay, due: None, next_complaint: Instant::START })
+    pub fn new(listeners: Vec<Listener>, tcp_nodelay: bool) -> Self {
+        Self { listeners, tcp_nodelay, due: None, next_complaint: Instant::START }
+    }
+
+    pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+        let mut sockets = self.listeners.iter_mut().map(|listener| &mut listener.socket);
+        sockets.try_for_each(|socket| registry.register(socket, token, Interest::READABLE))
     }
 
     pub fn note_ready(&mut self) {

@@ -15,16 +15,16 @@ use mio::net::TcpStream;
 use mio::{Events, Poll, Token, Waker};
 use weir_core::{Broker, Instant, Newcomer, READ_CHUNK, Shard};
 
-use acceptor::Acceptor;
+pub use acceptor::Acceptor;
 use sockets::Sockets;
 
-use crate::listen::Listener;
 use crate::logger::Logger;
-use crate::process;
+use crate::process::{self, Signals};
 
 /// Any other token is the index of a connection.
 const WAKER: Token = Token(usize::MAX);
 const LISTENERS: Token = Token(usize::MAX - 1);
+const SIGNALS: Token = Token(usize::MAX - 2);
 const EVENTS_PER_TURN: usize = 1024;
 
 type Arrival = (TcpStream, Newcomer);
@@ -32,6 +32,7 @@ type Arrival = (TcpStream, Newcomer);
 /// How the loops reach each other.
 pub struct Fleet {
     broker: Arc<Broker>,
+    pub logger: Arc<Logger>,
     /// By shard. A channel is bounded by the budget, which each arrival is charged to.
     doors: Vec<(Waker, Sender<Arrival>)>,
     started: std::time::Instant,
@@ -39,34 +40,38 @@ pub struct Fleet {
     wills_published: Barrier,
 }
 
-impl Fleet {
-    pub fn new(
-        broker: Arc<Broker>,
-        shards: Vec<Shard>,
-        listeners: Vec<Listener>,
-        tcp_nodelay: bool,
-        logger: &Arc<Logger>,
-    ) -> io::Result<(Arc<Self>, Vec<EventLoop>)> {
-        let (mut doors, mut ends) = (Vec::new(), Vec::new());
-        for _ in &shards {
-            let (poll, (sender, receiver)) = (Poll::new()?, mpsc::channel());
-            doors.push((Waker::new(poll.registry(), WAKER)?, sender));
-            ends.push((poll, receiver));
-        }
-        let (started, wills_published) = (std::time::Instant::now(), Barrier::new(shards.len()));
-        let fleet = Arc::new(Self { broker, doors, started, is_stopping: false.into(), wills_published });
-        let mut acceptor = Some(Acceptor::new(listeners, tcp_nodelay, ends[0].0.registry())?);
-        let event_loop = |(shard, (poll, arrivals))| EventLoop {
-            shard,
-            sockets: Sockets::new(poll, Arc::clone(&fleet), Arc::clone(logger)),
-            acceptor: acceptor.take(),
-            arrivals,
-            fleet: Arc::clone(&fleet),
-        };
-        let loops = shards.into_iter().zip(ends).map(event_loop).collect();
-        Ok((fleet, loops))
+/// The first loop gets the listeners and the signals.
+pub fn prepare(
+    broker: Arc<Broker>,
+    shards: Vec<Shard>,
+    mut acceptor: Acceptor,
+    signals: Signals,
+    logger: &Arc<Logger>,
+) -> io::Result<Vec<EventLoop>> {
+    let (mut doors, mut ends) = (Vec::new(), Vec::new());
+    for _ in &shards {
+        let (poll, (sender, receiver)) = (Poll::new()?, mpsc::channel());
+        doors.push((Waker::new(poll.registry(), WAKER)?, sender));
+        ends.push((poll, receiver));
     }
+    acceptor.register(ends[0].0.registry(), LISTENERS)?;
+    signals.register(ends[0].0.registry(), SIGNALS)?;
+    let (logger, started, wills_published) =
+        (Arc::clone(logger), std::time::Instant::now(), Barrier::new(shards.len()));
+    let fleet = Arc::new(Fleet { broker, logger, doors, started, is_stopping: false.into(), wills_published });
+    let (mut acceptor, mut signals) = (Some(acceptor), Some(signals));
+    let event_loop = |(shard, (poll, arrivals))| EventLoop {
+        shard,
+        sockets: Sockets::new(poll, Arc::clone(&fleet)),
+        acceptor: acceptor.take(),
+        signals: signals.take(),
+        arrivals,
+        fleet: Arc::clone(&fleet),
+    };
+    Ok(shards.into_iter().zip(ends).map(event_loop).collect())
+}
 
+impl Fleet {
     pub fn stop(&self) {
         self.is_stopping.store(true, Release);
         (0..self.doors.len()).for_each(|shard| self.wake(shard));
@@ -93,6 +98,7 @@ pub struct EventLoop {
     shard: Shard,
     sockets: Sockets,
     acceptor: Option<Acceptor>,
+    signals: Option<Signals>,
     arrivals: Receiver<Arrival>,
     fleet: Arc<Fleet>,
 }
@@ -133,6 +139,7 @@ impl EventLoop {
         for event in events {
             match event.token() {
                 WAKER => {}
+                SIGNALS => self.signals.iter().for_each(|signals| signals.obey(&self.fleet)),
                 LISTENERS => self.acceptor.iter_mut().for_each(Acceptor::note_ready),
                 _ => self.sockets.note(event, &mut self.shard),
             }

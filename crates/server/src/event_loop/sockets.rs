@@ -12,7 +12,6 @@ use weir_core::{ConnectionId, Io, LogKind, Newcomer, Shard, ShardId};
 
 use super::Fleet;
 use super::kernel_buffers::Crowd;
-use crate::logger::Logger;
 
 /// Closing a socket with unread bytes resets it, which may cost the peer the reason that it was just sent.
 const READS_BEFORE_CLOSE: usize = 16;
@@ -36,15 +35,14 @@ pub struct Sockets {
     reading: Vec<usize>,
     crowd: Crowd,
     fleet: Arc<Fleet>,
-    logger: Arc<Logger>,
     /// This turn's lines for `log_dest topic`.
     unpublished: Vec<(LogKind, String)>,
 }
 
 impl Sockets {
-    pub fn new(poll: Poll, fleet: Arc<Fleet>, logger: Arc<Logger>) -> Self {
+    pub fn new(poll: Poll, fleet: Arc<Fleet>) -> Self {
         let (table, ready, reading, unpublished) = Default::default();
-        Self { poll, table, ready, reading, crowd: Crowd::default(), fleet, logger, unpublished }
+        Self { poll, table, ready, reading, crowd: Crowd::default(), fleet, unpublished }
     }
 
     pub fn insert(&mut self, id: ConnectionId, mut stream: TcpStream, shard: &mut Shard) {
@@ -174,8 +172,8 @@ impl Io for Sockets {
     }
 
     fn log(&mut self, kind: LogKind, line: String) {
-        self.logger.log(kind, &line);
-        if self.logger.has_topic && kind != LogKind::Debug {
+        self.fleet.logger.log(kind, &line);
+        if self.fleet.logger.has_topic && kind != LogKind::Debug {
             self.unpublished.push((kind, line));
         }
     }

@@ -1,0 +1,96 @@
+//! Plain QoS 0 packets that follow one another to the same topic. The first has been admitted and routed,
+//! and what held for it holds for the rest, so each subscriber gets them in a single copy.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use weir_codec::{Header, PacketKind, Properties, QoS, TopicName, Version};
+
+use super::Shard;
+use crate::budget::Tier;
+use crate::context::Context;
+use crate::message::{Content, Envelope, Parcel, Verbatim};
+use crate::routes::Recipient;
+use crate::stats::Stat;
+
+const LONGEST_BURST: usize = 32 << 10;
+
+/// The first packet of `bytes` and its payload, if it is a PUBLISH with nothing but `topic` and that.
+#[inline]
+fn follower<'a>(bytes: &'a [u8], topic: TopicName<'_>, version: Version) -> Option<(&'a [u8], &'a [u8])> {
+    let header = Header::decode(bytes).ok()??;
+    let (len, rest) = header.body(bytes)?.split_first_chunk()?;
+    let is_alike = header.kind == PacketKind::Publish
+        && header.flags == 0
+        && usize::from(u16::from_be_bytes(*len)) == topic.as_bytes().len()
+        && header.is_shortest();
+    let rest = rest.strip_prefix(topic.as_bytes()).filter(|_| is_alike)?;
+    let payload = if version.is_5() { rest.strip_prefix(&[0])? } else { rest };
+    Some((&bytes[..header.packet_len()], payload))
+}
+
+/// As many followers as `bytes` starts with.
+#[inline]
+fn find<'a>(bytes: &'a [u8], topic: TopicName<'_>, version: Version, cx: &Context) -> Verbatim<'a> {
+    let settings = cx.settings();
+    let (most_bytes, most_payload) = (settings.packet_limit(), settings.max_payload_size.unwrap_or(usize::MAX));
+    let (mut len, mut count, mut payload_len) = (0, 0, 0);
+    while let Some((packet, payload)) = follower(&bytes[len..], topic, version)
+        && packet.len() <= most_bytes
+        && payload.len() <= most_payload
+    {
+        (len, count, payload_len) = (len + packet.len(), count + 1, payload_len + payload.len());
+    }
+    Verbatim { packets: &bytes[..len], is_5: version.is_5(), count, payload_len }
+}
+
+impl Shard {
+    /// Routes the followers that `bytes` starts with to the gathered audience, and returns what is left.
+    #[inline]
+    pub(super) fn take_burst<'a>(&mut self, bytes: &'a [u8], topic: TopicName<'_>, version: Version) -> &'a [u8] {
+        let cx = &mut self.cx;
+        if follower(bytes, topic, version).is_none() || !self.audience.is_for(topic) {
+            return bytes;
+        }
+        let recipients = self.audience.recipients().len().max(1);
+        let most = (cx.buffers.left_of_turn() / recipients).min(LONGEST_BURST).min(bytes.len());
+        let burst = find(&bytes[..most], topic, version, cx);
+        if burst.count == 0 || cx.broker.congested.load(Relaxed) > 0 || !cx.account.has_room(most, Tier::Backlog) {
+            return bytes;
+        }
+        cx.stats[Stat::PacketsReceived] += burst.count as u64;
+        cx.stats[Stat::PublishesReceived] += burst.count as u64;
+        cx.stats[Stat::PayloadBytesReceived] += burst.payload_len as u64;
+
+        let mut others = std::mem::take(&mut self.audience.stragglers);
+        for copy in Recipient::copies(self.audience.recipients()) {
+            let address = copy[0].address;
+            let is_forwarded = address.shard == cx.shard
+                && self.sessions.get(address.session).is_some_and(|session| {
+                    session
+                        .connection
+                        .is_some_and(|id| session.try_forward(&burst, copy, &mut self.connections[id], cx))
+                });
+            if !is_forwarded {
+                others.extend_from_slice(copy);
+            }
+        }
+        if !others.is_empty() {
+            self.dispatch_singly(burst.packets, topic, version, &mut others);
+        }
+        self.audience.stragglers = others;
+        &bytes[burst.packets.len()..]
+    }
+
+    /// For the recipients that are on another shard, or cannot take the packets as they are. It empties the list.
+    fn dispatch_singly(&mut self, mut packets: &[u8], topic: TopicName<'_>, version: Version, to: &mut Vec<Recipient>) {
+        let envelope = Envelope { qos: QoS::AtMostOnce, retain: false, received: self.cx.now, lifetime_secs: None };
+        self.audience.swap(to);
+        while let Some((packet, payload)) = follower(packets, topic, version) {
+            let content = Content { envelope, topic, properties: Properties::default(), payload };
+            self.dispatch(&mut Parcel { content, verbatim: None, stored: None });
+            packets = &packets[packet.len()..];
+        }
+        self.audience.swap(to);
+        to.clear();
+    }
+}
