@@ -69,6 +69,10 @@ impl<'a> Ack<'a> {
             let [high, low] = self.packet_id.get().to_be_bytes();
             return out.extend_from_slice(&[first, 2, high, low]);
         }
+        self.encode_long(first, version, out);
+    }
+
+    fn encode_long(&self, first: u8, version: Version, out: &mut Vec<u8>) {
         put_packet(out, first, |out| {
             put_u16(out, self.packet_id.get());
             self.notice.encode_fields(version, out);

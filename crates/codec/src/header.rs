@@ -89,6 +89,17 @@ impl Header {
     /// Reads the header at the start of `bytes`, or returns `None` if more must arrive first.
     #[inline]
     pub fn decode(bytes: &[u8]) -> Result<Option<Self>, Error> {
+        match *bytes {
+            // Most packets are a short PUBLISH or its acknowledgement.
+            [first @ 0x30..0x80, len @ 0..0x80, ..] => {
+                let kind = PacketKind::from_first_byte(first)?;
+                Ok(Some(Self { kind, flags: first & 0x0f, header_len: 2, body_len: len.into() }))
+            }
+            _ => Self::decode_any(bytes),
+        }
+    }
+
+    fn decode_any(bytes: &[u8]) -> Result<Option<Self>, Error> {
         let Some((&first, rest)) = bytes.split_first() else { return Ok(None) };
         let kind = PacketKind::from_first_byte(first)?;
         let mut reader = Reader(rest);

@@ -34,6 +34,17 @@ pub enum Part {
 impl<'a> Publish<'a> {
     #[inline]
     pub fn decode(flags: u8, body: &'a [u8], version: Version) -> Result<Self, Error> {
+        Self::decode_after(None, flags, body, version)
+    }
+
+    /// Saves checking the topic if it is the `previous` one again.
+    #[inline]
+    pub fn decode_after(
+        previous: Option<TopicName<'_>>,
+        flags: u8,
+        body: &'a [u8],
+        version: Version,
+    ) -> Result<Self, Error> {
         let qos = QoS::from_level(flags >> 1 & 3)?;
         let dup = flags & DUP != 0;
         if dup && qos == QoS::AtMostOnce {
@@ -44,7 +55,11 @@ impl<'a> Publish<'a> {
         let packet_id = if qos == QoS::AtMostOnce { None } else { Some(reader.packet_id()?) };
         let properties = Properties::decode(&mut reader, version, Place::of(PacketKind::Publish))?;
         let is_aliased = name.is_empty() && properties.get(crate::PropertyId::TopicAlias).is_some();
-        let topic = if is_aliased { None } else { Some(TopicName::parse(name)?) };
+        let topic = match previous {
+            _ if is_aliased => None,
+            Some(previous) if previous.as_bytes() == name => Some(TopicName::trusted(name)),
+            _ => Some(TopicName::parse(name)?),
+        };
         let (retain, added_properties, payload) = (flags & RETAIN != 0, Properties::default(), reader.0);
         Ok(Self { qos, dup, retain, topic, packet_id, properties, added_properties, payload })
     }

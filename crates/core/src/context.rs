@@ -10,6 +10,7 @@ use crate::budget::Account;
 use crate::connection::Buffers;
 use crate::drops::ReportRate;
 use crate::log::Log;
+use crate::message::Spares;
 use crate::session::Rank;
 use crate::stats::Stats;
 use crate::time::{Alarm, Timer, Timers};
@@ -19,8 +20,10 @@ pub struct Context {
     pub shard: ShardId,
     pub broker: Arc<Broker>,
     pub now: Instant,
+    pub packet_limit: usize,
     pub account: Account,
     pub buffers: Buffers,
+    pub spares: Spares,
     pub timers: Timers,
     pub stats: Stats,
     pub log: Log,
@@ -41,7 +44,9 @@ impl Context {
         Self {
             shard,
             now: Instant::START,
+            packet_limit: broker.settings.packet_limit(),
             buffers: Buffers::new(broker.settings.memory_limit / 16 / broker.outposts.len(), &account),
+            spares: Spares::new((broker.settings.memory_limit / 128 / broker.outposts.len()).min(1 << 20)),
             account,
             timers: Timers::default(),
             stats: Stats::default(),

@@ -8,7 +8,6 @@ use super::output::Loan;
 use super::{Connection, Flow};
 use crate::budget::Tier;
 use crate::context::Context;
-use crate::log::Summary;
 use crate::message::{Content, MAX_COPIED_LEN, Message, Verbatim};
 use crate::stats::Stat;
 
@@ -20,14 +19,6 @@ pub struct Handling<Ids> {
     pub dup: bool,
     pub packet_id: Option<PacketId>,
     pub subscription_ids: Ids,
-}
-
-impl<Ids> Handling<Ids> {
-    #[inline]
-    pub fn summary<'a>(&self, content: &Content<'a>) -> Summary<'a> {
-        let Self { qos, retain, dup, packet_id, .. } = *self;
-        Summary { dup, qos, retain, packet_id, topic: content.topic, payload_len: content.payload.len() }
-    }
 }
 
 /// The packet is above the client's Maximum Packet Size [MQTT-3.1.2-24].
@@ -118,10 +109,27 @@ impl Connection {
         let (topic, properties, payload) = (Some(content.topic), content.properties, content.payload);
         let added_properties = Properties::default();
         let publish = Publish { qos, dup, retain, topic, packet_id, properties, added_properties, payload };
-        if !self.terms.version.is_5() {
-            return self.try_encode(&publish, content, stored, cx);
+        let mut subscription_ids = subscription_ids.peekable();
+        let has_additions = self.terms.version.is_5()
+            && (self.terms.max_outbound_alias > 0
+                || content.envelope.lifetime_secs.is_some()
+                || subscription_ids.peek().is_some());
+        if has_additions {
+            self.try_with_additions(publish, content, stored, &mut subscription_ids, cx)
+        } else {
+            self.try_encode(&publish, content, stored, cx)
         }
+    }
 
+    #[inline(never)]
+    fn try_with_additions(
+        &mut self,
+        publish: Publish<'_>,
+        content: &Content<'_>,
+        stored: Option<&Message>,
+        subscription_ids: &mut dyn Iterator<Item = u32>,
+        cx: &mut Context,
+    ) -> Result<bool, TooLarge> {
         let mut added = std::mem::take(&mut cx.scratch);
         let mut alias = Outbound::Plain;
         if self.terms.max_outbound_alias > 0 {
@@ -138,7 +146,7 @@ impl Connection {
         let alias_end = added.len();
         subscription_ids.for_each(|id| Property::number(PropertyId::SubscriptionId, id).encode(&mut added));
 
-        let named = topic.filter(|_| !matches!(alias, Outbound::Known(_)));
+        let named = publish.topic.filter(|_| !matches!(alias, Outbound::Known(_)));
         let aliased = Publish { topic: named, added_properties: Properties::trusted(&added), ..publish };
         let mut result = self.try_encode(&aliased, content, stored, cx);
         match (&result, alias) {
@@ -155,7 +163,7 @@ impl Connection {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_encode(
         &mut self,
         publish: &Publish<'_>,
@@ -179,6 +187,7 @@ impl Connection {
         Ok(true)
     }
 
+    #[inline(never)]
     fn lend(&mut self, publish: &Publish<'_>, message: &Message, cx: &mut Context) {
         const LONGEST_FRAMING: usize = 5 + 2 + 2 + 4;
         cx.buffers.reserve(&mut self.output, LONGEST_FRAMING + publish.added_properties.as_bytes().len(), &cx.account);

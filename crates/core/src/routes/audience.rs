@@ -29,6 +29,11 @@ impl Audience {
     }
 
     #[inline]
+    pub fn topic(&self) -> Option<TopicName<'_>> {
+        (!self.topic.is_empty()).then(|| TopicName::trusted(&self.topic))
+    }
+
+    #[inline]
     pub fn is_for(&self, topic: TopicName<'_>) -> bool {
         self.topic == topic.as_bytes()
     }

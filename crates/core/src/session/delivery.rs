@@ -11,6 +11,7 @@ use crate::budget::Tier;
 use crate::connection::{Connection, Ending, Handling, TooLarge};
 use crate::context::Context;
 use crate::drops::DropReason;
+use crate::log::Summary;
 use crate::message::{Content, Message, Parcel, Verbatim};
 use crate::retained::Replayed;
 use crate::routes::{Pace, Recipient};
@@ -40,10 +41,12 @@ fn transmit(
     connection: &mut Connection,
     cx: &mut Context,
 ) -> Result<bool, TooLarge> {
-    let summary = handling.summary(content);
+    let Handling { dup, qos, retain, packet_id, .. } = handling;
     let is_sent = connection.try_publish(content, stored, handling, cx)?;
     if is_sent {
-        log!(cx, Debug, "Sending PUBLISH to {client_id:.200} {summary}");
+        let summary =
+            || Summary { dup, qos, retain, packet_id, topic: content.topic, payload_len: content.payload.len() };
+        log!(cx, Debug, "Sending PUBLISH to {client_id:.200} {}", summary());
     }
     Ok(is_sent)
 }
@@ -100,9 +103,10 @@ impl Session {
         if let Some(reason) = self.objection(parcel, qos, cx) {
             return self.count_drops(reason, 1, cx);
         }
-        self.queue.get_or_insert_default().push(Delivery::new(parcel.store(cx).clone(), qos, retain, copy));
+        let delivery = Delivery::new(parcel.store(cx).clone(), qos, retain, copy);
+        let growth = self.queue.get_or_insert_default().push(delivery);
+        self.settle_after(growth, cx);
         cx.sweep_after(envelope.expires());
-        self.settle(cx);
         if let Some(connection) = connection.filter(|connection| connection.output.is_open()) {
             // The flush pumps the queue.
             cx.buffers.mark_dirty(connection);
@@ -129,8 +133,8 @@ impl Session {
         handling.packet_id = Some(self.window.next_id());
         let is_sent = transmit(&self.client_id, content, stored, handling, connection, cx)?;
         if is_sent {
-            self.window.push(Delivery::new(message.clone(), qos, retain, copy));
-            self.settle(cx);
+            let growth = self.window.push(Delivery::new(message.clone(), qos, retain, copy));
+            self.settle_after(growth, cx);
         }
         Ok(is_sent)
     }
@@ -239,8 +243,8 @@ impl Session {
             }
         };
         match (queue.pop(lane), fate) {
-            (Some(delivery), Ok(())) if needs_ack => self.window.push(delivery),
-            (_, Ok(())) => {}
+            (Some(delivery), Ok(())) if needs_ack => _ = self.window.push(delivery),
+            (delivery, Ok(())) => delivery.into_iter().for_each(|delivery| cx.spares.keep(delivery.message)),
             (_, Err(reason)) => self.count_drops(reason, 1, cx),
         }
         true
@@ -285,7 +289,7 @@ impl Session {
             connection.send_ack(AckKind::PubComp, id, cx);
             return Ok(());
         }
-        let is_known = self.window.acknowledge(kind, id, reason.is_failure()).map_err(|OutOfTurn| {
+        let is_known = self.window.acknowledge(kind, id, reason.is_failure(), &mut cx.spares).map_err(|OutOfTurn| {
             Ending::protocol_error(format_args!("message {id} is not waiting for a {}", kind.packet_kind()))
         })?;
         match kind {

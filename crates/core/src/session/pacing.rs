@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Session;
+use super::queue::{ENTRY_COST, Growth};
 use crate::Instant;
 use crate::context::Context;
 use crate::routes::Pace;
@@ -60,6 +61,15 @@ impl Session {
             && weight <= allowance(cx) / 2
         {
             queue.pacing = Pacing::Free;
+        }
+    }
+
+    /// A slight growth leaves the pace and the rank near enough as they are.
+    #[inline]
+    pub(super) fn settle_after(&mut self, growth: Growth, cx: &mut Context) {
+        match growth {
+            Growth::Slight => self.charge.grow(ENTRY_COST, &cx.account),
+            Growth::Notable => self.settle(cx),
         }
     }
 

@@ -36,6 +36,9 @@ pub struct Delivery {
 impl Delivery {
     #[inline]
     pub fn new(message: Message, qos: QoS, retain: bool, copy: &[Recipient]) -> Self {
+        if let [only] = copy {
+            return Self { message, qos, retain, subscription_id: only.subscription_id, more_ids: None };
+        }
         let mut ids = Recipient::subscription_ids(copy);
         let subscription_id = ids.next().unwrap_or(0);
         let more_ids = ids.next().map(|second| Box::new(std::iter::once(second).chain(ids).collect()));
@@ -60,6 +63,23 @@ impl Delivery {
     #[inline]
     pub fn weight(&self) -> usize {
         self.message.cost() + ENTRY_COST
+    }
+}
+
+/// Whether one more message calls for a session to be settled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Growth {
+    Slight,
+    Notable,
+}
+
+impl Growth {
+    /// `before` is the weight of the messages of its kind.
+    #[inline]
+    pub fn of(before: usize, added: &Delivery) -> Self {
+        const STEP: usize = 4 << 10;
+        let is_slight = before > 0 && before / STEP == (before + added.weight()) / STEP && added.more_ids.is_none();
+        if is_slight { Self::Slight } else { Self::Notable }
     }
 }
 
@@ -201,10 +221,11 @@ impl Queue {
     }
 
     #[inline]
-    pub fn push(&mut self, delivery: Delivery) {
-        let serial = self.next_serial;
+    pub fn push(&mut self, delivery: Delivery) -> Growth {
+        let (serial, growth) = (self.next_serial, Growth::of(self.weight_of(Lane::of(&delivery)), &delivery));
         self.next_serial += 1;
         self.admit(&delivery).push_back(Entry { serial, delivery });
+        growth
     }
 
     pub fn push_replay(&mut self, replay: Replay) {
@@ -244,6 +265,9 @@ impl Queue {
             return Some(Head::Message(Lane::Critical));
         }
         let replay = self.replays.front().map(|(serial, _)| *serial);
+        if replay.is_none() && self.weight_of(Lane::Low) + self.weight_of(Lane::Fleeting) == 0 {
+            return (self.totals.len > 0).then_some(Head::Message(Lane::Normal));
+        }
         match self.oldest([Lane::Normal, Lane::Low, Lane::Fleeting]) {
             Some((serial, lane)) if replay.is_none_or(|replay| serial <= replay) => Some(Head::Message(lane)),
             _ => replay.map(|_| Head::Replay),

@@ -7,9 +7,10 @@ use std::collections::VecDeque;
 
 use weir_codec::{AckKind, PacketId, QoS};
 
-use super::queue::Delivery;
+use super::queue::{Delivery, Growth};
 use crate::Priority;
 use crate::budget::block;
+use crate::message::Spares;
 
 const IDS: u64 = u16::MAX as u64;
 /// Most windows never hold more, so they allocate once.
@@ -134,15 +135,18 @@ impl Window {
 
     /// Records a message that has been sent with [`Self::next_id`].
     #[inline]
-    pub fn push(&mut self, delivery: Delivery) {
-        if self.slots.capacity() == 0 {
-            self.slots.reserve_exact(FIRST_CAPACITY);
+    pub fn push(&mut self, delivery: Delivery) -> Growth {
+        let mut growth = Growth::of(self.weight_of(delivery.message.priority()), &delivery);
+        if self.slots.len() == self.slots.capacity() {
+            self.slots.reserve_exact(self.slots.len().max(FIRST_CAPACITY));
+            growth = Growth::Notable;
         }
         self.totals.apply(&delivery, |total, part| *total += part);
         let awaits = if delivery.qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck };
         self.slots.push_back(Slot { serial: self.next_serial, awaits, delivery: Some(delivery) });
         self.next_serial += 1;
         self.sent += 1;
+        if self.vacancies() == 0 { Growth::Notable } else { growth }
     }
 
     #[inline]
@@ -167,25 +171,39 @@ impl Window {
         }
     }
 
+    /// The slot must hold no message.
     #[inline]
     fn remove(&mut self, at: usize) {
-        let removed = if at == 0 { self.slots.pop_front() } else { self.slots.remove(at) };
-        removed.and_then(|mut slot| self.totals.take(&mut slot));
+        if at == 0 {
+            self.slots.pop_front()
+        } else {
+            self.slots.remove(at)
+        };
         self.sent -= usize::from(at < self.sent);
     }
 
     /// Takes a PUBACK, PUBREC or PUBCOMP, and says whether it belonged to an exchange.
     #[inline]
-    pub fn acknowledge(&mut self, kind: AckKind, id: PacketId, is_failure: bool) -> Result<bool, OutOfTurn> {
+    pub fn acknowledge(
+        &mut self,
+        kind: AckKind,
+        id: PacketId,
+        is_failure: bool,
+        spares: &mut Spares,
+    ) -> Result<bool, OutOfTurn> {
         let Some(at) = self.position(id) else { return Ok(false) };
         let slot = &mut self.slots[at];
-        match (slot.awaits, kind) {
-            (AckKind::PubRec | AckKind::PubComp, AckKind::PubRec) if !is_failure => {
-                slot.awaits = AckKind::PubComp;
-                self.totals.take(slot);
-            }
-            (awaited, kind) if awaited == kind => self.remove(at),
+        let is_over = match (slot.awaits, kind) {
+            (AckKind::PubRec | AckKind::PubComp, AckKind::PubRec) if !is_failure => false,
+            (awaited, kind) if awaited == kind => true,
             _ => return Err(OutOfTurn),
+        };
+        slot.awaits = AckKind::PubComp;
+        if let Some(delivery) = self.totals.take(slot) {
+            spares.keep(delivery.message);
+        }
+        if is_over {
+            self.remove(at);
         }
         Ok(true)
     }
@@ -221,11 +239,9 @@ impl Window {
     /// The peer may hold a QoS 2 identifier already, so that is still released.
     fn abandon(&mut self, at: usize) {
         let slot = &mut self.slots[at];
-        if slot.awaits == AckKind::PubAck {
+        self.totals.take(slot);
+        if std::mem::replace(&mut slot.awaits, AckKind::PubComp) == AckKind::PubAck {
             self.remove(at);
-        } else {
-            slot.awaits = AckKind::PubComp;
-            self.totals.take(slot);
         }
     }
 

@@ -31,11 +31,10 @@ fn follower<'a>(bytes: &'a [u8], topic: TopicName<'_>, version: Version) -> Opti
 /// As many followers as `bytes` starts with.
 #[inline]
 fn find<'a>(bytes: &'a [u8], topic: TopicName<'_>, version: Version, cx: &Context) -> Verbatim<'a> {
-    let settings = cx.settings();
-    let (most_bytes, most_payload) = (settings.packet_limit(), settings.max_payload_size.unwrap_or(usize::MAX));
+    let most_payload = cx.settings().max_payload_size.unwrap_or(usize::MAX);
     let (mut len, mut count, mut payload_len) = (0, 0, 0);
     while let Some((packet, payload)) = follower(&bytes[len..], topic, version)
-        && packet.len() <= most_bytes
+        && packet.len() <= cx.packet_limit
         && payload.len() <= most_payload
     {
         (len, count, payload_len) = (len + packet.len(), count + 1, payload_len + payload.len());

@@ -155,7 +155,7 @@ impl Shard {
         if !self.find_room(content.cost() + block(size_of::<Will>()), Tier::Client, Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for its will)"));
         }
-        let message = Message::new(&content, self.cx.broker.priority_of(will.topic), &self.cx.account);
+        let message = Message::new(&content, &mut self.cx);
         let outlives_session = !connect.clean_start && asked_expiry(connect) == 0;
         Ok(Some(Box::new(Will { message, delay_secs: sorted.will_delay_secs, outlives_session })))
     }

@@ -47,7 +47,7 @@ impl Paused {
 }
 
 /// The header of the packet that `bytes` starts with, once it has arrived.
-#[inline]
+#[inline(always)]
 pub(super) fn next_header(bytes: &[u8], cx: &Context) -> Result<Option<Header>, Box<Ending>> {
     match Header::decode(bytes) {
         Ok(Some(header)) if header.packet_len() > size_limit(header.kind, cx) => Err(oversize(header, cx)),
@@ -58,7 +58,7 @@ pub(super) fn next_header(bytes: &[u8], cx: &Context) -> Result<Option<Header>, 
 
 #[inline]
 fn size_limit(kind: PacketKind, cx: &Context) -> usize {
-    let limit = cx.settings().packet_limit();
+    let limit = cx.packet_limit;
     if kind == PacketKind::Publish { limit } else { limit.min(MAX_CONTROL_PACKET) }
 }
 

@@ -87,8 +87,13 @@ impl Shard {
         packet: &'a [u8],
         scratch: &mut Vec<u8>,
     ) -> Result<Option<TopicName<'a>>, Stop> {
-        let publish = Publish::decode(header.flags, &packet[header.header_len.into()..], run.version)
-            .map_err(|error| Ending::invalid(Some(PacketKind::Publish), error))?;
+        let publish = Publish::decode_after(
+            self.audience.topic(),
+            header.flags,
+            &packet[header.header_len.into()..],
+            run.version,
+        )
+        .map_err(|error| Ending::invalid(Some(PacketKind::Publish), error))?;
         let sorted = SortedProperties::new(publish.properties, scratch);
         self.check_publish(run, &publish, &sorted)?;
         let aliased = match sorted.topic_alias {
@@ -120,8 +125,14 @@ impl Shard {
         self.cx.stats[Stat::PublishesReceived] += 1;
         self.cx.stats[Stat::PayloadBytesReceived] += payload.len() as u64;
         let (dup, topic, payload_len) = (publish.dup, content.topic, payload.len());
-        let summary = Summary { dup, qos, retain, packet_id, topic, payload_len };
-        log!(self.cx, Debug, "Received PUBLISH from {:.200} {summary}", self.sessions[run.publisher.session].client_id);
+        let summary = || Summary { dup, qos, retain, packet_id, topic, payload_len };
+        log!(
+            self.cx,
+            Debug,
+            "Received PUBLISH from {:.200} {}",
+            self.sessions[run.publisher.session].client_id,
+            summary()
+        );
         self.carry_out(run, Parcel { content, verbatim, stored: None }, packet_id, admission)?;
         Ok(publish.topic.filter(|_| is_plain && admission == Admission::Granted))
     }
@@ -201,7 +212,7 @@ impl Shard {
         }
         if !self.audience.recipients().is_empty() {
             if must_be_stored(&content, &self.cx) {
-                parcel.store(&self.cx);
+                parcel.store(&mut self.cx);
             }
             self.dispatch(&mut parcel);
         }

@@ -24,7 +24,7 @@ impl Shard {
         if content.payload.is_empty() || !fits {
             self.cx.broker.edit_retained(|retained| retained.remove(content.topic));
         } else {
-            let message = parcel.store(&self.cx).clone();
+            let message = parcel.store(&mut self.cx).clone();
             self.cx.broker.edit_retained(|retained| retained.insert(message, &self.cx.account));
             self.cx.sweep_after(content.envelope.expires());
         }
@@ -36,7 +36,7 @@ impl Shard {
     /// Publishes a will, or a message of the broker's own. There is nobody to refuse or to keep waiting.
     pub(super) fn publish_unbidden(&mut self, content: &Content<'_>, publisher: Option<SessionId>) {
         let broker = Arc::clone(&self.cx.broker);
-        let message = Message::new(content, broker.priority_of(content.topic), &self.cx.account);
+        let message = Message::new(content, &mut self.cx);
         let (mut parcel, routes) = (Parcel::from_stored(&message), broker.routes());
         if content.envelope.retain {
             self.retain(&mut parcel, publisher.is_none() || fits_retained(content, &self.cx), publisher);

@@ -44,7 +44,7 @@ impl Shard {
     #[inline]
     pub(super) fn keep_up(&mut self) -> bool {
         let cx = &mut self.cx;
-        if cx.buffers.has_spares() || self.post.has_buffers || cx.broker.budget.has_receded() {
+        if cx.buffers.has_spares() || !cx.spares.is_empty() || self.post.has_buffers || cx.broker.budget.has_receded() {
             cx.timers.set(Timer::Tidy, &mut self.upkeep.tidy_alarm, cx.now + TIDY_INTERVAL);
         }
         if cx.shard != ShardId::FIRST {
@@ -94,6 +94,7 @@ impl Shard {
         let outputs = || self.connections.values().map(|connection| &connection.output);
         cx.stats[Stat::PacketsUnsent] = outputs().map(|output| output.unwritten_packets().count() as u64).sum();
         cx.stats[Stat::BytesUnsent] = outputs().map(|output| output.unwritten() as u64).sum();
+        cx.spares.clear();
         cx.account.settle();
         self.share_stats();
         if self.cx.shard == ShardId::FIRST {
@@ -121,6 +122,7 @@ impl Shard {
         let cx = &mut self.cx;
         cx.timers.clear(Timer::Tidy, &mut self.upkeep.tidy_alarm);
         cx.buffers.tidy();
+        cx.spares.clear();
         self.post.release_buffers(cx);
         (self.audience, self.flushing) = (Audience::default(), Vec::new());
         (self.scratch, cx.scratch) = (Vec::new(), Vec::new());

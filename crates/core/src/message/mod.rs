@@ -1,13 +1,15 @@
 //! An application message: borrowed while it passes through, owned once it has to wait.
 
+mod stored;
+
 use std::time::Duration;
 
-use triomphe::ThinArc;
-use weir_codec::{Part, Properties, PropertyId, QoS, TopicName};
+use weir_codec::{Properties, PropertyId, QoS, TopicName};
 
-use crate::budget::{Account, Ledger, block};
+pub use stored::{Message, Spares};
+
+use crate::Instant;
 use crate::context::Context;
-use crate::{Instant, Priority};
 
 /// A QoS 0 message up to this size is copied straight to its subscribers' buffers. A larger one is stored
 /// once, and written from there.
@@ -55,7 +57,7 @@ impl<'a> Content<'a> {
     /// What a [`Message`] with this content is charged.
     #[inline]
     pub fn cost(&self) -> usize {
-        cost_of(self.len())
+        stored::cost_of(self.len())
     }
 
     #[inline]
@@ -127,101 +129,6 @@ impl<'a> SortedProperties<'a> {
     }
 }
 
-/// What is stored ahead of a message's bytes.
-struct Label {
-    envelope: Envelope,
-    priority: Priority,
-    layout: Layout,
-    payload_len: u32,
-    ledger: &'static Ledger,
-}
-
-const fn cost_of(len: usize) -> usize {
-    block(2 * size_of::<usize>() + size_of::<Label>() + len)
-}
-
-impl Drop for Label {
-    #[inline]
-    fn drop(&mut self) {
-        let payload_len = self.payload_len as usize;
-        let len = usize::from(self.layout.topic_len) + self.layout.properties_len as usize + payload_len;
-        self.ledger.refund_message(cost_of(len), payload_len);
-    }
-}
-
-/// One copy in one allocation, shared by every queue that holds it. It is never a slice of a read buffer,
-/// which it would pin.
-#[derive(Clone)]
-pub struct Message(ThinArc<Label, u8>);
-
-impl Message {
-    #[inline]
-    pub fn new(content: &Content<'_>, priority: Priority, account: &Account) -> Self {
-        let (layout, payload_len) = (content.layout(), content.payload.len() as u32);
-        let ledger = account.charge_message(content.cost(), content.payload.len());
-        let label = Label { envelope: content.envelope, priority, layout, payload_len, ledger };
-        let mut stored = ThinArc::from_header_and_iter(label, std::iter::repeat_n(0, content.len()));
-        stored.with_arc_mut(|stored| {
-            let bytes = triomphe::Arc::get_mut(stored).expect("nothing else holds it yet").slice_mut();
-            let (topic, rest) = bytes.split_at_mut(layout.topic_len.into());
-            let (properties, payload) = rest.split_at_mut(layout.properties_len as usize);
-            topic.copy_from_slice(content.topic.as_bytes());
-            if !properties.is_empty() {
-                properties.copy_from_slice(content.properties.as_bytes());
-            }
-            payload.copy_from_slice(content.payload);
-        });
-        Self(stored)
-    }
-
-    #[inline]
-    fn label(&self) -> &Label {
-        &self.0.header.header
-    }
-
-    #[inline]
-    pub fn envelope(&self) -> &Envelope {
-        &self.label().envelope
-    }
-
-    #[inline]
-    pub fn priority(&self) -> Priority {
-        self.label().priority
-    }
-
-    #[inline]
-    pub fn content(&self) -> Content<'_> {
-        Content::from_bytes(self.label().envelope, self.label().layout, &self.0.slice)
-    }
-
-    #[inline]
-    pub fn topic_bytes(&self) -> &[u8] {
-        &self.0.slice[..self.label().layout.topic_len.into()]
-    }
-
-    #[inline]
-    pub fn payload_len(&self) -> usize {
-        self.label().payload_len as usize
-    }
-
-    pub fn part(&self, part: Part) -> &[u8] {
-        match part {
-            Part::Topic => self.topic_bytes(),
-            Part::Properties => self.content().properties.as_bytes(),
-            Part::Payload => self.content().payload,
-        }
-    }
-
-    #[inline]
-    pub fn cost(&self) -> usize {
-        cost_of(self.0.slice.len())
-    }
-
-    pub fn holders(&self) -> usize {
-        ThinArc::strong_count(&self.0)
-    }
-}
-
 /// QoS 0 packets as they arrived, which is also how an ordinary subscriber gets them.
 #[derive(Clone, Copy)]
 pub struct Verbatim<'a> {
@@ -246,9 +153,9 @@ impl<'a> Parcel<'a> {
     }
 
     #[inline]
-    pub fn store(&mut self, cx: &Context) -> &Message {
+    pub fn store(&mut self, cx: &mut Context) -> &Message {
         let content = &self.content;
-        let new = || Message::new(content, cx.broker.priority_of(content.topic), &cx.account);
+        let new = || Message::new(content, cx);
         self.stored.get_or_insert_with(new)
     }
 }

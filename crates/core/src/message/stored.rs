@@ -1,0 +1,160 @@
+//! A message that has to wait, and the memory that it waits in.
+
+use triomphe::ThinArc;
+use weir_codec::Part;
+
+use super::{Content, Envelope, Layout};
+use crate::Priority;
+use crate::budget::{Ledger, block};
+use crate::context::Context;
+
+/// The allocator rounds to this anyway, and messages of nearly one length can then use each other's blocks.
+const GRAIN: usize = 16;
+const LONGEST_SPARE: usize = 1 << 10;
+
+/// What is stored ahead of a message's bytes.
+struct Label {
+    envelope: Envelope,
+    priority: Priority,
+    layout: Layout,
+    payload_len: u32,
+    ledger: &'static Ledger,
+}
+
+impl Label {
+    #[inline]
+    fn len(&self) -> usize {
+        usize::from(self.layout.topic_len) + self.layout.properties_len as usize + self.payload_len as usize
+    }
+}
+
+pub const fn cost_of(len: usize) -> usize {
+    block(2 * size_of::<usize>() + size_of::<Label>() + len.next_multiple_of(GRAIN))
+}
+
+impl Drop for Label {
+    #[inline]
+    fn drop(&mut self) {
+        self.ledger.refund_message(cost_of(self.len()), self.payload_len as usize);
+    }
+}
+
+/// One copy in one allocation, shared by every queue that holds it. It is never a slice of a read buffer,
+/// which it would pin.
+#[derive(Clone)]
+pub struct Message(ThinArc<Label, u8>);
+
+impl Message {
+    #[inline]
+    pub fn new(content: &Content<'_>, cx: &mut Context) -> Self {
+        let (layout, payload_len) = (content.layout(), content.payload.len() as u32);
+        let (priority, len) = (cx.broker.priority_of(content.topic), content.len().next_multiple_of(GRAIN));
+        let ledger = cx.account.charge_message(content.cost(), content.payload.len());
+        let label = Label { envelope: content.envelope, priority, layout, payload_len, ledger };
+        let (mut stored, label) = match cx.spares.take(len) {
+            Some(spare) => (spare.0, Some(label)),
+            None => (ThinArc::from_header_and_iter(label, std::iter::repeat_n(0, len)), None),
+        };
+        stored.with_arc_mut(|stored| {
+            let stored = triomphe::Arc::get_mut(stored).expect("nothing else holds a new or a spare block");
+            if let Some(label) = label {
+                *stored.header_mut() = label;
+            }
+            let bytes = &mut stored.slice_mut()[..content.len()];
+            let (topic, rest) = bytes.split_at_mut(layout.topic_len.into());
+            let (properties, payload) = rest.split_at_mut(layout.properties_len as usize);
+            topic.copy_from_slice(content.topic.as_bytes());
+            if !properties.is_empty() {
+                properties.copy_from_slice(content.properties.as_bytes());
+            }
+            payload.copy_from_slice(content.payload);
+        });
+        Self(stored)
+    }
+
+    #[inline]
+    fn label(&self) -> &Label {
+        &self.0.header.header
+    }
+
+    #[inline]
+    pub fn envelope(&self) -> &Envelope {
+        &self.label().envelope
+    }
+
+    #[inline]
+    pub fn priority(&self) -> Priority {
+        self.label().priority
+    }
+
+    #[inline]
+    pub fn content(&self) -> Content<'_> {
+        Content::from_bytes(self.label().envelope, self.label().layout, &self.0.slice[..self.label().len()])
+    }
+
+    #[inline]
+    pub fn topic_bytes(&self) -> &[u8] {
+        &self.0.slice[..self.label().layout.topic_len.into()]
+    }
+
+    #[inline]
+    pub fn payload_len(&self) -> usize {
+        self.label().payload_len as usize
+    }
+
+    pub fn part(&self, part: Part) -> &[u8] {
+        match part {
+            Part::Topic => self.topic_bytes(),
+            Part::Properties => self.content().properties.as_bytes(),
+            Part::Payload => self.content().payload,
+        }
+    }
+
+    #[inline]
+    pub fn cost(&self) -> usize {
+        cost_of(self.0.slice.len())
+    }
+
+    pub fn holders(&self) -> usize {
+        ThinArc::strong_count(&self.0)
+    }
+}
+
+/// The blocks of small messages that have just been delivered, kept for the next. They stay charged.
+pub struct Spares {
+    by_grains: Vec<Vec<Message>>,
+    bytes: usize,
+    most_bytes: usize,
+}
+
+impl Spares {
+    pub fn new(most_bytes: usize) -> Self {
+        Self { by_grains: Vec::new(), bytes: 0, most_bytes }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_grains.is_empty()
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::new(self.most_bytes);
+    }
+
+    /// Lets go of a message, and keeps its block if nothing else holds it.
+    #[inline]
+    pub fn keep(&mut self, message: Message) {
+        let len = message.0.slice.len();
+        if len <= LONGEST_SPARE && self.bytes < self.most_bytes && message.holders() == 1 {
+            if self.by_grains.is_empty() {
+                self.by_grains.resize_with(LONGEST_SPARE / GRAIN + 1, Vec::new);
+            }
+            self.bytes += message.cost();
+            self.by_grains[len / GRAIN].push(message);
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, len: usize) -> Option<Message> {
+        self.by_grains.get_mut(len / GRAIN)?.pop().inspect(|spare| self.bytes -= spare.cost())
+    }
+}
