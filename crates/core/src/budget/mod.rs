@@ -66,8 +66,10 @@ pub struct Budget {
     /// The last measure plus every charge since, as if nothing freed were reused.
     resident: AtomicUsize,
     churn: AtomicUsize,
-    /// Large packets reserved whole. Their pages turn resident later, with no further charge.
+    /// Large packets reserved whole.
     pub reserved: Quota,
+    /// The part of them that is still to come. Its pages turn resident later, with no further charge.
+    pub awaited: Quota,
 }
 
 impl Budget {
@@ -83,6 +85,7 @@ impl Budget {
             heap,
             churn: AtomicUsize::new(0),
             reserved: Quota::new(Some(limit / 4)),
+            awaited: Quota::new(None),
         }
     }
 
@@ -133,7 +136,7 @@ impl Budget {
 
     fn measure(&self, heap: &dyn Heap) {
         self.churn.store(0, Relaxed);
-        self.resident.store(heap.resident() + self.reserved.used(), Relaxed);
+        self.resident.store(heap.resident() + self.awaited.used(), Relaxed);
     }
 
     /// Whether a burst has left enough behind to be worth a trim.

@@ -41,6 +41,8 @@ pub struct Input {
     /// Which quota `counted` is taken from.
     is_reserved: bool,
     counted: usize,
+    /// Its part of [`crate::budget::Budget::awaited`].
+    awaited: usize,
     /// When progress was last checked, and how much had arrived.
     pub checkpoint: (Instant, usize),
 }
@@ -50,7 +52,8 @@ impl Input {
         let bytes = pieces.concat();
         let (charge, broker) = (cx.account.charge(0), Arc::clone(&cx.broker));
         let checkpoint = (cx.now, bytes.len());
-        let mut input = Box::new(Self { bytes, charge, broker, is_reserved: false, counted: 0, checkpoint });
+        let mut input =
+            Box::new(Self { bytes, charge, broker, is_reserved: false, counted: 0, awaited: 0, checkpoint });
         input.recharge(cx);
         input
     }
@@ -105,6 +108,11 @@ impl Input {
     pub fn append(&mut self, bytes: &[u8], cx: &Context) {
         self.bytes.reserve_exact(bytes.len());
         self.bytes.extend_from_slice(bytes);
+        if self.awaited > 0 {
+            let arrived = self.awaited.min(bytes.len());
+            self.broker.budget.awaited.give(arrived);
+            self.awaited -= arrived;
+        }
         self.recharge(cx);
     }
 
@@ -125,6 +133,8 @@ impl Input {
         if is_in_quota {
             self.quota().give(self.counted);
             (self.is_reserved, self.counted) = (true, header.packet_len());
+            self.awaited = header.packet_len() - self.bytes.len();
+            self.broker.budget.awaited.take(self.awaited);
         }
         self.bytes.reserve_exact(header.packet_len() - self.bytes.len());
         self.checkpoint = (cx.now, self.bytes.len());
@@ -147,6 +157,9 @@ impl Input {
 
 impl Drop for Input {
     fn drop(&mut self) {
+        if self.awaited > 0 {
+            self.broker.budget.awaited.give(self.awaited);
+        }
         self.quota().give(self.counted);
     }
 }

@@ -41,7 +41,7 @@ pub enum Pace {
     Busy,
     /// It is far behind but reading well, so its publishers wait a moment.
     Congested,
-    /// It has stopped reading, or is too slow to be waited for.
+    /// It has stopped reading or acknowledging, or is too slow to be waited for.
     Lagging,
     Offline,
 }

@@ -27,7 +27,7 @@ impl Window {
     #[inline]
     fn takes_another(&self, cx: &Context) -> bool {
         self.has_room(cx.settings().max_inflight_bytes)
-            && self.growth().is_none_or(|bytes| cx.account.has_room(bytes, Tier::Passing))
+            && self.growth().is_none_or(|bytes| cx.account.has_room(bytes, Tier::Client))
     }
 }
 

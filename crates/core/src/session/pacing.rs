@@ -30,8 +30,16 @@ pub enum Pacing {
 #[inline]
 pub fn allowance(cx: &Context) -> usize {
     let budget = cx.account.budget();
-    let share = if budget.used() > budget.limit() / 2 { 64 } else { 8 };
-    (budget.limit() / share).min(64 << 20)
+    let (used, limit) = (budget.used(), budget.limit());
+    // Near the limit, those who are not yet far behind draw on the room that is kept for live traffic.
+    let allowance = if used <= limit / 2 {
+        limit / 8
+    } else if used <= limit / 4 * 3 {
+        limit / 64
+    } else {
+        limit / 256
+    };
+    allowance.min(64 << 20)
 }
 
 fn step(allowance: usize) -> usize {
@@ -78,7 +86,8 @@ impl Session {
     pub fn settle(&mut self, cx: &mut Context) {
         self.window.shrink();
         let pace = if self.queue.is_some() { self.pace_of_queue(cx) } else { self.pace_without_queue() };
-        self.set_pace(pace, cx);
+        let is_hoarding = pace <= Pace::Busy && self.window.weight() > allowance(cx);
+        self.set_pace(if is_hoarding { Pace::Lagging } else { pace }, cx);
         self.recharge(cx);
         cx.raise_rank(self.rank());
     }

@@ -83,9 +83,9 @@ impl Session {
         queue.pop(lane).map(|delivery| (delivery, true))
     }
 
-    /// What is in flight is oldest, but a connected client is about to acknowledge it.
+    /// What is in flight is oldest, and is not even lost if the client goes on to acknowledge it.
     fn take_oldest<const N: usize>(&mut self, lanes: [Lane; N], priority: Priority) -> Option<(Delivery, bool)> {
-        let in_flight = if self.connection.is_none() { self.window.shed(priority) } else { None };
-        in_flight.or_else(|| self.pop_oldest(lanes)).or_else(|| self.window.shed(priority))
+        let in_flight = if self.window.weight_of(priority) > 0 { self.window.shed(priority) } else { None };
+        in_flight.or_else(|| self.pop_oldest(lanes))
     }
 }

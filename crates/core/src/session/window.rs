@@ -86,6 +86,11 @@ impl Window {
         self.totals.weights[priority as usize]
     }
 
+    #[inline]
+    pub fn weight(&self) -> usize {
+        self.totals.weights.iter().sum()
+    }
+
     pub fn messages(&self) -> usize {
         self.slots.iter().filter(|slot| slot.delivery.is_some()).count()
     }

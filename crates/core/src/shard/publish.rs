@@ -1,6 +1,7 @@
 //! PUBLISH, from the packet to the acknowledgement.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use weir_codec::{AckKind, Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, Version};
 
@@ -11,11 +12,13 @@ use crate::budget::Tier;
 use crate::connection::{ConnectionId, Ending, Pause};
 use crate::drops::DropReason;
 use crate::log::Summary;
-use crate::message::{Content, Envelope, Parcel, SortedProperties, Verbatim};
+use crate::message::{Content, Envelope, MAX_COPIED_LEN, Parcel, SortedProperties, Verbatim};
 use crate::routes::{Address, Routes};
 use crate::session::SessionId;
 use crate::stats::Stat;
 use crate::{LogKind, sys};
+
+const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
 
 /// What holds for a run of PUBLISH packets from one client.
 struct Run<'a> {
@@ -170,8 +173,19 @@ impl Shard {
         } else if !sys::clients_may_publish(content.topic) {
             Ok(Admission::Refused(DropReason::NotAuthorised))
         } else {
-            self.admit(content, run.routes, run.publisher)
+            match self.admit(content, run.routes, run.publisher)? {
+                Admission::Refused(DropReason::Refused | DropReason::NoRoom) if self.may_soon_fit(run, content) => {
+                    Err(Pause::Intake)
+                }
+                admission => Ok(admission),
+            }
         }
+    }
+
+    /// What a large message lacks may be held only by others on their way to a socket or another shard.
+    fn may_soon_fit(&self, run: &Run<'_>, content: &Content<'_>) -> bool {
+        let waited = self.cx.now - self.connections[run.connection].heard;
+        content.len() > MAX_COPIED_LEN.max(self.cx.settings().memory_limit / 64) && waited < LONGEST_WAIT_FOR_ROOM
     }
 
     /// Nothing here can fail once the message is admitted, and nothing leaves before the flush. So the

@@ -6,6 +6,7 @@ use std::time::Duration;
 use mio::{Interest, Registry, Token};
 use weir_core::{Instant, Io, LogKind, Peer, Shard};
 
+use super::kernel_buffers::cap_received;
 use super::sockets::Sockets;
 use crate::listen::Listener;
 
@@ -75,6 +76,7 @@ fn accept_from(listener: &Listener, tcp_nodelay: bool, shard: &mut Shard, socket
         if let Some(id) = shard.open(Peer { address, listener: listener.index }) {
             // It fails only on a socket that is already dead, which the first read will find.
             _ = stream.set_nodelay(tcp_nodelay);
+            cap_received(&stream, sockets.broker());
             sockets.insert(id, stream, shard);
         }
     }

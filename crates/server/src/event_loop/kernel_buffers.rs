@@ -7,9 +7,18 @@ use weir_core::Broker;
 
 /// Limits only what has not been sent, so a long link is still filled.
 const UNSENT: (usize, usize) = (8 << 10, 256 << 10);
-/// Below the kernel's first size, it would drop what it had already invited. Above its last, it does better
-/// by itself. It doubles what it is asked for.
-const RECEIVED: (usize, usize) = (64 << 10, 1 << 20);
+/// The kernel doubles what it is asked for, so the least is its own first size. Above the most, it is left to
+/// choose for itself.
+const RECEIVED: (usize, usize) = (64 << 10, 2 << 20);
+
+/// For a socket that has just been accepted. Shrinking a buffer later would drop what its window had already
+/// invited, and the peer would back off for many seconds.
+pub fn cap_received(stream: &TcpStream, broker: &Broker) {
+    let cap = broker.settings().memory_limit / broker.connection_count().max(1) / 16;
+    if cap < RECEIVED.1 {
+        _ = SockRef::from(stream).set_recv_buffer_size(cap.max(RECEIVED.0));
+    }
+}
 
 /// The number of connections, as a power of two.
 #[derive(Clone, Copy, Default)]
@@ -21,22 +30,14 @@ impl Crowd {
         Self(broker.connection_count().max(2).next_power_of_two().ilog2() as u8)
     }
 
-    /// `self` is the crowd that the socket's caps were last set for.
+    /// `self` is the crowd that the socket's unsent bytes were last capped for.
     #[inline]
     pub fn adjust(&mut self, now: Self, stream: &TcpStream, broker: &Broker) {
         if now.0 > self.0 || now.0 + 2 <= self.0 {
             *self = now;
-            cap(stream, broker.settings().memory_limit >> now.0);
+            let cap = ((broker.settings().memory_limit >> now.0) / 4).clamp(UNSENT.0, UNSENT.1);
+            // An old kernel without it keeps its own limit.
+            _ = SockRef::from(stream).set_tcp_notsent_lowat(cap as u32);
         }
-    }
-}
-
-#[cold]
-fn cap(stream: &TcpStream, share: usize) {
-    // An old kernel without these keeps its own limits.
-    let socket = SockRef::from(stream);
-    _ = socket.set_tcp_notsent_lowat((share / 4).clamp(UNSENT.0, UNSENT.1) as u32);
-    if share / 4 < RECEIVED.1 {
-        _ = socket.set_recv_buffer_size((share / 4).max(RECEIVED.0));
     }
 }

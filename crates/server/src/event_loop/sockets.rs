@@ -8,7 +8,7 @@ use std::sync::Arc;
 use mio::event::Event;
 use mio::net::TcpStream;
 use mio::{Interest, Poll, Token};
-use weir_core::{ConnectionId, Io, LogKind, Newcomer, Shard, ShardId};
+use weir_core::{Broker, ConnectionId, Io, LogKind, Newcomer, Shard, ShardId};
 
 use super::Fleet;
 use super::kernel_buffers::Crowd;
@@ -57,6 +57,10 @@ impl Sockets {
             Some(Socket { stream, id, is_listed: false, is_ending: false, crowd: Crowd::default() });
     }
 
+    pub fn broker(&self) -> &Broker {
+        &self.fleet.broker
+    }
+
     pub fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }
@@ -93,11 +97,9 @@ impl Sockets {
             }
             if let Some(socket) = &mut self.table[index]
                 && std::mem::take(&mut socket.is_listed)
+                && socket.read(shard, buffer)
             {
-                socket.crowd.adjust(self.crowd, &socket.stream, &self.fleet.broker);
-                if socket.read(shard, buffer) {
-                    self.list(index);
-                }
+                self.list(index);
             }
         }
         self.reading = reading;

@@ -1,0 +1,85 @@
+//! Tests that need outside programs. `scripts/test` installs those and turns these on.
+
+#[path = "../wire/support/mod.rs"]
+#[expect(dead_code, reason = "these tests use only part of what they share with the wire tests")]
+mod support;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use support::*;
+
+fn mosquitto(tool: &str, weir: &Weir, level: u8, arguments: &str) -> Command {
+    let mut command = Command::new(format!("mosquitto_{tool}"));
+    let version = ["31", "311", "5"][usize::from(level) - 3];
+    command.args(["-h", "127.0.0.1", "-p", &weir.port.to_string(), "-V", version]).args(arguments.split(' '));
+    command
+}
+
+#[test]
+fn mosquittos_clients_work_in_every_version_and_qos() {
+    on_any_version("", |weir, level| {
+        let publish = |arguments: &str| assert!(mosquitto("pub", weir, level, arguments).status().unwrap().success());
+        publish("-t a/kept -m old -r -q 1");
+        let subscriber =
+            mosquitto("sub", weir, level, "-t a/# -q 2 -C 4 -W 60 -F %t:%p:%q:%r").stdout(Stdio::piped()).spawn();
+        let mut subscriber = subscriber.unwrap();
+        let mut lines = BufReader::new(subscriber.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(lines.next().unwrap(), "a/kept:old:1:1");
+        for qos in 0..3 {
+            publish(&format!("-t a/live -m new -q {qos}"));
+            assert_eq!(lines.next().unwrap(), format!("a/live:new:{qos}:0"));
+        }
+        assert!(subscriber.wait().unwrap().success());
+    });
+}
+
+#[test]
+fn paho_works_in_every_version() {
+    on_any_version("", |weir, level| {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/outside/paho_client.py");
+        let output =
+            Command::new("python3").args([script, &weir.port.to_string(), &level.to_string()]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert_eq!(String::from_utf8(output.stdout).unwrap(), "paho/queued 1 1\npaho/queued 2 2\npaho/live 0 0\n");
+    });
+}
+
+#[test]
+fn a_jump_of_the_wall_clock_expires_nothing() {
+    let clock = tempfile::NamedTempFile::new().unwrap();
+    let set_clock = |offset: &str| std::fs::write(&clock, offset).unwrap();
+    set_clock("+0");
+    // The wrapper would fork, and fix the offset. It is asked only where its library is.
+    let library = Command::new("faketime").args(["-m", "now", "printenv", "LD_PRELOAD"]).output().unwrap().stdout;
+    let weir = Weir::start_with("shards 2", || {
+        let mut command = Command::new(WEIR);
+        command
+            .env("LD_PRELOAD", str::from_utf8(&library).unwrap().trim())
+            .env("FAKETIME_TIMESTAMP_FILE", clock.path());
+        command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+        command
+    });
+    let stamp_of_arrival = |id: &str| -> i64 {
+        weir.client(id, 5).leave();
+        weir.logged(&[&format!("as {id} ")]).split(':').next().unwrap().parse().unwrap()
+    };
+
+    let mut watcher = weir.connect(&hello("watcher", 5).keepalive(600)).subscribed("will", 0);
+    let will = message("will", "gone", 0).with(u32_property(0x18, 600));
+    weir.connect(&hello("away", 5).lasting().will(will)).subscribed("a", 1).vanish();
+    watcher.publish(&message("a", "x", 1).retained().with(message_expiry(600)));
+    let began = stamp_of_arrival("before");
+    for (offset, days) in [("+1d", 1), ("-1d", -1), ("+2d", 2)] {
+        set_clock(offset);
+        assert!((stamp_of_arrival(offset) - began - days * 86_400).abs() < 600, "the clock did not jump");
+        sleep_ms(1200);
+        watcher.expect_nothing();
+    }
+
+    let mut back = weir.connect(&hello("away", 5).lasting());
+    assert!(back.session_present);
+    for received in [back.take(), back.subscribed("a", 0).message()] {
+        assert!((500..600).any(|secs| received.properties == message_expiry(secs)), "{received:?}");
+    }
+}

@@ -1,0 +1,144 @@
+use std::process::Command;
+
+use crate::support::*;
+
+/// [MQTT-3.2.2-15]
+#[test]
+fn an_oversize_packet_is_refused_on_its_claim_alone() {
+    on_any_version("max_packet_size 100", |weir, level| {
+        let mut client = weir.client("a", level);
+        let largest = message("a", vec![0; 100 - message("a", "", 1).encode(level).len()], 1);
+        client.publish(&largest);
+        client.send(&[0x30, 99]);
+        client.expect_closed(0x95);
+        weir.logged(&["Client a [", "oversize packet (PUBLISH of 101 bytes; the limit is 100)"]);
+    });
+}
+
+#[test]
+fn an_oversize_payload_is_dropped_and_its_publisher_stays() {
+    on_any_version("message_size_limit 3\nsys_interval 1", |weir, level| {
+        let mut client = weir.client("a", level).subscribed("a", 0);
+        assert_eq!(client.offer(&message("a", "four", 1)), Some(if level == 5 { 0x95 } else { 0 }));
+        client.publish(&message("a", "one", 1));
+        assert_eq!(client.message().text(), "one");
+        weir.expect_drops("too-large", 1);
+    });
+}
+
+#[test]
+fn a_configured_queue_limit_drops_the_newest_and_counts_them() {
+    for limit in ["max_queued_messages 3", "max_queued_bytes 30"] {
+        on_any_shards(&format!("{limit}\nsys_interval 1"), |weir| {
+            weir.leave_session("away", "a", 1);
+            let mut publisher = weir.client("publisher", 5);
+            (0..10).for_each(|number| assert_eq!(publisher.offer(&numbered("a", number, 10, 1)), Some(0)));
+            let mut reader = weir.connect(&hello("away", 5).lasting());
+            (0..3).for_each(|number| assert_eq!(reader.take().number(), number));
+            reader.expect_nothing();
+            weir.expect_drops("queue-limit", 7);
+            weir.logged(&["Outgoing messages are being dropped for client away."]);
+            weir.logged(&["Messages dropped for client away so far: queue-limit 7."]);
+        });
+    }
+}
+
+#[test]
+fn what_is_in_flight_is_limited_by_count_or_bytes() {
+    for limit in ["max_inflight_messages 2", "max_inflight_bytes 20"] {
+        on_any_shards(limit, |weir| {
+            let (mut reader, mut publisher) =
+                (weir.client("reader", 4).subscribed("a", 1), weir.client("publisher", 4));
+            (0..3).for_each(|number| publisher.publish(&numbered("a", number, 10, 1)));
+            let (first, _second) = (reader.message(), reader.message());
+            reader.expect_nothing();
+            reader.send(&ack(PUBACK, first.id));
+            assert_eq!(reader.message().number(), 2);
+        });
+    }
+}
+
+#[test]
+fn subscriptions_past_the_limit_are_refused_one_by_one() {
+    on_any_version("max_subscriptions 2", |weir, level| {
+        let mut client = weir.client("a", level);
+        let refused = if level == 5 { 0x97 } else { 0x80 };
+        assert_eq!(client.subscribe_all(&[], &[("a", 0), ("b", 0), ("c", 0), ("a", 1)]), [0, 0, refused, 1]);
+        weir.logged(&["Client a [", "may not subscribe to c", "max_subscriptions"]);
+        client.unsubscribe(&["b"]);
+        client.subscribe("c", 0);
+    });
+}
+
+#[test]
+fn a_client_past_global_max_clients_is_told_that_the_server_is_busy() {
+    on_any_shards("global_max_clients 2", |weir| {
+        weir.leave_session("away", "a", 1);
+        let _here = weir.client("here", 5);
+        assert_eq!([5, 4].map(|level| weir.refusal(&hello("third", level))), [0x89, 3]);
+        weir.client("away", 5).leave();
+        weir.client("third", 5);
+    });
+}
+
+#[test]
+fn connections_past_the_limit_are_closed_until_one_leaves() {
+    for limit in ["max_connections", "global_max_connections"] {
+        on_any_shards(&format!("{limit} 2"), |weir| {
+            let (first, _second) = (weir.client("a", 5), weir.client("b", 5));
+            assert_eq!(weir.dial(5).packet(), None);
+            weir.logged(&["Client connection from 127.0.0.1:", &format!("denied: {limit} exceeded")]);
+            first.leave();
+            weir.client("c", 5);
+        });
+    }
+}
+
+#[test]
+fn connections_that_never_send_connect_are_few_and_short_lived() {
+    on_any_shards("max_pending_connections 3\nconnect_timeout 2", |weir| {
+        let mut silent = [(); 3].map(|()| weir.dial(5));
+        silent[2].send(&hello("slow", 5).encode()[..9]);
+        let mut client = weir.client("a", 5);
+        silent.iter_mut().for_each(|silent| assert_eq!(silent.packet(), None));
+        weir.logged(&[&silent[0].address(), "max_pending_connections"]);
+        weir.logged(&[&silent[2].address(), "no CONNECT came"]);
+        client.expect_nothing();
+    });
+}
+
+fn under_ulimit(ulimit: &'static str) -> impl Fn() -> Command {
+    move || {
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!("ulimit {ulimit} && exec \"$@\""), "sh", WEIR]);
+        command
+    }
+}
+
+#[test]
+fn it_raises_its_own_open_file_limit() {
+    let weir = Weir::start_with("", under_ulimit("-S -n 32"));
+    let mut clients: Vec<Client> = (0..100).map(|number| weir.client(&number.to_string(), 4)).collect();
+    clients.iter_mut().for_each(Client::expect_nothing);
+}
+
+#[test]
+fn running_out_of_descriptors_neither_spins_nor_stops_it() {
+    let weir = Weir::start_with("shards 1", under_ulimit("-n 32"));
+    let mut crowd: Vec<Client> = (0..40).map(|_| weir.dial(4)).collect();
+    crowd.iter_mut().for_each(|client| client.send(&hello("", 4).encode()));
+    weir.logged(&["cannot accept a connection", "Too many open files"]);
+
+    let ticks = || -> u64 {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", weir.child.id())).unwrap();
+        stat.split(' ').skip(13).take(2).map(|field| field.parse::<u64>().unwrap()).sum()
+    };
+    let before = ticks();
+    sleep_ms(1000);
+    assert!(ticks() - before < 10, "it spins");
+    for mut client in crowd {
+        client.expect(&[0x20, 2, 0, 0]);
+        client.expect_nothing();
+    }
+    assert_eq!(weir.log().matches("cannot accept").count(), 1);
+}

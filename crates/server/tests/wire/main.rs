@@ -1,0 +1,21 @@
+//! The `weir` binary, tested at the wire by a client that shares no code with it.
+//!
+//! Labels such as [MQTT-3.1.2-4] are the numbered requirements of MQTT 5.0, and [3.1.1 MQTT-…] those of 3.1.1.
+
+mod support;
+
+mod connect;
+mod delivery;
+mod limits;
+mod malformed;
+mod memory;
+mod overflow;
+mod process;
+mod properties;
+mod retained;
+mod rumqttc_client;
+mod sessions;
+mod shared;
+mod subscriptions;
+mod sys;
+mod wills;

@@ -1,0 +1,200 @@
+//! Whatever clients do, resident memory stays under `memory_limit` plus 8 MiB, and the others are served.
+
+use std::io::Write;
+use std::time::Duration;
+
+use crate::support::*;
+
+const LIMIT_KIB: usize = 16 << 10;
+
+fn within_the_limit(abuse: impl Fn(&Weir) -> Vec<Client> + Sync) {
+    on_any_shards(&format!("memory_limit {LIMIT_KIB}KiB\nsys_interval 1\nconnection_messages false"), |weir| {
+        let mut bystander = weir.client("bystander", 5).subscribed("bystander", 1);
+        let _still_there = abuse(weir);
+        bystander.publish(&numbered("bystander", 7, 100, 1));
+        assert_eq!(bystander.take().number(), 7);
+        let peak = weir.status("VmHWM");
+        assert!(peak <= LIMIT_KIB + (8 << 10), "the peak was {peak} KiB");
+    });
+}
+
+/// Sends what the broker will take, and gives up once it stops reading.
+fn push(client: &Client, bytes: &[u8]) -> bool {
+    client.socket().set_write_timeout(Some(Duration::from_millis(20))).unwrap();
+    client.socket().write_all(bytes).is_ok()
+}
+
+/// A subscriber that has stopped reading, beside a healthy one that must get everything.
+fn dead_link(weir: &Weir, qos: u8, count: usize, size: usize) -> Vec<Client> {
+    let dead = hello("dead", 5).lasting().keepalive(65_535).with(receive_maximum(65_535));
+    let dead = weir.connect(&dead).subscribed("a", qos);
+    let (mut healthy, mut publisher) = (weir.client("healthy", 5).subscribed("a", qos), weir.client("publisher", 5));
+    for number in 0..count {
+        publisher.publish(&numbered("a", number, size, qos));
+        assert_eq!(healthy.take().number(), number);
+    }
+    vec![dead]
+}
+
+#[test]
+fn a_dead_link_at_qos_0() {
+    within_the_limit(|weir| {
+        let dead = dead_link(weir, 0, 3000, 20_000);
+        weir.logged(&["Messages dropped for client dead so far: slow-reader"]);
+        dead
+    });
+}
+
+#[test]
+fn a_dead_link_at_qos_1_costs_only_the_oldest_of_its_backlog() {
+    within_the_limit(|weir| {
+        let _dead = dead_link(weir, 1, 3000, 20_000);
+        let mut back = weir.connect(&hello("dead", 5).lasting());
+        let kept: Vec<usize> =
+            std::iter::repeat_with(|| back.take().number()).take_while(|number| *number < 2999).collect();
+        assert!(kept.len() > 400 && kept.is_sorted());
+        weir.expect_drops("shed", 2999 - kept.len());
+        Vec::new()
+    });
+}
+
+#[test]
+fn a_dead_link_with_the_largest_messages() {
+    within_the_limit(|weir| dead_link(weir, 1, 30, 4_000_000));
+}
+
+#[test]
+fn a_subscriber_that_reads_and_never_acknowledges() {
+    within_the_limit(|weir| {
+        let mut mute = weir.connect(&hello("mute", 5).with(receive_maximum(65_535))).subscribed("a", 1);
+        let mut publisher = weir.client("publisher", 5);
+        for number in 0..3000 {
+            publisher.publish(&numbered("a", number, 20_000, 1));
+            assert_eq!(mute.message().number(), number);
+        }
+        vec![mute]
+    });
+}
+
+#[test]
+fn many_deaf_subscribers_and_tiny_messages() {
+    within_the_limit(|weir| {
+        let deaf = (0..50).map(|number| weir.client(&format!("deaf{number}"), 4).subscribed("a", 0)).collect();
+        (0..50).for_each(|number| weir.leave_session(&format!("away{number}"), "b", 1));
+        let mut publisher = weir.client("publisher", 4);
+        publisher.send(&message("a", [0; 30], 0).encode(4).repeat(60_000));
+        for _ in 0..20 {
+            publisher.send(&message("b", "", 1).encode(4).repeat(1000));
+            (0..1000).for_each(|_| publisher.expect(&ack(PUBACK, 1)));
+        }
+        deaf
+    });
+}
+
+#[test]
+fn clients_that_stop_in_the_middle_of_a_packet() {
+    within_the_limit(|weir| {
+        let most_of_it = &message("a", vec![0; 1_000_000], 0).encode(4)[..950_000];
+        let cameras: Vec<Client> = (0..60).map(|number| weir.client(&format!("camera{number}"), 4)).collect();
+        cameras.iter().for_each(|camera| _ = push(camera, most_of_it));
+        cameras
+    });
+}
+
+#[test]
+fn large_packets_that_together_exceed_the_limit_all_get_through() {
+    within_the_limit(|weir| {
+        std::thread::scope(|scope| {
+            for number in 0..20 {
+                scope.spawn(move || {
+                    weir.client(&format!("camera{number}"), 5).publish(&numbered("a", number, 3_000_000, 1))
+                });
+            }
+        });
+        Vec::new()
+    });
+}
+
+#[test]
+fn a_stalled_packet_gives_way_to_one_that_moves() {
+    within_the_limit(|weir| {
+        let mut stalled = weir.client("stalled", 5);
+        stalled.send(&numbered("a", 0, 4_000_000, 1).encode(5)[..3_000_000]);
+        sleep_ms(200);
+        weir.client("moving", 5).publish(&numbered("a", 1, 4_000_000, 1));
+        stalled.expect_closed(0x97);
+        Vec::new()
+    });
+}
+
+#[test]
+fn clients_that_never_read_their_replies() {
+    within_the_limit(|weir| {
+        let clients: Vec<Client> = (0..8).map(|number| weir.client(&format!("deaf{number}"), 4)).collect();
+        let pings = [0xc0, 0].repeat(50_000);
+        clients.iter().for_each(|client| _ = (0..200).all(|_| push(client, &pings)));
+        clients
+    });
+}
+
+#[test]
+fn endless_subscriptions() {
+    within_the_limit(|weir| {
+        let subscribe_until_refused = |mut client: Client| {
+            let is_refused = (0..10_000).any(|batch| {
+                let filters: Vec<String> =
+                    (0..50).map(|number| format!("{}/{batch}/{number}/+/a/b/c", client.address())).collect();
+                let requests: Vec<(&str, u8)> = filters.iter().map(|filter| (filter.as_str(), 0)).collect();
+                client.subscribe_all(&[], &requests).contains(&0x97)
+            });
+            assert!(is_refused);
+            client
+        };
+        let greedy = (0..9).map(|number| weir.connect(&hello(&format!("greedy{number}"), 5).lasting()));
+        greedy.collect::<Vec<_>>().into_iter().map(subscribe_until_refused).collect()
+    });
+}
+
+#[test]
+fn endless_sessions_with_large_ids_and_wills() {
+    within_the_limit(|weir| {
+        let will = message("will", vec![0; 10_000], 0).with(u32_property(0x18, 3600));
+        let refusal = (0..2000).find_map(|number| {
+            let mut client = weir.dial(5);
+            client.send(&hello(&format!("{number:010000}"), 5).lasting().will(will.clone()).encode());
+            Some(client.packet().unwrap().1[1]).filter(|reason| *reason != 0)
+        });
+        assert_eq!(refusal, Some(0x97));
+        weir.client("passing through", 5).expect_nothing();
+        Vec::new()
+    });
+}
+
+#[test]
+fn a_backlog_that_leaves_the_heap_full_of_holes() {
+    within_the_limit(|weir| {
+        weir.leave_session("away", "a", 1);
+        let mut publisher = weir.client("publisher", 5);
+        for (round, size) in [2_000, 9_000, 40_000, 200_000, 1_000_000].into_iter().enumerate() {
+            for number in 0..15_000_000 / size {
+                assert!(matches!(publisher.offer(&numbered("a", number, size, 1)), Some(0 | 0x97)));
+                publisher.post(&message(&format!("pin/{round}/{number}"), "x", 0).retained());
+            }
+        }
+        Vec::new()
+    });
+}
+
+#[test]
+fn memory_returns_to_the_system_after_a_burst() {
+    on_any_shards("memory_limit 256MiB\nsys_interval 0", |weir| {
+        weir.leave_session("away", "a", 1);
+        let (mut publisher, before) = (weir.client("publisher", 5), weir.status("RssAnon"));
+        (0..6000).for_each(|number| publisher.publish(&numbered("a", number, 10_000, 1)));
+        publisher.publish(&message("newest", "x", 1).retained());
+        assert!(weir.status("RssAnon") > before + 50_000);
+        let mut reader = weir.connect(&hello("away", 5).lasting());
+        (0..6000).for_each(|number| assert_eq!(reader.take().number(), number));
+        eventually("memory to return", || (weir.status("RssAnon") < before + 4000).then_some(()));
+    });
+}

@@ -1,0 +1,207 @@
+//! What is given up, and in what order, when memory runs out.
+
+use crate::support::*;
+
+const SMALL: &str = "memory_limit 8MiB\nsys_interval 1\n";
+const SIZE: usize = 10_000;
+/// Twice what fits.
+const MANY: usize = 1600;
+
+fn flood(weir: &Weir, topic: &str, count: usize) {
+    let mut publisher = weir.client("publisher", 5);
+    (0..count).for_each(|number| assert_eq!(publisher.offer(&numbered(topic, number, SIZE, 1)), Some(0)));
+}
+
+/// Publishes until it is refused, and says how many were taken.
+fn fill(weir: &Weir, topic: &str, level: u8) -> usize {
+    let mut publisher = weir.client("publisher", level);
+    let refusal =
+        (0..MANY).map(|number| (number, publisher.offer(&numbered(topic, number, SIZE, 1)))).find(|it| it.1 != Some(0));
+    let (taken, answer) = refusal.expect("a refusal");
+    assert_eq!(answer, (level == 5).then_some(0x97));
+    taken
+}
+
+fn leave_session(weir: &Weir, id: &str, filter: &str, qos: u8) {
+    weir.connect(&hello(id, 5).lasting()).subscribed(filter, qos).subscribed(&format!("end/{id}"), 1).leave();
+}
+
+/// All that waits for such a session.
+fn backlog(weir: &Weir, id: &str) -> Vec<Message> {
+    let (end, mut ender) = (message(&format!("end/{id}"), "", 1), weir.client("ender", 5));
+    let is_refused = ender.offer(&end) != Some(0);
+    let mut reader = weir.connect(&hello(id, 5).lasting());
+    std::thread::scope(|scope| {
+        if is_refused {
+            scope.spawn(|| eventually("room", || ender.offer(&end).filter(|reason| *reason == 0)));
+        }
+        let messages = reader.take_until(&end.topic);
+        reader.leave();
+        messages
+    })
+}
+
+fn numbers(messages: &[Message], topic: &str) -> Vec<usize> {
+    messages.iter().filter(|message| message.topic == topic).map(Message::number).collect()
+}
+
+#[test]
+fn the_largest_backlog_loses_its_oldest_and_every_loss_is_counted() {
+    on_any_shards(SMALL, |weir| {
+        let modest = ["m1", "m2", "m3"];
+        modest.iter().for_each(|id| leave_session(weir, id, "little", 1));
+        leave_session(weir, "abandoned", "much", 1);
+        flood(weir, "little", 50);
+        flood(weir, "much", MANY);
+        let kept = numbers(&backlog(weir, "abandoned"), "much");
+        assert!(kept.len() > 400 && kept.iter().copied().eq(MANY - kept.len()..MANY), "{}", kept.len());
+        modest.iter().for_each(|id| assert!(numbers(&backlog(weir, id), "little").into_iter().eq(0..50)));
+        weir.expect_drops("shed", MANY - kept.len());
+        weir.logged(&[&format!("Messages dropped for client abandoned so far: shed {}.", MANY - kept.len())]);
+    });
+}
+
+#[test]
+fn a_backlog_that_sessions_share_is_shed_evenly() {
+    on_any_shards(SMALL, |weir| {
+        let ids = ["a", "b", "c", "d", "e", "f"];
+        ids.iter().for_each(|id| leave_session(weir, id, "much", 1));
+        flood(weir, "much", MANY);
+        for kept in ids.map(|id| numbers(&backlog(weir, id), "much")) {
+            assert!(kept.len() > 400 && kept.iter().copied().eq(MANY - kept.len()..MANY), "{}", kept.len());
+        }
+    });
+}
+
+#[test]
+fn refuse_turns_the_publisher_away_and_loses_nothing() {
+    for level in [4, 5] {
+        on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+            leave_session(weir, "away", "much", 1);
+            let taken = fill(weir, "much", level);
+            let mut bystander = weir.client("bystander", level).subscribed("live", 1);
+            bystander.publish(&numbered("live", 7, SIZE, 1));
+            assert_eq!(bystander.take().number(), 7);
+            weir.expect_drops("refused", 1);
+            assert!(taken > 400 && numbers(&backlog(weir, "away"), "much").into_iter().eq(0..taken));
+        });
+    }
+}
+
+/// [MQTT-4.3.3-9]
+#[test]
+fn a_refused_qos_2_message_can_be_sent_again() {
+    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+        leave_session(weir, "away", "much", 2);
+        fill(weir, "much", 5);
+        let (mut publisher, retried) = (weir.client("retrying", 5), numbered("much", 9, 20 * SIZE, 2));
+        assert_eq!(publisher.offer(&retried), Some(0x97));
+        backlog(weir, "away");
+        assert_eq!(publisher.offer(&retried), Some(0));
+        assert_eq!(numbers(&backlog(weir, "away"), "much"), [9]);
+    });
+}
+
+#[test]
+fn low_goes_first_and_oldest_first_under_either_policy() {
+    for policy in ["shed", "refuse"] {
+        on_any_shards(&format!("{SMALL}overflow_policy {policy}\ntopic_priority debug/# low"), |weir| {
+            for (id, filter) in [("older", "debug/a"), ("newer", "debug/b"), ("normal", "data")] {
+                leave_session(weir, id, filter, 1);
+            }
+            flood(weir, "debug/a", 60);
+            sleep_ms(5);
+            flood(weir, "debug/b", 300);
+            flood(weir, "data", 400);
+            assert!(numbers(&backlog(weir, "normal"), "data").into_iter().eq(0..400));
+            assert_eq!(backlog(weir, "older"), []);
+            let kept = numbers(&backlog(weir, "newer"), "debug/b");
+            assert!(!kept.is_empty() && kept.iter().copied().eq(300 - kept.len()..300));
+            weir.expect_drops("shed-low", 360 - kept.len());
+        });
+    }
+}
+
+#[test]
+fn critical_displaces_the_rest_overtakes_it_and_is_never_shed() {
+    on_any_shards(&format!("{SMALL}overflow_policy refuse\ntopic_priority site/alarm critical"), |weir| {
+        leave_session(weir, "away", "site/#", 1);
+        fill(weir, "site/data", 5);
+        flood(weir, "site/alarm", 200);
+        let received = backlog(weir, "away");
+        assert!(numbers(&received[..200], "site/alarm").into_iter().eq(0..200));
+        assert!(received.len() > 300 && received[200].number() >= 190);
+
+        let taken = fill(weir, "site/alarm", 5);
+        assert!(taken > 400 && numbers(&backlog(weir, "away"), "site/alarm").into_iter().eq(0..taken));
+    });
+}
+
+#[test]
+fn the_status_warns_before_anything_is_refused_and_recovers() {
+    on_any_shards("memory_limit 8MiB\nsys_interval 0\noverflow_policy refuse", |weir| {
+        let mut status = weir.client("watcher", 5).subscribed("$SYS/broker/status", 0);
+        leave_session(weir, "away", "much", 1);
+        fill(weir, "much", 5);
+        assert_eq!([(); 3].map(|()| status.message().text().to_owned()), ["ok", "nearly-full", "full"]);
+        assert_eq!(weir.sys("status", |_| true), "full");
+        backlog(weir, "away");
+        let falling: Vec<_> = std::iter::repeat_with(|| status.message()).take_while(|it| it.text() != "ok").collect();
+        assert!(falling.len() <= 1, "it flaps: {falling:?}");
+    });
+}
+
+#[test]
+fn retained_messages_on_ever_new_topics_are_refused_and_clearing_always_works() {
+    on_any_shards(SMALL, |weir| {
+        let state = |number: usize, qos| numbered(&format!("state/{number:04}"), number, SIZE, qos).retained();
+        let mut publisher = weir.client("keeper", 5);
+        let taken = (0..MANY).take_while(|number| publisher.offer(&state(*number, 1)) != Some(0x97)).count();
+        assert!((300..MANY).contains(&taken));
+        assert_eq!(weir.client("old", 4).offer(&state(taken, 1)), None);
+        publisher.publish(&state(taken, 0));
+        weir.expect_drops("retained-refused", 3);
+        weir.logged(&["Messages dropped for client keeper so far: retained-refused"]);
+        assert_eq!(weir.sys("status", |_| true), "full");
+
+        // With backlogs taking all the rest, a value can still be changed or cleared, and none is evicted.
+        leave_session(weir, "away", "much", 1);
+        flood(weir, "much", 400);
+        publisher.publish(&state(1, 1));
+        publisher.publish(&message("state/0000", "", 1).retained());
+        publisher.publish(&state(taken, 1));
+        let mut reader = weir.client("reader", 5).subscribed("state/#", 1);
+        (1..=taken).for_each(|number| assert_eq!(reader.take().number(), number));
+    });
+}
+
+#[test]
+fn a_slower_reader_holds_its_publisher_back_and_loses_nothing() {
+    on_any_shards(SMALL, |weir| {
+        let mut reader = weir.client("reader", 4).subscribed("a", 0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut publisher = weir.client("publisher", 4);
+                (0..MANY).for_each(|number| publisher.post(&numbered("a", number, SIZE, 0)));
+                publisher.expect_nothing();
+            });
+            for number in 0..MANY {
+                assert_eq!(reader.message().number(), number);
+                if number % 50 == 0 {
+                    sleep_ms(5);
+                }
+            }
+        });
+    });
+}
+
+#[test]
+fn clients_that_never_acknowledge_do_not_take_the_room_kept_for_live_traffic() {
+    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+        let mute = |id| weir.connect(&hello(id, 5).with(receive_maximum(65_535))).subscribed(id, 1);
+        let _mutes = ["a", "b", "c"].map(|id| (mute(id), fill(weir, id, 5)));
+        let mut bystander = weir.connect(&hello("bystander", 5).lasting()).subscribed("live", 1);
+        bystander.publish(&numbered("live", 7, SIZE, 1));
+        assert_eq!(bystander.take().number(), 7);
+    });
+}

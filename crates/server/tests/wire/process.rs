@@ -1,0 +1,115 @@
+use std::net::{TcpListener, TcpStream};
+use std::process::{Command, Output};
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+fn run_with(config: &str) -> (Option<i32>, String) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("weir.conf"), config).unwrap();
+    let Output { status, stderr, .. } =
+        Command::new(WEIR).current_dir(&folder).args(["-c", "weir.conf"]).output().unwrap();
+    (status.code(), String::from_utf8(stderr).unwrap())
+}
+
+#[test]
+fn it_prints_its_version_and_help() {
+    for (flag, expected) in [("--version", concat!("weir ", env!("CARGO_PKG_VERSION"))), ("--help", "--config-file")] {
+        let output = Command::new(WEIR).arg(flag).output().unwrap();
+        assert!(output.status.success() && String::from_utf8(output.stdout).unwrap().contains(expected));
+    }
+    assert_eq!(Command::new(WEIR).args(["-p", "0"]).output().unwrap().status.code(), Some(3));
+}
+
+#[test]
+fn with_no_config_it_serves_loopback_only_and_says_so() {
+    let weir = Weir::launch(|_, port| {
+        let mut command = Command::new(WEIR);
+        command.args(["-v", "-p", &port.to_string()]);
+        command
+    });
+    weir.logged(&["local only mode"]);
+    weir.client("a", 4).publish(&message("b", "xyz", 1));
+    weir.logged(&["Received PUBLISH from a (d0, q1, r0, m1, 'b', ... (3 bytes))"]);
+    assert!(TcpStream::connect(("127.0.0.2", weir.port)).is_err());
+    assert_ne!(weir.status("Uid"), 0, "it must not stay root");
+
+    // It listens on IPv6 exactly if the machine has it.
+    let over_ipv6 =
+        TcpStream::connect(("::1", weir.port)).map(|stream| Client::over(stream, 5).greeted(&hello("b", 5)));
+    assert_eq!(over_ipv6.is_ok(), TcpListener::bind("[::1]:0").is_ok());
+}
+
+#[test]
+fn each_listener_has_its_own_options() {
+    let weir = Weir::start("max_qos 0\nlistener {port} 127.0.0.2\nlistener_auto_id_prefix second-");
+    let second = Client::over(TcpStream::connect(("127.0.0.2", weir.port)).unwrap(), 4).greeted(&hello("", 4));
+    let mut second = second.subscribed("a", 2);
+    weir.logged(&["as second-"]);
+    let mut first = weir.client("first", 4);
+    assert_eq!(first.subscribe_all(&[], &[("b", 2)]), [0]);
+    first.publish(&message("a", "x", 0));
+    assert_eq!(second.message().text(), "x");
+}
+
+#[test]
+fn a_bad_config_or_a_taken_port_is_a_one_line_error() {
+    let expected = "Error: weir.conf:2: \"password_file\" is not an option that Weir supports.\n";
+    assert_eq!(run_with("# logins\npassword_file /etc/passwords\n"), (Some(3), expected.into()));
+
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let (status, error) = run_with(&format!("\n\nlistener {port} 127.0.0.1\n"));
+    assert_eq!((status, error.lines().count()), (Some(1), 1));
+    assert!(
+        error.starts_with(&format!("Error: weir.conf:3: cannot listen on 127.0.0.1:{port}: Address already in use"))
+    );
+}
+
+#[test]
+fn sigterm_and_sigint_end_it_cleanly() {
+    for (signal, shards) in [(Signal::SIGTERM, 1), (Signal::SIGTERM, 4), (Signal::SIGINT, 4)] {
+        let mut weir = Weir::start(&format!("shards {shards}"));
+        let mut watcher = weir.client("watcher", 5).subscribed("will", 0);
+        let mut device = weir.connect(&hello("device", 4).will(message("will", "gone", 0)));
+        weir.signal(signal);
+        assert_eq!(watcher.message().text(), "gone");
+        watcher.expect_closed(0x8b);
+        device.expect_closed(0x8b);
+        assert_eq!(weir.child.wait().unwrap().code(), Some(0));
+        weir.logged(&["terminating"]);
+    }
+}
+
+#[test]
+fn the_log_file_has_mosquittos_lines_and_is_reopened_on_sighup() {
+    let weir = Weir::start("log_dest file {dir}/weir.log\nlog_timestamp_format year %Y");
+    let (path, rotated) = (weir.folder.path().join("weir.log"), weir.folder.path().join("weir.log.1"));
+    let written =
+        |text: &str| eventually(text, || std::fs::read_to_string(&path).ok().filter(|log| log.contains(text)));
+    let client = weir.connect(&Hello { username: Some("ops"), ..hello("device", 5).keepalive(60) });
+    let address = client.address();
+    written(&format!(": New connection from {address} on port {}.\n", weir.port));
+    let log = written(&format!(": New client connected from {address} as device (p5, c1, k60, u'ops').\n"));
+    assert!(log.lines().all(|line| line.starts_with("year 2")));
+
+    std::fs::rename(&path, rotated).unwrap();
+    weir.signal(Signal::SIGHUP);
+    written("SIGHUP");
+    drop(client);
+    written(&format!(": Client device [{address}] disconnected: connection closed by client.\n"));
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_up_no_client() {
+    let mut weir = Weir::start_with("log_dest stdout\nlog_type all", || {
+        let mut command = Command::new(WEIR);
+        command.stdout(std::process::Stdio::piped());
+        command
+    });
+    let mut client = weir.client("a", 4);
+    (0..5000).for_each(|_| client.publish(&message("a", "x", 1)));
+    weir.signal(Signal::SIGTERM);
+    assert_eq!(weir.child.wait().unwrap().code(), Some(0));
+}

@@ -1,0 +1,108 @@
+use crate::support::*;
+
+fn alias(number: u16) -> Vec<u8> {
+    u16_property(0x23, number)
+}
+
+/// [MQTT-3.3.2-4] [MQTT-3.3.2-15] [MQTT-3.3.2-16] [MQTT-3.3.2-17] [MQTT-3.3.2-18] [MQTT-3.3.2-20]
+#[test]
+fn properties_are_forwarded_unaltered_or_left_out_for_mqtt_3() {
+    let list = [
+        user_property("b", "1"),
+        vec![0x01, 1],
+        text_property(0x08, "reply/to"),
+        user_property("a", "2"),
+        vec![0x09, 0, 2, 0, 0xff],
+        text_property(0x03, "text/plain"),
+        user_property("b", "3"),
+    ];
+    on_any_shards("", |weir| {
+        let [mut old, mut new] = [4, 5].map(|level| weir.client(&format!("reader{level}"), level).subscribed("a", 1));
+        for plain in [message("a", "x", 0), message("a", vec![1; 100_000], 1)] {
+            let sent = plain.clone().with(list.concat());
+            weir.client("publisher", 5).publish(&sent);
+            assert_eq!((old.take(), new.take()), (plain, sent));
+        }
+        let kept = message("b", "x", 0).retained().with(list.concat());
+        weir.client("publisher", 5).publish(&kept);
+        assert_eq!(new.subscribed("b", 0).message(), kept);
+    });
+}
+
+/// [MQTT-3.3.2-5] [MQTT-3.3.2-6] [MQTT-4.3.3-7] [MQTT-4.3.3-13]
+#[test]
+fn messages_expire_while_they_wait_but_not_once_they_are_sent() {
+    on_any_shards("sys_interval 1", |weir| {
+        weir.leave_session("away", "a", 1);
+        let mut begun = weir.connect(&hello("begun", 5).lasting()).subscribed("b", 2);
+        let mut publisher = weir.client("publisher", 5);
+        publisher.publish(&message("b", "sent", 2).with(message_expiry(1)));
+        let id = begun.message().id;
+        begun.vanish();
+        publisher.publish(&message("a", "brief", 1).retained().with(message_expiry(1)));
+        publisher.publish(&message("a", "long", 1).with(message_expiry(1000)));
+
+        weir.expect_drops("expired", 2);
+        let received = weir.connect(&hello("away", 5).lasting()).message();
+        assert_eq!(received.text(), "long");
+        assert!((900..1000).any(|secs| received.properties == message_expiry(secs)), "{received:?}");
+        weir.client("late", 5).subscribed("a", 0).expect_nothing();
+        let mut begun = weir.connect(&hello("begun", 5).lasting());
+        assert_eq!(begun.take().id, id);
+        begun.expect(&ack(PUBREL, id));
+    });
+}
+
+/// [MQTT-3.3.2-7] [MQTT-3.3.2-12] [MQTT-3.1.2-27]
+#[test]
+fn a_clients_aliases_last_as_long_as_its_connection() {
+    on_any_shards("", |weir| {
+        let mut reader = weir.client("reader", 5).subscribed("+", 0);
+        let mut publisher = weir.connect(&hello("publisher", 5).lasting());
+        for (named, number, meant) in
+            [("a", 1, "a"), ("b", 10, "b"), ("", 1, "a"), ("c", 1, "c"), ("", 1, "c"), ("", 10, "b")]
+        {
+            publisher.post(&message(named, "x", 0).with(alias(number)));
+            assert_eq!(reader.message(), message(meant, "x", 0));
+        }
+        let mut publisher = weir.connect(&hello("publisher", 5).lasting());
+        publisher.post(&message("", "x", 0).with(alias(1)));
+        publisher.expect_closed(0x82);
+    });
+}
+
+/// [MQTT-3.1.2-26] [MQTT-3.3.2-11] [MQTT-3.3.2-7]
+#[test]
+fn the_broker_sets_no_more_aliases_than_the_client_takes() {
+    on_any_shards("", |weir| {
+        let lasting = hello("reader", 5).lasting().with(u16_property(0x22, 2));
+        let (mut reader, mut publisher) = (weir.connect(&lasting).subscribed("+", 1), weir.client("publisher", 4));
+        for (topic, named, list) in
+            [("a", "a", alias(1)), ("b", "b", alias(2)), ("c", "c", vec![]), ("a", "", alias(1))]
+        {
+            publisher.publish(&message(topic, "x", 0));
+            assert_eq!(reader.message(), message(named, "x", 0).with(list));
+        }
+        publisher.publish(&message("b", "x", 1));
+        assert_eq!(reader.message().topic, "");
+        assert_eq!(weir.connect(&lasting).message(), message("b", "x", 1).repeated().with(alias(1)));
+    });
+}
+
+/// [MQTT-3.1.2-24] [MQTT-3.1.2-25]
+#[test]
+fn a_message_above_the_clients_maximum_packet_size_is_skipped() {
+    on_any_shards("sys_interval 1", |weir| {
+        let of_size = |size: usize, qos| message("a", vec![0; size - message("a", "", qos).encode(5).len()], qos);
+        let small = hello("reader", 5).with(u32_property(0x27, 50)).with(receive_maximum(1));
+        let mut readers = [small.clone(), Hello { id: "aliased".into(), ..small.with(u16_property(0x22, 1)) }]
+            .map(|hello| weir.connect(&hello).subscribed("a", 1));
+        let mut publisher = weir.client("publisher", 5);
+        for qos in [0, 1] {
+            publisher.publish(&of_size(51, qos));
+            publisher.publish(&of_size(50, qos));
+            readers.iter_mut().for_each(|reader| assert_eq!(reader.take(), of_size(50, qos)));
+        }
+        weir.expect_drops("too-large", 4);
+    });
+}

@@ -1,0 +1,97 @@
+use crate::support::*;
+
+/// [MQTT-3.3.1-5] [MQTT-3.3.1-6] [MQTT-3.3.1-7] [MQTT-3.3.1-8] [MQTT-3.3.1-9] [MQTT-3.3.1-12]
+/// [3.1.1 MQTT-3.1.2.7]
+#[test]
+fn the_last_retained_message_is_kept_until_it_is_cleared() {
+    on_any_version("", |weir, level| {
+        let mut live = weir.client("live", level).subscribed("a", 0);
+        let sent = [message("a", "1", 1).retained(), message("a", "2", 0).retained(), message("a", "3", 1)];
+        for message in sent {
+            weir.client("publisher", level).publish(&message);
+            assert_eq!(live.message(), Message { qos: 0, id: 0, retain: false, ..message });
+        }
+        assert_eq!(weir.client("late", level).subscribed("a", 2).message(), message("a", "2", 0).retained());
+
+        weir.client("publisher", level).publish(&message("a", "", 1).retained());
+        assert_eq!(live.message(), message("a", "", 0));
+        weir.client("late", level).subscribed("#", 2).expect_nothing();
+    });
+}
+
+/// [MQTT-3.3.1-10] [MQTT-3.3.1-11] [MQTT-3.3.1-13]
+#[test]
+fn subscription_options_govern_retained_messages() {
+    on_any_shards("", |weir| {
+        let (kept, mut publisher) = (message("a", "x", 0).retained(), weir.client("publisher", 5));
+        publisher.publish(&kept);
+        let mut reader = weir.client("reader", 5).subscribed("a", 0x10);
+        assert_eq!(reader.message(), kept);
+        reader.subscribe("a", 0x10);
+        reader.expect_nothing();
+        let mut reader = weir.client("reader", 5).subscribed("a", 0x20 | 8);
+        reader.expect_nothing();
+        for sent in [kept, message("a", "y", 0)] {
+            publisher.publish(&sent);
+            assert_eq!(reader.message(), sent);
+        }
+    });
+}
+
+#[test]
+fn a_replay_of_12_500_messages_needs_no_tuning() {
+    on_any_shards("", |weir| {
+        let mut publisher = weir.client("publisher", 4);
+        (0..12_500).for_each(|number| publisher.post(&numbered(&format!("state/{number}"), number, 50, 1).retained()));
+        (0..12_500).for_each(|_| assert_eq!(publisher.packet().unwrap().0, PUBACK));
+        let mut reader = weir.client("reader", 4).subscribed("#", 1);
+        let mut numbers: Vec<usize> = (0..12_500).map(|_| reader.take().number()).collect();
+        numbers.sort();
+        assert!(numbers.into_iter().eq(0..12_500));
+        reader.expect_nothing();
+    });
+}
+
+#[test]
+fn a_stale_value_never_follows_a_newer_one_during_a_replay() {
+    on_any_shards("", |weir| {
+        let mut publisher = weir.client("publisher", 5);
+        ["a", "b", "c", "d"].iter().for_each(|topic| publisher.publish(&message(topic, "old", 1).retained()));
+        let mut reader = weir.connect(&hello("reader", 5).with(receive_maximum(1))).subscribed("+", 1);
+        publisher.publish(&message("c", "new", 1).retained());
+        publisher.publish(&message("d", "live", 1));
+        publisher.publish(&message("end", "", 1));
+        let received: Vec<String> =
+            reader.take_until("end").iter().map(|it| format!("{} {}", it.topic, it.text())).collect();
+        assert_eq!(received, ["a old", "b old", "d old", "c new", "d live"]);
+    });
+}
+
+#[test]
+fn a_replay_resumes_after_a_reconnect_and_stops_at_unsubscribe() {
+    on_any_shards("", |weir| {
+        let mut publisher = weir.client("publisher", 5);
+        (0..9).for_each(|number| publisher.publish(&numbered(&format!("a/{number}"), number, 8, 1).retained()));
+        let lasting = hello("reader", 5).lasting().with(receive_maximum(1));
+        weir.connect(&lasting).subscribed("a/#", 1).vanish();
+        let mut reader = weir.connect(&lasting);
+        (0..3).for_each(|number| assert_eq!(reader.take().number(), number));
+        let held = reader.message();
+        reader.unsubscribe(&["a/#"]);
+        reader.send(&ack(PUBACK, held.id));
+        assert_eq!(reader.take().number(), 4, "the one that was next in line");
+        reader.expect_nothing();
+    });
+}
+
+/// [MQTT-3.2.2-13] [MQTT-3.2.2-14]
+#[test]
+fn retaining_can_be_turned_off() {
+    on_any_shards("retain_available false", |weir| {
+        assert_eq!(weir.refusal(&hello("a", 5).will(message("a", "x", 0).retained())), 0x9a);
+        let mut client = weir.client("a", 5);
+        assert!(client.announced.windows(2).any(|property| property == [0x25, 0]));
+        client.post(&message("a", "x", 0).retained());
+        client.expect_closed(0x9a);
+    });
+}

@@ -1,0 +1,46 @@
+use rumqttc::v5::mqttbytes::v5::{Packet as Packet5, PublishProperties};
+use rumqttc::{Event, MqttOptions, Packet, QoS, v5};
+
+use crate::support::*;
+
+#[test]
+fn rumqttc_speaks_3_1_1_to_it() {
+    on_any_shards("", |weir| {
+        let (client, mut connection) = rumqttc::Client::new(MqttOptions::new("a", "127.0.0.1", weir.port), 16);
+        client.subscribe("a/#", QoS::ExactlyOnce).unwrap();
+        let levels = [QoS::AtMostOnce, QoS::AtLeastOnce, QoS::ExactlyOnce];
+        levels.iter().for_each(|qos| client.publish("a/b", *qos, false, [*qos as u8]).unwrap());
+        let mut received = Vec::new();
+        loop {
+            match connection.recv_timeout(PATIENCE).unwrap().unwrap() {
+                Event::Incoming(Packet::Publish(publish)) => received.push((publish.qos, publish.payload[0])),
+                Event::Incoming(Packet::PubRel(_)) => break,
+                _ => {}
+            }
+        }
+        assert_eq!(received, levels.map(|qos| (qos, qos as u8)));
+    });
+}
+
+#[test]
+fn rumqttc_speaks_5_to_it() {
+    on_any_shards("", |weir| {
+        let mut options = v5::MqttOptions::new("a", "127.0.0.1", weir.port);
+        options.set_topic_alias_max(Some(5));
+        let (client, mut connection) = v5::Client::new(options, 16);
+        let (qos, user_properties) = (v5::mqttbytes::QoS::AtLeastOnce, vec![("k".to_owned(), "v".to_owned())]);
+        let properties = PublishProperties { user_properties: user_properties.clone(), ..Default::default() };
+        client.subscribe("a/#", qos).unwrap();
+        (0..2).for_each(|_| client.publish_with_properties("a/b", qos, false, "x", properties.clone()).unwrap());
+        let events = std::iter::repeat_with(|| connection.recv_timeout(PATIENCE).unwrap().unwrap());
+        let publishes = events.filter_map(|event| match event {
+            v5::Event::Incoming(Packet5::Publish(publish)) => Some(publish),
+            _ => None,
+        });
+        for publish in publishes.take(2) {
+            let properties = publish.properties.unwrap();
+            assert_eq!((&*publish.payload, properties.topic_alias), (&b"x"[..], Some(1)));
+            assert_eq!(properties.user_properties, user_properties);
+        }
+    });
+}

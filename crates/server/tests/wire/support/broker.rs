@@ -1,0 +1,112 @@
+//! Starts a broker on loopback, and ends it.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const WEIR: &str = env!("CARGO_BIN_EXE_weir");
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+#[track_caller]
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub struct Weir {
+    pub port: u16,
+    pub child: Child,
+    pub folder: TempDir,
+    log: Arc<Mutex<String>>,
+}
+
+impl Weir {
+    /// In `config`, `{dir}` is a folder of its own.
+    pub fn start(config: &str) -> Self {
+        Self::start_with(config, || Command::new(WEIR))
+    }
+
+    pub fn start_with(config: &str, command: impl Fn() -> Command) -> Self {
+        Self::launch(|folder, port| {
+            let (path, mut command) = (folder.join("weir.conf"), command());
+            let config = config.replace("{dir}", folder.to_str().unwrap()).replace("{port}", &port.to_string());
+            let preamble = format!("user root\nallow_anonymous true\nlog_dest stderr\nlistener {port} 127.0.0.1");
+            std::fs::write(&path, format!("{preamble}\n{config}")).unwrap();
+            command.arg("-c").arg(path);
+            command
+        })
+    }
+
+    /// Tries another port if a neighbouring test takes the first.
+    pub fn launch(command: impl Fn(&Path, u16) -> Command) -> Self {
+        loop {
+            let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+            let mut child = command(folder.path(), port).stderr(Stdio::piped()).spawn().unwrap();
+            let (stderr, log) = (BufReader::new(child.stderr.take().unwrap()), Arc::<Mutex<String>>::default());
+            let weir = Self { port, child, folder, log: Arc::clone(&log) };
+            std::thread::spawn(move || stderr.lines().for_each(|line| *log.lock().unwrap() += &(line.unwrap() + "\n")));
+            let has_begun = |log: &String| log.contains(" running") || log.contains("Error");
+            let log = eventually("the start", || Some(weir.log()).filter(has_begun));
+            if !log.contains("Address already in use") {
+                assert!(log.contains(" running"), "{log}");
+                return weir;
+            }
+        }
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    /// Waits for a line that holds all the parts.
+    #[track_caller]
+    pub fn logged(&self, parts: &[&str]) -> String {
+        let has_all = |line: &&str| parts.iter().all(|part| line.contains(part));
+        eventually(&format!("a line with {parts:?}"), || self.log().lines().find(has_all).map(str::to_owned))
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    /// The first number of a line in `/proc/PID/status`.
+    pub fn status(&self, field: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+        line.split_whitespace().next().unwrap().parse().unwrap()
+    }
+}
+
+impl Drop for Weir {
+    fn drop(&mut self) {
+        let early_end = self.child.try_wait().unwrap();
+        _ = self.child.kill();
+        _ = self.child.wait();
+        if std::thread::panicking() {
+            let log = self.log();
+            let last: Vec<&str> = log.lines().rev().take(25).collect();
+            last.iter().rev().for_each(|line| eprintln!("  | {line}"));
+        } else {
+            assert!(!self.log().contains("panicked"), "{}", self.log());
+            assert!(early_end.is_none_or(|status| status.code().is_some()), "the broker crashed");
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! A blocking client that does only what a test tells it to.
+
+use std::io::{BufReader, ErrorKind, Read, Write};
+use std::net::TcpStream;
+
+use super::*;
+
+pub struct Client {
+    stream: BufReader<TcpStream>,
+    pub level: u8,
+    pub session_present: bool,
+    /// The properties of its CONNACK.
+    pub announced: Vec<u8>,
+}
+
+impl Weir {
+    pub fn dial(&self, level: u8) -> Client {
+        Client::over(TcpStream::connect(("127.0.0.1", self.port)).unwrap(), level)
+    }
+
+    #[track_caller]
+    pub fn connect(&self, hello: &Hello) -> Client {
+        self.dial(hello.level & 127).greeted(hello)
+    }
+
+    #[track_caller]
+    pub fn client(&self, id: &str, level: u8) -> Client {
+        self.connect(&hello(id, level))
+    }
+
+    /// Returns the code in the CONNACK, having checked that the connection then closes [MQTT-3.2.2-7] and
+    /// that no session is claimed [MQTT-3.2.2-6].
+    #[track_caller]
+    pub fn refusal(&self, hello: &Hello) -> u8 {
+        let mut client = self.dial(hello.level);
+        client.send(&hello.encode());
+        let (first, body) = client.packet().expect("a CONNACK");
+        assert_eq!((first, body[0]), (0x20, 0));
+        assert_eq!(client.packet(), None);
+        body[1]
+    }
+
+    /// Leaves an offline session with one subscription.
+    pub fn leave_session(&self, id: &str, filter: &str, qos: u8) {
+        self.connect(&hello(id, 5).lasting()).subscribed(filter, qos).leave();
+    }
+
+    /// The first value of a `$SYS/broker/` topic that satisfies `is_it`.
+    pub fn sys(&self, leaf: &str, is_it: impl Fn(&str) -> bool) -> String {
+        let mut reader = self.client("", 5).subscribed(&format!("$SYS/broker/{leaf}"), 0);
+        std::iter::repeat_with(|| reader.message().text().to_owned()).find(|value| is_it(value)).unwrap()
+    }
+
+    /// Waits until exactly `count` messages have been dropped for `reason`. It needs `sys_interval 1`.
+    pub fn expect_drops(&self, reason: &str, count: usize) {
+        let reached =
+            self.sys(&format!("publish/messages/dropped/{reason}"), |it| it.parse::<usize>().unwrap() >= count);
+        assert_eq!(reached, count.to_string(), "drops for {reason}");
+    }
+}
+
+impl Client {
+    pub fn over(stream: TcpStream, level: u8) -> Self {
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_nodelay(true).unwrap();
+        Self { stream: BufReader::new(stream), level, session_present: false, announced: Vec::new() }
+    }
+
+    #[track_caller]
+    pub fn greeted(mut self, hello: &Hello) -> Self {
+        self.send(&hello.encode());
+        let (first, body) = self.packet().expect("a CONNACK");
+        assert_eq!((first, body[0] & !1, body[1]), (0x20, 0, 0)); // [MQTT-3.2.0-1] [MQTT-3.2.2-1] [MQTT-3.1.4-5]
+        Self { session_present: body[0] == 1, announced: body.get(3..).unwrap_or_default().into(), ..self }
+    }
+
+    pub fn socket(&self) -> &TcpStream {
+        self.stream.get_ref()
+    }
+
+    pub fn address(&self) -> String {
+        self.socket().local_addr().unwrap().to_string()
+    }
+
+    #[track_caller]
+    pub fn send(&mut self, bytes: &[u8]) {
+        self.socket().write_all(bytes).unwrap();
+    }
+
+    /// The first byte and the body, or `None` once the broker has closed the connection.
+    #[track_caller]
+    pub fn packet(&mut self) -> Option<(u8, Vec<u8>)> {
+        let mut first = [0];
+        match self.stream.read(&mut first) {
+            Ok(0) => return None,
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => return None,
+            other => other.expect("a packet in time"),
+        };
+        let mut body = vec![0; read_varint(|| self.stream.by_ref().bytes().next().unwrap().unwrap())];
+        self.stream.read_exact(&mut body).unwrap();
+        Some((first[0], body))
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, bytes: &[u8]) {
+        assert_eq!(self.packet().map(|(first, body)| packet(first, &[&body])).as_deref(), Some(bytes));
+    }
+
+    /// Checks that it is still connected [MQTT-3.12.4-1], and that nothing else was on its way.
+    #[track_caller]
+    pub fn expect_nothing(&mut self) {
+        self.send(&[0xc0, 0]);
+        self.expect(&[0xd0, 0]);
+    }
+
+    /// MQTT 5 is told the reason first [MQTT-4.13.1-1], and nothing follows [MQTT-3.14.4-1].
+    #[track_caller]
+    pub fn expect_closed(&mut self, reason: u8) {
+        if self.level == 5 {
+            self.expect(&[0xe0, 1, reason]);
+        }
+        assert_eq!(self.packet(), None);
+    }
+
+    #[track_caller]
+    pub fn leave(mut self) {
+        self.send(&[0xe0, 0]);
+        while self.packet().is_some() {}
+    }
+
+    /// Ends the connection without DISCONNECT, and waits for the broker to notice.
+    pub fn vanish(mut self) {
+        self.socket().shutdown(std::net::Shutdown::Write).unwrap();
+        _ = std::io::copy(&mut self.stream, &mut std::io::sink());
+    }
+
+    /// Returns the codes of the SUBACK [MQTT-3.8.4-1], which must echo the identifier [MQTT-3.8.4-2].
+    #[track_caller]
+    pub fn subscribe_all(&mut self, list: &[u8], requests: &[(&str, u8)]) -> Vec<u8> {
+        self.send(&subscribe_packet(self.level, list, requests));
+        self.outcomes(0x90)
+    }
+
+    #[track_caller]
+    pub fn subscribe(&mut self, filter: &str, options: u8) {
+        assert_eq!(self.subscribe_all(&[], &[(filter, options)]), [options & 3]);
+    }
+
+    #[track_caller]
+    pub fn subscribed(mut self, filter: &str, options: u8) -> Self {
+        self.subscribe(filter, options);
+        self
+    }
+
+    /// Returns the codes of the UNSUBACK [MQTT-3.10.4-4], which must echo the identifier [MQTT-3.10.4-5].
+    #[track_caller]
+    pub fn unsubscribe(&mut self, filters: &[&str]) -> Vec<u8> {
+        let filters: Vec<u8> = filters.iter().flat_map(string).collect();
+        self.send(&packet(0xa2, &[&[0x12, 0x34], &properties(self.level, &[]), &filters]));
+        self.outcomes(0xb0)
+    }
+
+    #[track_caller]
+    fn outcomes(&mut self, kind: u8) -> Vec<u8> {
+        let (first, body) = self.packet().expect("an answer");
+        assert_eq!((first, &body[..2]), (kind, &[0x12, 0x34][..]));
+        body[if self.level == 5 { 3 } else { 2 }..].into()
+    }
+
+    #[track_caller]
+    pub fn post(&mut self, message: &Message) {
+        self.send(&message.encode(self.level));
+    }
+
+    /// Publishes and waits until the broker has dealt with it. Returns the reason code, or `None` if the
+    /// broker closed the connection instead.
+    #[track_caller]
+    pub fn offer(&mut self, message: &Message) -> Option<u8> {
+        self.post(message);
+        if message.qos == 0 {
+            self.expect_nothing();
+            return Some(0);
+        }
+        let (first, body) = self.packet()?;
+        // [MQTT-3.3.4-1] [MQTT-2.2.1-5] [MQTT-4.3.2-4] [MQTT-4.3.3-8]
+        assert_eq!(
+            (first, &body[..2]),
+            (if message.qos == 1 { PUBACK } else { PUBREC }, &message.id.to_be_bytes()[..])
+        );
+        let reason = body.get(2).copied().unwrap_or(0);
+        if message.qos == 2 && reason < 0x80 {
+            self.send(&ack(PUBREL, message.id));
+            self.expect(&ack(PUBCOMP, message.id)); // [MQTT-4.3.3-11]
+        }
+        Some(reason)
+    }
+
+    #[track_caller]
+    pub fn publish(&mut self, message: &Message) {
+        assert!(matches!(self.offer(message), Some(0 | 0x10)));
+    }
+
+    /// The next packet, which must be a PUBLISH. It is not acknowledged.
+    #[track_caller]
+    pub fn message(&mut self) -> Message {
+        let (first, body) = self.packet().expect("a message");
+        Message::decode(first, &body, self.level)
+    }
+
+    /// The next message, acknowledged. It answers any PUBREL that comes first.
+    #[track_caller]
+    pub fn take(&mut self) -> Message {
+        loop {
+            let (first, body) = self.packet().expect("a message");
+            if first == PUBREL {
+                self.send(&packet(PUBCOMP, &[&body]));
+                continue;
+            }
+            let message = Message::decode(first, &body, self.level);
+            if message.qos > 0 {
+                self.send(&ack(if message.qos == 1 { PUBACK } else { PUBREC }, message.id));
+            }
+            return message;
+        }
+    }
+
+    /// Takes messages up to one on the topic `end`, which it leaves out.
+    pub fn take_until(&mut self, end: &str) -> Vec<Message> {
+        std::iter::repeat_with(|| self.take()).take_while(|message| message.topic != end).collect()
+    }
+}
