@@ -5,6 +5,7 @@
 
 mod account;
 mod quota;
+mod seniority;
 mod status;
 
 use std::sync::atomic::AtomicUsize;
@@ -12,6 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use account::{Account, Charge, Ledger};
 pub use quota::Quota;
+use seniority::Seniority;
 pub use status::{Status, StatusBoard};
 
 /// What the memory is for. Each purpose may fill the budget further than the one before it, so that a full
@@ -70,6 +72,7 @@ pub struct Budget {
     pub reserved: Quota,
     /// The part of them that is still to come. Its pages turn resident later, with no further charge.
     pub awaited: Quota,
+    pub seniority: Seniority,
 }
 
 impl Budget {
@@ -86,6 +89,7 @@ impl Budget {
             churn: AtomicUsize::new(0),
             reserved: Quota::new(Some(limit / 4)),
             awaited: Quota::new(None),
+            seniority: Seniority::default(),
         }
     }
 

@@ -109,6 +109,8 @@ pub struct Connection {
     pub pause: Option<Pause>,
     /// When it last showed a sign of life.
     pub heard: Instant,
+    /// The latest that it will be closed for a message that was refused. Until then, none is acknowledged.
+    pub dismissal: Instant,
     pub alarm: Alarm,
     pub input: Option<Box<Input>>,
     pub output: Output,
@@ -130,6 +132,7 @@ impl Connection {
             terms: Terms::INITIAL,
             pause: None,
             heard: now,
+            dismissal: Instant::NEVER,
             alarm: Alarm::default(),
             input: None,
             output: Output::default(),

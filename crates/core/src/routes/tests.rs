@@ -1,1 +1,112 @@
+//! The routes against a list that is searched in the plainest way.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use weir_codec::{QoS, SubscriptionFilter, TopicFilter, TopicName};
+
+use super::*;
+use crate::ShardId;
+use crate::session::SessionId;
+use crate::slab::Slab;
+
+fn naive_match(filter: &str, topic: &str) -> bool {
+    fn levels_match(filter: &[&str], topic: &[&str]) -> bool {
+        match (filter, topic) {
+            (["#"], _) | ([], []) => true,
+            ([level, filter @ ..], [name, topic @ ..]) => {
+                (*level == "+" || level == name) && levels_match(filter, topic)
+            }
+            _ => false,
+        }
+    }
+    let is_hidden = topic.starts_with('$') && filter.starts_with(['+', '#']);
+    !is_hidden && levels_match(&filter.split('/').collect::<Vec<_>>(), &topic.split('/').collect::<Vec<_>>())
+}
+
+fn path(levels: &'static [&'static str], tails: &'static [&'static str]) -> impl Strategy<Value = String> {
+    (prop::collection::vec(prop::sample::select(levels), 0..4), prop::sample::select(tails))
+        .prop_map(|(levels, tail)| [levels, vec![tail]].concat().join("/"))
+        .prop_filter("empty", |path| !path.is_empty())
+}
+
+fn topic() -> impl Strategy<Value = String> {
+    path(&["a", "b", "", "$c"], &["a", "b", "", "ab"])
+}
+
+fn filter() -> impl Strategy<Value = String> {
+    path(&["a", "b", "", "$c", "+", "+"], &["a", "b", "", "+", "#", "#"])
+}
+
+/// A filter, a group, a session, and whether it subscribes or unsubscribes.
+type Change = (String, Option<&'static str>, usize, bool);
+
+fn changes() -> impl Strategy<Value = Vec<Change>> {
+    let group = prop::sample::select(&[None, None, None, Some("g"), Some("h")][..]);
+    let change = (any::<prop::sample::Index>(), group, 0..4usize, prop::bool::weighted(0.7));
+    (prop::collection::vec(filter(), 1..12), prop::collection::vec(change, 0..80)).prop_map(|(filters, changes)| {
+        changes
+            .into_iter()
+            .map(|(filter, group, session, adds)| (filter.get(&filters).clone(), group, session, adds))
+            .collect()
+    })
+}
+
+fn text(filter: &str, group: Option<&str>) -> String {
+    group.map_or(filter.into(), |group| format!("$share/{group}/{filter}"))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_filter_matches_as_the_naive_matcher_does(filter in filter(), topics in prop::collection::vec(topic(), 30)) {
+        let parsed = TopicFilter::parse(filter.as_bytes()).unwrap();
+        for topic in topics {
+            prop_assert_eq!(parsed.matches(TopicName::trusted(topic.as_bytes())), naive_match(&filter, &topic));
+            prop_assert!(!naive_match(&filter, &topic) || topic.as_bytes().starts_with(parsed.literal_prefix()));
+        }
+    }
+
+    #[test]
+    fn the_trie_finds_what_the_list_does(changes in changes(), topics in prop::collection::vec(topic(), 20)) {
+        let mut slab = Slab::<SessionId, ()>::new();
+        let addresses = [(); 4].map(|()| Address { shard: ShardId::FIRST, session: slab.insert(|_| ()) });
+        let (mut routes, mut list) = (Routes::default(), BTreeMap::new());
+        for (subscription_id, (filter, group, session, adds)) in (1..).zip(changes) {
+            let (text, address) = (text(&filter, group), addresses[session]);
+            let parsed = SubscriptionFilter::parse(text.as_bytes()).unwrap();
+            if adds {
+                let recipient =
+                    Recipient { address, qos: QoS::AtMostOnce, retain_as_published: false, subscription_id, is_overlap: false };
+                routes.insert(parsed, Subscriber { recipient, no_local: false, gauge: Arc::new(Gauge::new(Pace::Ready)) });
+                list.insert((filter, group, address), subscription_id);
+            } else {
+                routes.remove(parsed, address);
+                list.remove(&(filter, group, address));
+            }
+        }
+
+        let mut audience = Audience::default();
+        for topic in topics {
+            let matching = || list.iter().filter(|((filter, ..), _)| naive_match(filter, &topic));
+            let groups: BTreeSet<_> = matching().filter_map(|((filter, group, _), _)| Some((filter, (*group)?))).collect();
+            let sessions: BTreeSet<_> = matching().filter(|((_, group, _), _)| group.is_none()).map(|(key, _)| key.2).collect();
+            // Within four messages, every member of a group has had its turn.
+            let mut found = BTreeSet::new();
+            for _ in 0..4 {
+                audience.gather(&routes, TopicName::trusted(topic.as_bytes()), None, true);
+                prop_assert_eq!(Recipient::copies(audience.recipients()).count(), sessions.len() + groups.len());
+                found.extend(audience.recipients().iter().map(|recipient| recipient.subscription_id));
+            }
+            prop_assert_eq!(found, matching().map(|(_, id)| *id).collect::<BTreeSet<_>>());
+        }
+
+        for (filter, group, address) in list.into_keys() {
+            routes.remove(SubscriptionFilter::parse(text(&filter, group).as_bytes()).unwrap(), address);
+        }
+        prop_assert!(routes.exact.is_empty() && routes.wild.is_empty());
+    }
+}

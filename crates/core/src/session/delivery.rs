@@ -176,6 +176,10 @@ impl Session {
         self.queue.is_some() || self.window.has_repeats()
     }
 
+    pub fn is_owed_messages(&self) -> bool {
+        self.queued_weight() + self.window.weight() > 0
+    }
+
     /// Sends what has been waiting, as far as the connection and the window allow.
     #[inline]
     pub fn pump(&mut self, connection: &mut Connection, cx: &mut Context) {

@@ -58,7 +58,8 @@ impl Shard {
 
     fn log_departure(&mut self, id: ConnectionId, ending: &Ending) {
         let connection = &self.connections[id];
-        let truncated = connection.input.as_ref().and_then(|input| input.describe_truncation());
+        let input = connection.input.as_ref().filter(|_| ending.reason != Some(Reason::SERVER_SHUTTING_DOWN));
+        let truncated = input.and_then(|input| input.describe_truncation());
         // A fault is logged even where comings and goings are not.
         if !(self.cx.settings().connection_messages || ending.is_fault() || truncated.is_some()) {
             return;
@@ -151,5 +152,6 @@ impl Shard {
         self.flush(io);
         self.drops.finish(None, &mut self.cx);
         self.flush(io);
+        self.tidy();
     }
 }

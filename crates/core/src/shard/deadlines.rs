@@ -14,6 +14,8 @@ use crate::time::Timer;
 
 /// How long a packet may stand half-sent, whatever the keepalive.
 const LONGEST_SILENCE_IN_PACKET: Duration = Duration::from_secs(60);
+/// A client that has been refused stays only while it is heard from.
+const LONGEST_SILENCE_IN_DRAIN: Duration = Duration::from_secs(1);
 /// While others wait for memory, a packet that holds this much must keep moving.
 const WORTH_RECLAIMING: usize = 4 << 10;
 /// Such a packet must grow by one part in this many at each check.
@@ -54,7 +56,7 @@ impl Shard {
     fn review_connection(&mut self, id: ConnectionId) {
         let (connection, cx) = (&mut self.connections[id], &mut self.cx);
         cx.timers.clear(Timer::Connection(id), &mut connection.alarm);
-        let checks = [check_silence, check_arrival, check_departure];
+        let checks = [check_dismissal, check_silence, check_arrival, check_departure];
         match checks
             .iter()
             .try_fold(Instant::NEVER, |next, check| Ok::<_, Box<Ending>>(next.min(check(connection, cx)?)))
@@ -93,6 +95,15 @@ impl Shard {
 
 /// Each check returns when it is next due.
 type Check = Result<Instant, Box<Ending>>;
+
+fn check_dismissal(connection: &mut Connection, cx: &Context) -> Check {
+    if connection.dismissal == Instant::NEVER {
+        return Ok(Instant::NEVER);
+    }
+    let heard = if connection.pause.is_some() { cx.now } else { connection.heard };
+    let deadline = connection.dismissal.min(heard + LONGEST_SILENCE_IN_DRAIN);
+    if cx.now < deadline { Ok(deadline) } else { Err(Ending::refused_message()) }
+}
 
 fn check_silence(connection: &mut Connection, cx: &Context) -> Check {
     if let Phase::AwaitingConnect { opened } = connection.phase {

@@ -101,34 +101,45 @@ impl Shard {
             return Ok(size);
         }
 
-        let (growth, is_large) = (input.growth_for(missing, header), len > SMALL_PACKET);
+        let growth = input.growth_for(missing, header);
         let reach = input.topic().map_or(Class::Low, |topic| self.reach_of(broker.priority_of(topic)));
-        let room = match is_large {
-            false if self.find_room(growth, Tier::Reserve, reach) => Room::Made,
-            true if broker.budget.reserved.has_room(len) => self.make_room(growth, Tier::Passing, reach),
-            _ => Room::Lacking,
+        let is_large = len > SMALL_PACKET;
+        let is_made = if is_large {
+            self.reserve_large(id, header, growth, reach)?
+        } else {
+            self.find_room(growth, Tier::Reserve, reach)
         };
-        match room {
-            Room::Made if !is_large || broker.budget.reserved.try_take(len) => {
-                if let Some(input) = &mut self.connections[id].input {
-                    input.reserve(header, is_large, &self.cx);
-                }
-                Ok(within_packet)
+        match &mut self.connections[id].input {
+            Some(input) if is_made => input.reserve(header, is_large, &self.cx),
+            _ => {
+                broker.note_contention(self.cx.now);
+                return Err(Stop::Pause(Pause::Intake));
             }
+        }
+        Ok(within_packet)
+    }
+
+    /// Takes the packet's length from the quota for large ones, unless it must wait.
+    fn reserve_large(&mut self, id: ConnectionId, header: Header, growth: usize, reach: Class) -> Result<bool, Stop> {
+        let (budget, len) = (Arc::clone(&self.cx.broker.budget), header.packet_len());
+        if !budget.seniority.claim(self.connections[id].heard, self.cx.now) || !budget.reserved.has_room(len) {
+            return Ok(false);
+        }
+        let result = match self.make_room(growth, Tier::Passing, reach) {
+            Room::Made if budget.reserved.try_take(len) => Ok(true),
             Room::Pending => Err(Stop::Pause(Pause::Shard)),
             // Nobody is about to give memory back, so waiting would not help.
-            Room::Lacking if is_large && broker.budget.reserved.used() == 0 => {
+            Room::Lacking if budget.reserved.used() == 0 => {
                 if header.kind == PacketKind::Publish {
                     self.count_drop(self.connections[id].session(), DropReason::Refused);
                 }
                 let cause = format!("out of memory (no room for a {} of {len} bytes)", header.kind);
                 Err(Ending::new(Reason::QUOTA_EXCEEDED, cause).into())
             }
-            _ => {
-                broker.note_contention(self.cx.now);
-                Err(Stop::Pause(Pause::Intake))
-            }
-        }
+            _ => return Ok(false),
+        };
+        budget.seniority.release();
+        result
     }
 
     /// Deals with bytes from the peer, no more than [`Self::appetite`] allowed.

@@ -16,8 +16,9 @@ use crate::message::{Content, Envelope, MAX_COPIED_LEN, Parcel, SortedProperties
 use crate::routes::{Address, Routes};
 use crate::session::SessionId;
 use crate::stats::Stat;
-use crate::{LogKind, sys};
+use crate::{Instant, LogKind, sys};
 
+const LONGEST_DRAIN: Duration = Duration::from_secs(30);
 const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
 
 /// What holds for a run of PUBLISH packets from one client.
@@ -160,6 +161,9 @@ impl Shard {
 
     #[inline]
     fn judge(&mut self, run: &Run<'_>, content: &Content<'_>, packet_id: Option<PacketId>) -> Result<Admission, Pause> {
+        if packet_id.is_some() && self.connections[run.connection].dismissal != Instant::NEVER {
+            return Ok(Admission::Refused(DropReason::Refused));
+        }
         if let Some(id) = packet_id.filter(|_| content.envelope.qos == QoS::ExactlyOnce) {
             let inbound = &self.sessions[run.publisher.session].inbound;
             if inbound.contains(id) {
@@ -243,11 +247,23 @@ impl Shard {
         }
     }
 
+    /// A client may itself hold the backlog that is in the way. Closed at once, it would come back, repeat
+    /// the message ahead of its acknowledgements, and never drain.
+    #[cold]
+    fn dismiss(&mut self, run: &Run<'_>) -> Result<(), Box<Ending>> {
+        let connection = &mut self.connections[run.connection];
+        if !self.sessions[run.publisher.session].is_owed_messages() {
+            return Err(Ending::refused_message());
+        }
+        connection.dismissal = connection.dismissal.min(self.cx.now + LONGEST_DRAIN);
+        connection.review_by(self.cx.now, &mut self.cx);
+        Ok(())
+    }
+
     #[inline]
     fn answer(&mut self, run: &Run<'_>, qos: QoS, id: PacketId, reason: Reason) -> Result<(), Box<Ending>> {
-        // An MQTT 3 acknowledgement cannot say no, and the client would take the message to be safe.
         if reason == Reason::QUOTA_EXCEEDED && !run.version.is_5() {
-            return Err(Ending::new(reason, "out of memory (its message was refused)"));
+            return self.dismiss(run);
         }
         let kind = if qos == QoS::AtLeastOnce { AckKind::PubAck } else { AckKind::PubRec };
         log!(

@@ -6,6 +6,7 @@ use weir_codec::{
 
 use super::Shard;
 use super::intake::{Stop, next_header};
+use crate::Instant;
 use crate::connection::{ConnectionId, Ending, Pause, TooLarge};
 use crate::session::{Class, Session, SessionId};
 use crate::stats::Stat;
@@ -28,6 +29,9 @@ impl Shard {
             *rest = &rest[header.packet_len()..];
         }
         session.pump(connection, cx);
+        if connection.dismissal != Instant::NEVER && !session.is_owed_messages() {
+            return Err(Ending::refused_message().into());
+        }
         Ok(())
     }
 

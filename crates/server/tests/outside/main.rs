@@ -1,7 +1,7 @@
 //! Tests that need outside programs. `scripts/test` installs those and turns these on.
 
 #[path = "../wire/support/mod.rs"]
-#[expect(dead_code, reason = "these tests use only part of what they share with the wire tests")]
+#[expect(unused, reason = "these tests use only part of what they share with the wire tests")]
 mod support;
 
 use std::io::{BufRead, BufReader};

@@ -205,3 +205,17 @@ fn clients_that_never_acknowledge_do_not_take_the_room_kept_for_live_traffic() {
         assert_eq!(bystander.take().number(), 7);
     });
 }
+
+#[test]
+fn a_refused_mqtt_3_client_gets_time_to_drain_its_own_backlog() {
+    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+        leave_session(weir, "gateway", "much", 1);
+        fill(weir, "much", 5);
+        let mut gateway = weir.connect(&hello("gateway", 4).lasting());
+        gateway.send(&[numbered("much", 1, 5 * SIZE, 1).encode(4), message("other", "", 1).encode(4)].concat());
+        (0..100).for_each(|number| assert_eq!(gateway.take().number(), number));
+        // Neither is acknowledged, so the client repeats both in order.
+        assert!(std::iter::from_fn(|| gateway.packet()).all(|(first, _)| first != PUBACK));
+        weir.logged(&["Client gateway [", "its message was refused"]);
+    });
+}

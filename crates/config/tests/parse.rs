@@ -1,0 +1,157 @@
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use weir_codec::{QoS, TopicName};
+use weir_config::{Config, Destination, Host, Invocation};
+use weir_core::{LogKind, LogKinds, MIN_MEMORY_LIMIT, Priority};
+
+const DEFAULT_LIMIT: usize = 100 << 20;
+
+/// The first file is the one named by `-c`. Paths are left out of an error.
+fn load_all(files: &[(&str, &[u8])], ports: &[u16]) -> Result<Config, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().to_str().unwrap();
+    for (name, contents) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, str::from_utf8(contents).map_or(contents.to_vec(), |text| text.replace("{dir}", root).into()))
+            .unwrap();
+    }
+    let file = folder.path().join(files[0].0);
+    let invocation = Invocation { file: Some(&file), ports, is_verbose: false, default_memory_limit: DEFAULT_LIMIT };
+    Config::load(&invocation).map_err(|problem| problem.to_string().replace(&format!("{root}/"), ""))
+}
+
+fn load(text: &str) -> Config {
+    load_all(&[("weir.conf", text.as_bytes())], &[]).unwrap()
+}
+
+fn endpoints(config: &Config) -> Vec<(u16, Host, bool)> {
+    let listeners = config.endpoints.iter().zip(&config.settings.listeners);
+    listeners.map(|(endpoint, settings)| (endpoint.port, endpoint.host.clone(), settings.allow_anonymous)).collect()
+}
+
+#[test]
+fn only_a_line_that_says_where_to_listen_opens_it_to_the_network() {
+    let local = Config::load(&Invocation::default()).unwrap();
+    assert_eq!(endpoints(&local), [(1883, Host::Loopback, true)]);
+    assert_eq!(endpoints(&load("allow_anonymous false")), [(1883, Host::Loopback, false)]);
+    assert_eq!(endpoints(&load("listener 1884")), [(1884, Host::Any, false)]);
+    assert_eq!(endpoints(&load("port 1885\nbind_address ::1")), [(1885, Host::Named("::1".into()), false)]);
+
+    let limited = load_all(&[("weir.conf", b"max_connections 10")], &[1, 2]).unwrap();
+    assert_eq!(endpoints(&limited), [(1, Host::Loopback, true), (2, Host::Loopback, true)]);
+    assert_eq!(limited.settings.listeners[1].max_connections, Some(10));
+}
+
+#[test]
+fn listener_options_attach_to_the_latest_listener_and_allow_anonymous_to_all() {
+    let config =
+        load("listener 1\nmax_qos 1\nallow_anonymous true\nlistener 2 # public\nlistener_allow_anonymous false");
+    assert_eq!(endpoints(&config), [(1, Host::Any, true), (2, Host::Any, false)]);
+    assert_eq!([0, 1].map(|index| config.settings.listeners[index].max_qos), [QoS::AtLeastOnce, QoS::ExactlyOnce]);
+}
+
+#[test]
+fn whitespace_line_endings_and_comments_make_no_difference() {
+    let expected = load("listener 1 localhost\nmax_keepalive 60").settings;
+    for text in [
+        &b"\xef\xbb\xbflistener 1 localhost\r\nmax_keepalive 60\r\n"[..],
+        b"  listener   1\tlocalhost  \n\n # caf\xe9\n\tmax_keepalive\t0x3c # a minute",
+    ] {
+        let config = load_all(&[("weir.conf", text)], &[]).unwrap();
+        assert_eq!((config.settings, config.warnings), (expected.clone(), Vec::new()));
+    }
+}
+
+#[test]
+fn values_take_mosquittos_forms() {
+    let settings =
+        load("max_queued_messages 0\nglobal_max_clients -1\npersistent_client_expiration 2m\nmemory_limit 0").settings;
+    assert_eq!(
+        (settings.max_queued_messages, settings.max_clients, settings.memory_limit),
+        (None, None, DEFAULT_LIMIT)
+    );
+    assert_eq!(settings.persistent_client_expiration, Some(Duration::from_secs(60 * 86_400)));
+    assert_eq!(load("memory_limit 64MiB").settings.memory_limit, 67_108_864);
+
+    let config =
+        load("log_dest stdout\nlog_dest none\nlog_dest file /var/log/my broker.log\nlog_type error\nlog_type debug");
+    assert_eq!(config.log.destinations, [Destination::File("/var/log/my broker.log".into())]);
+    assert_eq!(config.settings.log_kinds, LogKinds::NONE.with(LogKind::Error).with(LogKind::Debug));
+}
+
+#[test]
+fn the_most_specific_priority_counts_in_any_order() {
+    let mut rules = ["topic_priority # low", "topic_priority a/+ normal", "topic_priority a/fire alarm critical"];
+    for _ in 0..2 {
+        let priorities = load(&rules.join("\n")).settings.priorities;
+        let found =
+            ["b", "a/b", "a/fire alarm"].map(|topic| priorities.of(TopicName::parse(topic.as_bytes()).unwrap()));
+        assert_eq!(found, [Priority::Low, Priority::Normal, Priority::Critical].map(Some));
+        rules.reverse();
+    }
+}
+
+#[test]
+fn what_is_ignored_or_adjusted_gets_a_warning() {
+    let config = load_all(&[("weir.conf", b"listener 1\nmax_keepalive 60 seconds\nmemory_limit 1000")], &[2]).unwrap();
+    let lines: Vec<_> = config.warnings.iter().map(|warning| warning.place.as_ref().map(|place| place.line)).collect();
+    assert_eq!((lines, config.settings.memory_limit), (vec![Some(2), Some(3), None], MIN_MEMORY_LIMIT));
+}
+
+#[test]
+fn an_error_names_its_file_line_and_cause() {
+    for (line, cause) in [
+        (&b"acl_file /etc/acl"[..], "\"acl_file\" is not an option that Weir supports"),
+        (b"listener", "listener: a value is missing"),
+        (b"listener 70000", "listener: \"70000\" is not a whole number from 1 to 65535"),
+        (b"max_queued_messages 10k", "max_queued_messages: \"10k\" is not a whole number"),
+        (b"allow_anonymous True", "allow_anonymous: \"True\" is not one of true, false"),
+        (b"memory_limit 99999999999999999999", "is not a size"),
+        (b"topic_priority a/#/b low", "# is not last"),
+        (b"topic_priority a/#", "it takes a filter and then a priority"),
+        (b"protocol websockets", "is not one of mqtt"),
+        (b"user nobody", "user: it is set twice"),
+        (b"log_dest file", "file needs a path"),
+        (b"include_dir {dir}/absent", "include_dir: cannot read absent: No such file"),
+        (b"user caf\xe9", "not UTF-8"),
+        (b"l\0i\0s\0t\0", "control character"),
+    ] {
+        let error = load_all(&[("weir.conf", &[b"user root\n\n", line].concat())], &[]).unwrap_err();
+        assert!(error.starts_with("weir.conf:3: ") && error.contains(cause) && !error.contains('\n'), "{error}");
+    }
+    let missing = Config::load(&Invocation { file: Some(Path::new("absent.conf")), ..Invocation::default() });
+    assert!(missing.unwrap_err().to_string().starts_with("cannot read absent.conf: No such file"));
+}
+
+#[test]
+fn include_dir_reads_conf_files_in_place_and_in_mosquittos_order() {
+    let mut files: Vec<(&str, &[u8])> = vec![
+        ("weir.conf", b"listener 1\ninclude_dir {dir}/d\nmax_qos 0\nlistener 6"),
+        ("d/b.conf", b"listener 5\ninclude_dir {dir}/d"),
+        ("d/B.conf", b"listener 4"),
+        ("d/a.conf", b"listener 3"),
+        ("d/A.conf", b"listener 2"),
+        ("d/README", b"not a config"),
+    ];
+    let config = load_all(&files, &[]).unwrap();
+    assert!(config.endpoints.iter().map(|endpoint| endpoint.port).eq(1..=6));
+    assert_eq!((config.settings.listeners[0].max_qos, config.warnings.len()), (QoS::AtMostOnce, 1));
+    files.push(("d/c.conf", b"\nnonsense"));
+    assert!(load_all(&files, &[]).unwrap_err().starts_with("d/c.conf:2: "));
+}
+
+/// `WEIR_WRITE_DOCS=1` rewrites the page instead.
+#[test]
+fn the_reference_page_lists_the_table_of_options() {
+    const MARK: &str = "<!-- The rest is generated from crates/config/src/options. -->\n\n";
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/configuration.md");
+    let page = fs::read_to_string(path).unwrap();
+    let expected = [page.split_once(MARK).unwrap().0, MARK, &weir_config::reference()].concat();
+    if std::env::var_os("WEIR_WRITE_DOCS").is_some() {
+        fs::write(path, &expected).unwrap();
+    }
+    assert!(fs::read_to_string(path).unwrap() == expected, "run this test with WEIR_WRITE_DOCS=1");
+}

@@ -1,0 +1,203 @@
+//! A correct client with a lasting session. It publishes numbered messages and notes the numbers it gets.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use weir_codec::{
+    Ack, AckKind, Connect, Header, Packet, PacketId, Properties, Property, PropertyId, Publish, QoS, Reason, Subscribe,
+    SubscribeOptions, SubscriptionFilter, TopicName, Version,
+};
+
+const MOST_UNACKNOWLEDGED: usize = 40;
+
+struct Outgoing {
+    number: u32,
+    padding: usize,
+    is_released: bool,
+}
+
+impl Outgoing {
+    fn id(&self) -> PacketId {
+        PacketId::MIN.saturating_add(self.number as u16)
+    }
+}
+
+pub struct Device {
+    /// What it publishes at.
+    pub qos: QoS,
+    /// The numbers of its messages that the broker took, in order.
+    pub accepted: Vec<u32>,
+    /// By publisher, the numbers that it has received.
+    pub received: Vec<Vec<u32>>,
+    index: usize,
+    version: Version,
+    next_number: u32,
+    unacknowledged: VecDeque<Outgoing>,
+    unreleased: BTreeSet<PacketId>,
+    is_connected: bool,
+    is_subscribed: bool,
+    input: Vec<u8>,
+    output: Vec<u8>,
+}
+
+impl Device {
+    pub(crate) fn new(index: usize, devices: usize, version: Version, qos: QoS) -> Self {
+        Self {
+            qos,
+            accepted: Vec::new(),
+            received: vec![Vec::new(); devices],
+            index,
+            version,
+            next_number: 0,
+            unacknowledged: VecDeque::new(),
+            unreleased: BTreeSet::new(),
+            is_connected: false,
+            is_subscribed: false,
+            input: Vec::new(),
+            output: Vec::new(),
+        }
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.is_connected && self.is_subscribed && self.unacknowledged.is_empty() && self.unreleased.is_empty()
+    }
+
+    pub(crate) fn take_output(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.output)
+    }
+
+    fn send(&mut self, packet: &Packet<'_>) {
+        packet.encode(self.version, &mut self.output);
+    }
+
+    pub(crate) fn reconnect(&mut self, receive_maximum: u16) {
+        (self.input, self.output, self.is_connected) = (Vec::new(), Vec::new(), false);
+        let mut properties = Vec::new();
+        Property::number(PropertyId::SessionExpiry, u32::MAX).encode(&mut properties);
+        Property::number(PropertyId::ReceiveMaximum, receive_maximum).encode(&mut properties);
+        self.send(&Packet::Connect(Connect {
+            version: self.version,
+            is_bridge: false,
+            clean_start: false,
+            keepalive_secs: 0,
+            properties: Properties::trusted(&properties),
+            client_id: &format!("device{}", self.index),
+            will: None,
+            username: None,
+            password: None,
+        }));
+    }
+
+    pub(crate) fn publish(&mut self, padding: usize) {
+        if self.is_connected && self.unacknowledged.len() < MOST_UNACKNOWLEDGED {
+            let outgoing = Outgoing { number: self.next_number, padding, is_released: false };
+            self.next_number += 1;
+            self.transmit(&outgoing, false);
+            if self.qos != QoS::AtMostOnce {
+                self.unacknowledged.push_back(outgoing);
+            }
+        }
+    }
+
+    fn transmit(&mut self, outgoing: &Outgoing, dup: bool) {
+        if outgoing.is_released {
+            return self.acknowledge(AckKind::PubRel, outgoing.id());
+        }
+        let mut payload = outgoing.number.to_be_bytes().to_vec();
+        payload.resize(4 + outgoing.padding, outgoing.number as u8);
+        self.send(&Packet::Publish(Publish {
+            qos: self.qos,
+            dup,
+            retain: false,
+            topic: Some(TopicName::trusted(format!("from/{}", self.index).as_bytes())),
+            packet_id: (self.qos != QoS::AtMostOnce).then(|| outgoing.id()),
+            properties: Properties::default(),
+            added_properties: Properties::default(),
+            payload: &payload,
+        }));
+    }
+
+    fn acknowledge(&mut self, kind: AckKind, id: PacketId) {
+        self.send(&Packet::Ack(Ack::new(kind, id, Reason::SUCCESS)));
+    }
+
+    pub(crate) fn receive(&mut self, bytes: &[u8]) {
+        let mut input = std::mem::take(&mut self.input);
+        input.extend_from_slice(bytes);
+        let mut rest = &input[..];
+        while let Some(header) = Header::decode(rest).expect("the broker sends valid headers")
+            && let Some(body) = header.body(rest)
+        {
+            self.take(&Packet::decode(header, body, self.version).expect("the broker sends valid packets"));
+            rest = &rest[header.packet_len()..];
+        }
+        input.drain(..input.len() - rest.len());
+        self.input = input;
+    }
+
+    fn take(&mut self, packet: &Packet<'_>) {
+        match packet {
+            Packet::ConnAck(connack) => {
+                assert!(connack.reason == Reason::SUCCESS && (connack.session_present || !self.is_subscribed));
+                self.resume();
+            }
+            Packet::SubAck(_) => self.is_subscribed = true,
+            Packet::Publish(publish) => self.take_message(publish),
+            Packet::Ack(ack) => self.take_ack(ack),
+            Packet::Disconnect(_) => {}
+            other => panic!("unexpected {other:?}"),
+        }
+    }
+
+    fn resume(&mut self) {
+        self.is_connected = true;
+        if !self.is_subscribed {
+            let filter = SubscriptionFilter::parse(b"from/+").expect("it is valid");
+            let options = SubscribeOptions { qos: QoS::ExactlyOnce, ..SubscribeOptions::default() };
+            let storage = &mut Vec::new();
+            self.send(&Packet::Subscribe(Subscribe::new(
+                PacketId::MAX,
+                Properties::default(),
+                [(filter, options)],
+                storage,
+            )));
+        }
+        let unacknowledged = std::mem::take(&mut self.unacknowledged);
+        unacknowledged.iter().for_each(|outgoing| self.transmit(outgoing, true));
+        self.unacknowledged = unacknowledged;
+    }
+
+    fn take_message(&mut self, publish: &Publish<'_>) {
+        let is_new = match (publish.qos, publish.packet_id) {
+            (QoS::ExactlyOnce, Some(id)) => self.unreleased.insert(id),
+            _ => true,
+        };
+        if let Some(id) = publish.packet_id {
+            self.acknowledge(if publish.qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck }, id);
+        }
+        let (number, padding) = publish.payload.split_first_chunk().expect("every payload has a number");
+        assert!(padding.iter().all(|byte| *byte == number[3]), "a payload is damaged");
+        if is_new {
+            let publisher = publish.topic.expect("it takes no aliases").as_bytes()["from/".len()] - b'0';
+            self.received[usize::from(publisher)].push(u32::from_be_bytes(*number));
+        }
+    }
+
+    fn take_ack(&mut self, ack: &Ack<'_>) {
+        if ack.kind == AckKind::PubRel {
+            self.unreleased.remove(&ack.packet_id);
+            return self.acknowledge(AckKind::PubComp, ack.packet_id);
+        }
+        let at = self.unacknowledged.iter().position(|outgoing| outgoing.id() == ack.packet_id);
+        let at = at.expect("the broker acknowledges only what it was sent");
+        let is_taken = !ack.notice.reason.is_failure();
+        if ack.kind != AckKind::PubComp && is_taken {
+            self.accepted.push(self.unacknowledged[at].number);
+        }
+        if ack.kind == AckKind::PubRec && is_taken {
+            self.unacknowledged[at].is_released = true;
+            self.acknowledge(AckKind::PubRel, ack.packet_id);
+        } else {
+            self.unacknowledged.remove(at);
+        }
+    }
+}
