@@ -1,0 +1,170 @@
+//! Adds to the journal: groups, syncs, new segments and checkpoints.
+//!
+//! Any of these may fail, and then changes nothing that matters: the same call can be made again.
+
+use std::io;
+
+use crate::frame::{BLOCK, FIRST_FRAME, FRAME_HEAD, Header};
+use crate::index::Builder;
+use crate::segment::{Index, Segment};
+use crate::{Disk, Group, Name, Store};
+
+const CHECKPOINT_CHUNK: usize = 128 << 10;
+/// A checkpoint waits until the journal has grown by this many times the size of the last.
+pub(crate) const CHECKPOINT_SPACING: u64 = 4;
+
+impl<D: Disk> Store<D> {
+    /// Writes the group, which then survives the process but not a power cut. It is emptied on success.
+    pub fn append(&mut self, group: &mut Group) -> io::Result<()> {
+        if self.segments.last().is_some_and(|last| last.is_open && self.is_full(last)) {
+            self.seal()?;
+        }
+        if !self.segments.last().is_some_and(|last| last.is_open) {
+            self.open_segment()?;
+        }
+        if self.open().len == self.synced_len || self.time.own >= self.state.time.own + 1000 {
+            let mut mark = Group::default();
+            mark.push(&self.state.mark(self.synced_len, self.time));
+            self.extend(&mut mark)?;
+        }
+        self.extend(group)
+    }
+
+    fn is_full(&self, segment: &Segment) -> bool {
+        let entries = if let Index::InMemory(builder) = &segment.index { builder.size() } else { 0 };
+        segment.len >= self.options.segment_bytes || entries >= self.options.segment_entries
+    }
+
+    fn open(&mut self) -> &mut Segment {
+        self.segments.last_mut().expect("the caller has seen that a segment is open")
+    }
+
+    fn extend(&mut self, group: &mut Group) -> io::Result<()> {
+        let start = self.write_at_end(group)?;
+        let Some(Segment { index: Index::InMemory(builder), .. }) = self.segments.last_mut() else {
+            unreachable!("an open segment's index is in memory");
+        };
+        for (at, body) in group.frames() {
+            crate::recover::take_frame(&mut self.state, Some(builder), start + at, body);
+        }
+        group.clear();
+        Ok(())
+    }
+
+    /// Says where the frames start.
+    fn write_at_end(&mut self, group: &mut Group) -> io::Result<u64> {
+        let (name, salt, start) = (self.open().name(), self.open().salt, self.open().len);
+        if self.has_stray_tail {
+            // Whole frames that a failed write left there must not be taken for part of the journal.
+            self.disk.truncate(name, start)?;
+            self.sync_file(name).inspect_err(|_| self.must_rewrite = true)?;
+            self.has_stray_tail = false;
+        }
+        self.write(name, start, group.seal(salt, start)).inspect_err(|_| self.has_stray_tail = true)?;
+        self.open().len += group.len() as u64;
+        Ok(start)
+    }
+
+    pub fn is_synced(&self) -> bool {
+        self.segments.last().is_none_or(|last| !last.is_open || last.len == self.synced_len)
+    }
+
+    /// Makes everything that has been appended survive a power cut.
+    pub fn sync(&mut self) -> io::Result<()> {
+        if self.is_synced() {
+            return Ok(());
+        }
+        let (mut padding, end) = (Group::default(), self.open().len);
+        if !end.is_multiple_of(BLOCK) {
+            let zeros = (end + FRAME_HEAD as u64 + 1).next_multiple_of(BLOCK) - end - FRAME_HEAD as u64;
+            padding.push_raw(|bytes| bytes.resize(bytes.len() + zeros as usize, 0));
+        }
+        self.write_at_end(&mut padding)?;
+        self.sync_open()
+    }
+
+    pub(crate) fn sync_open(&mut self) -> io::Result<()> {
+        let (name, len) = (self.open().name(), self.open().len);
+        if self.must_rewrite {
+            let mut bytes = vec![0; CHECKPOINT_CHUNK];
+            for offset in (self.synced_len..len).step_by(CHECKPOINT_CHUNK) {
+                let bytes = &mut bytes[..(len - offset).min(CHECKPOINT_CHUNK as u64) as usize];
+                self.disk.read(name, offset, bytes)?;
+                self.write(name, offset, bytes)?;
+            }
+        }
+        self.sync_file(name).inspect_err(|_| self.must_rewrite = true)?;
+        (self.synced_len, self.must_rewrite) = (len, false);
+        Ok(())
+    }
+
+    /// Ends the open segment with its index.
+    pub(crate) fn seal(&mut self) -> io::Result<()> {
+        let Some(Segment { is_open: true, index: Index::InMemory(builder), len, .. }) = self.segments.last() else {
+            return Ok(());
+        };
+        let (mut frames, extents) = builder.finish(*len);
+        self.write_at_end(&mut frames)?;
+        self.sync_open()?;
+        (self.open().index, self.open().is_open) = (Index::Written(extents), false);
+        Ok(())
+    }
+
+    fn next_number(&self) -> u64 {
+        self.segments.last().map_or(0, |last| last.covers + 1).max(self.checkpoint.0)
+    }
+
+    /// What recovery would have to read.
+    pub(crate) fn bytes_since_checkpoint(&self) -> u64 {
+        self.segments.iter().rev().take_while(|it| it.number >= self.checkpoint.0).map(|it| it.len).sum()
+    }
+
+    fn open_segment(&mut self) -> io::Result<()> {
+        if self.bytes_since_checkpoint() > CHECKPOINT_SPACING * self.checkpoint.1 {
+            self.write_checkpoint()?;
+        }
+        let (number, salt) = (self.next_number(), self.salt());
+        let mut bytes = Header::new(salt, number).encode();
+        let mut padding = Group::default();
+        padding.push_raw(|bytes| bytes.resize((BLOCK - FIRST_FRAME) as usize, 0));
+        bytes.extend(padding.seal(salt, FIRST_FRAME));
+        self.disk.create(Name::Draft)?;
+        self.write(Name::Draft, 0, &bytes)?;
+        self.publish(Name::Draft, Name::Segment(number))?;
+        let index = Index::InMemory(Builder::default());
+        self.segments.push(Segment {
+            number,
+            covers: number,
+            salt,
+            len: BLOCK,
+            index,
+            is_open: true,
+            is_damaged: false,
+        });
+        self.synced_len = BLOCK;
+        Ok(())
+    }
+
+    /// No segment may be open. Afterwards, all of them hold nothing of use but messages.
+    pub(crate) fn write_checkpoint(&mut self) -> io::Result<()> {
+        let (number, salt) = (self.next_number(), self.salt());
+        self.disk.create(Name::Draft)?;
+        self.disk.write(Name::Draft, 0, &Header::new(salt, number).encode())?;
+        let (mut group, mut len) = (Group::default(), FIRST_FRAME);
+        let mark = self.state.mark(0, self.time);
+        let mut records = [mark].into_iter().chain(self.state.records()).chain([mark]).peekable();
+        while let Some(record) = records.next() {
+            group.push(&record);
+            if group.len() >= CHECKPOINT_CHUNK || records.peek().is_none() {
+                self.disk.write(Name::Draft, len, group.seal(salt, len))?;
+                len += group.len() as u64;
+                group.clear();
+            }
+        }
+        drop(records);
+        self.counters.bytes_written += len;
+        self.publish(Name::Draft, Name::Checkpoint(number))?;
+        let (old, _) = std::mem::replace(&mut self.checkpoint, (number, len));
+        if old != number { self.disk.remove(Name::Checkpoint(old)) } else { Ok(()) }
+    }
+}

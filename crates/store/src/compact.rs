@@ -1,0 +1,236 @@
+//! Gives space back. A segment that nothing needs is removed, and one that is mostly unneeded is copied,
+//! with its sparse neighbours, into a file that takes their place. Messages keep their order and numbers.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::RangeInclusive;
+
+use crate::append::CHECKPOINT_SPACING;
+use crate::frame::{FIRST_FRAME, FRAME_HEAD, Found, Header, Scanner};
+use crate::index::{Builder, Queue};
+use crate::segment::{Index, Segment};
+use crate::{Disk, Group, Name, Record, Seq, Store};
+
+/// How much one step reads, so that commits are not held up for long.
+const STEP_BYTES: u64 = 1 << 20;
+const WRITE_CHUNK: usize = 128 << 10;
+/// Less than this is not worth writing anything for, unless space is short.
+const WORTH_FREEING: u64 = 256 << 10;
+
+/// How hard to try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// Records are being appended, and the open segment will be sealed in its time.
+    Busy,
+    Quiet,
+    /// Space is short.
+    Pressed,
+}
+
+pub(crate) struct Job {
+    /// The numbers of the segments that it replaces.
+    sources: RangeInclusive<u64>,
+    reading: u64,
+    scanner: Scanner,
+    in_flight: BTreeSet<Seq>,
+    salt: u32,
+    len: u64,
+    builder: Builder,
+}
+
+impl Job {
+    pub fn heap_bytes(&self) -> usize {
+        self.scanner.heap_bytes() + self.builder.heap_bytes() + 24 * self.in_flight.len()
+    }
+}
+
+/// What is still needed of a segment, by estimate. It is zero only if nothing is.
+#[derive(Clone, Copy, Default)]
+struct Need {
+    bytes: u64,
+    entries: u64,
+}
+
+impl<D: Disk> Store<D> {
+    fn needs(&mut self) -> Vec<Need> {
+        let (state, in_flight) = (&self.state, self.state.in_flight().collect::<BTreeSet<_>>());
+        let taken = |queue: Queue| state.taken(queue.session(), queue.lane());
+        let need_of = |segment: &mut Segment| {
+            if let Index::Written(extents) = &mut segment.index {
+                extents.retain(|extent| extent.queue == Queue::ALL || extent.last > taken(extent.queue));
+                extents.shrink_to_fit();
+            }
+            let Some(all) = segment.extent(Queue::ALL) else { return Need::default() };
+            let flying = in_flight.range(all.first..=all.last).count() as u64;
+            let mut need =
+                Need { bytes: flying * segment.len.div_ceil(all.count.into()).min(64 << 10), entries: flying };
+            for (_, len) in state.retained.range(all.first..=all.last) {
+                (need.bytes, need.entries) = (need.bytes + u64::from(*len) + 16, need.entries + 1);
+            }
+            for extent in segment.extents().filter(|extent| extent.last > taken(extent.queue)) {
+                need.bytes += extent.part_after(taken(extent.queue), extent.share);
+                need.entries += 6 + 2 * extent.part_after(taken(extent.queue), extent.count);
+            }
+            Need { bytes: need.bytes.min(segment.len), ..need }
+        };
+        self.segments.iter_mut().map(need_of).collect()
+    }
+
+    /// Does a bounded amount of work, and says whether there may be more.
+    pub fn tidy(&mut self, urgency: Urgency) -> io::Result<bool> {
+        if let Some(job) = self.job.take() {
+            return self.advance(job).map(|()| true).inspect_err(|_| _ = self.disk.remove(Name::Compacted));
+        }
+        let needs = self.needs();
+        let settled = self.segments.partition_point(|segment| segment.number < self.checkpoint.0);
+        if let Some(at) = needs[..settled].iter().position(|need| need.bytes == 0) {
+            // The records that made it unneeded must outlast it.
+            self.sync()?;
+            self.set_aside_if_damaged(at)?;
+            self.disk.remove(self.segments[at].name())?;
+            self.segments.remove(at);
+            return Ok(true);
+        }
+        if let Some(sources) = self.choose(&needs[..settled], urgency) {
+            self.begin(sources)?;
+            return Ok(true);
+        }
+
+        let recent = || self.segments[settled..].iter().zip(&needs[settled..]);
+        let (len, waste) =
+            recent().fold((0, 0), |(len, waste), (it, need)| (len + it.len, waste + it.len - need.bytes));
+        let is_due = match urgency {
+            Urgency::Busy => false,
+            Urgency::Quiet => {
+                waste > len / 2 && waste > (4 * WORTH_FREEING).max(CHECKPOINT_SPACING * self.checkpoint.1)
+            }
+            Urgency::Pressed => waste > len / 4 && waste > (self.options.segment_bytes / 4).max(self.checkpoint.1),
+        };
+        if is_due || recent().any(|(segment, _)| segment.is_damaged) {
+            self.seal()?;
+            self.write_checkpoint()?;
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    fn set_aside_if_damaged(&mut self, at: usize) -> io::Result<()> {
+        if self.segments[at].is_damaged { self.disk.set_aside(self.segments[at].name()) } else { Ok(()) }
+    }
+
+    /// The segment with most to gain, and as many after it as fit in the same file for little copying.
+    fn choose(&self, needs: &[Need], urgency: Urgency) -> Option<RangeInclusive<usize>> {
+        let (segments, full) = (&self.segments, self.options.segment_bytes);
+        let waste = |at: usize| segments[at].len - needs[at].bytes;
+        let is_sparse = |at: usize| match urgency {
+            Urgency::Pressed => waste(at) > segments[at].len / 5 && waste(at) > full / 16,
+            _ => waste(at) > segments[at].len / 4 * 3 && waste(at) > WORTH_FREEING.min(full / 2),
+        };
+        let chosen = (0..needs.len()).find(|at| segments[*at].is_damaged);
+        let chosen = chosen.or_else(|| (0..needs.len()).filter(|at| is_sparse(*at)).max_by_key(|at| waste(*at)))?;
+        let (mut first, mut last, mut total) = (chosen, chosen, needs[chosen]);
+        let mut joins = |at: usize| {
+            let joined = Need { bytes: total.bytes + needs[at].bytes, entries: total.entries + needs[at].entries };
+            let fits = joined.bytes <= full / 2 && joined.entries <= self.options.segment_entries as u64 / 2;
+            // A small neighbour is copied again only by something of its own size, so no byte is copied often.
+            let is_cheap = is_sparse(at) || segments[at].len <= (2 * total.bytes).max(full / 64);
+            total = if fits && is_cheap { joined } else { total };
+            fits && is_cheap
+        };
+        while last + 1 < needs.len() && last - first < 16 && joins(last + 1) {
+            last += 1;
+        }
+        while first > 0 && last - first < 32 && joins(first - 1) {
+            first -= 1;
+        }
+        Some(first..=last)
+    }
+
+    fn begin(&mut self, sources: RangeInclusive<usize>) -> io::Result<()> {
+        let (salt, first, last) = (self.salt(), &self.segments[*sources.start()], &self.segments[*sources.end()]);
+        let job = Job {
+            sources: first.number..=last.covers,
+            reading: first.number,
+            scanner: first.scanner(),
+            in_flight: BTreeSet::new(),
+            salt,
+            len: FIRST_FRAME,
+            builder: Builder::default(),
+        };
+        self.disk.create(Name::Compacted)?;
+        self.write(Name::Compacted, 0, &Header::new(salt, *job.sources.end()).encode())?;
+        self.job = Some(job);
+        Ok(())
+    }
+
+    fn advance(&mut self, mut job: Job) -> io::Result<()> {
+        // A message moves from its lane to an exchange in one group, so a step sees it in one or the other.
+        job.in_flight = self.state.in_flight().collect();
+        let at = self.segments.partition_point(|segment| segment.number < job.reading);
+        let (mut group, end) = (Group::default(), job.scanner.offset + STEP_BYTES);
+        let mut is_read = false;
+        while !is_read && job.scanner.offset < end {
+            match job.scanner.next(&mut self.disk)? {
+                None => is_read = true,
+                Some(Found::Gap { .. }) if self.segments[at].is_damaged => {}
+                Some(Found::Gap { .. }) => self.note_damage(at),
+                Some(Found::Frame { body, .. }) => {
+                    let Some(Record::Message(message)) = Record::all_in(body).next() else { continue };
+                    let is_owed = |session| self.state.taken(session, message.lane) < message.seq;
+                    if message.addressees().any(|it| is_owed(it.session))
+                        || self.state.retained.contains_key(&message.seq)
+                        || job.in_flight.contains(&message.seq)
+                    {
+                        job.builder.add(
+                            &message,
+                            job.len + group.len() as u64,
+                            (FRAME_HEAD + body.len()) as u32,
+                            is_owed,
+                        );
+                        group.push_raw(|bytes| bytes.extend_from_slice(body));
+                    }
+                }
+            }
+            if group.len() >= WRITE_CHUNK {
+                self.write_out(&mut job, &mut group)?;
+            }
+        }
+        self.write_out(&mut job, &mut group)?;
+        if is_read {
+            match self.segments.get(at + 1).filter(|next| job.sources.contains(&next.number)) {
+                Some(next) => (job.reading, job.scanner) = (next.number, next.scanner()),
+                None => return self.finish(job),
+            }
+        }
+        self.job = Some(job);
+        Ok(())
+    }
+
+    fn write_out(&mut self, job: &mut Job, group: &mut Group) -> io::Result<()> {
+        if !group.is_empty() {
+            self.write(Name::Compacted, job.len, group.seal(job.salt, job.len))?;
+            job.len += group.len() as u64;
+            group.clear();
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, mut job: Job) -> io::Result<()> {
+        let (mut frames, extents) = job.builder.finish(job.len);
+        self.write_out(&mut job, &mut frames)?;
+        let (number, covers) = job.sources.into_inner();
+        let position = |number| self.segments.partition_point(|segment| segment.number < number);
+        let sources = position(number)..position(covers + 1);
+        sources.clone().try_for_each(|at| self.set_aside_if_damaged(at))?;
+        // The records that made the rest unneeded must outlast it.
+        self.sync()?;
+        self.sync_file(Name::Compacted)?;
+        self.disk.rename(Name::Compacted, Name::Segment(number))?;
+        let (salt, len, index) = (job.salt, job.len, Index::Written(extents));
+        let merged = Segment { number, covers, salt, len, index, is_open: false, is_damaged: false };
+        let absorbed: Vec<Name> = self.segments.splice(sources, [merged]).skip(1).map(|it| it.name()).collect();
+        self.counters.syncs += 1;
+        self.disk.sync_folder()?;
+        absorbed.into_iter().try_for_each(|name| self.disk.remove(name))
+    }
+}

@@ -1,0 +1,57 @@
+//! The little that the store needs of a file system.
+
+use std::{fmt, io};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Name {
+    Segment(u64),
+    /// The state just before the segment of this number.
+    Checkpoint(u64),
+    /// A checkpoint or a new segment, until it is whole.
+    Draft,
+    /// A compacted segment, until it is whole.
+    Compacted,
+    /// Space that is given up when the disk fills, so that space can still be freed.
+    Reserve,
+}
+
+impl Name {
+    pub fn parse(text: &str) -> Option<Self> {
+        let number = text.split_once('.').and_then(|(number, _)| number.parse().ok()).unwrap_or(0);
+        let names = [Self::Segment(number), Self::Checkpoint(number), Self::Draft, Self::Compacted, Self::Reserve];
+        names.into_iter().find(|name| name.to_string() == text)
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Segment(number) => write!(f, "{number:012}.log"),
+            Self::Checkpoint(number) => write!(f, "{number:012}.state"),
+            Self::Draft => f.write_str("draft.tmp"),
+            Self::Compacted => f.write_str("compacted.tmp"),
+            Self::Reserve => f.write_str("reserve"),
+        }
+    }
+}
+
+/// A power cut may lose any part of what was written since a file's last `sync`, and any change of names
+/// since the last `sync_folder`.
+pub trait Disk {
+    /// With their lengths.
+    fn list(&mut self) -> io::Result<Vec<(Name, u64)>>;
+    /// Makes an empty file, in place of any by that name.
+    fn create(&mut self, name: Name) -> io::Result<()>;
+    fn write(&mut self, name: Name, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    fn read(&mut self, name: Name, offset: u64, into: &mut [u8]) -> io::Result<()>;
+    fn truncate(&mut self, name: Name, len: u64) -> io::Result<()>;
+    /// Takes up `len` bytes of the disk without writing them.
+    fn allocate(&mut self, name: Name, len: u64) -> io::Result<()>;
+    fn sync(&mut self, name: Name) -> io::Result<()>;
+    fn rename(&mut self, from: Name, to: Name) -> io::Result<()>;
+    fn remove(&mut self, name: Name) -> io::Result<()>;
+    fn sync_folder(&mut self) -> io::Result<()>;
+    /// Keeps the file as it is now under another name, for whoever wants to examine it.
+    fn set_aside(&mut self, name: Name) -> io::Result<()>;
+    fn free_bytes(&mut self) -> io::Result<u64>;
+}

@@ -1,0 +1,284 @@
+//! Frames, the unit that is checksummed, and the header that each file starts with.
+//!
+//! A frame's checks depend on its file's salt and its own offset. So nothing in a payload, and nothing that
+//! an older file left on the medium, can pass for a frame.
+
+use std::io;
+
+use crate::{Disk, FORMAT_VERSION, Name, Record};
+
+/// What a sync pads to, so that a later write never touches a block that has been acknowledged.
+pub const BLOCK: u64 = 4096;
+pub const FRAME_HEAD: usize = 12;
+/// Small records share a frame up to this size.
+const SHARED_FRAME: usize = 512;
+const READ_AHEAD: usize = 128 << 10;
+
+const MAGIC: &[u8; 8] = b"WEIRJRNL";
+const HEADER_LEN: usize = 28;
+/// The header is written twice, a sector apart.
+const SECOND_HEADER: usize = 512;
+pub const FIRST_FRAME: u64 = 1024;
+
+pub fn le_u32(bytes: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(bytes[at..at + 4].try_into().expect("four bytes"))
+}
+
+pub fn le_u64(bytes: &[u8], at: usize) -> u64 {
+    u64::from_le_bytes(bytes[at..at + 8].try_into().expect("eight bytes"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub version: u32,
+    pub salt: u32,
+    /// The last segment that this one has taken the place of. Its own number, unless it was merged.
+    pub covers: u64,
+}
+
+impl Header {
+    pub fn new(salt: u32, covers: u64) -> Self {
+        Self { version: FORMAT_VERSION, salt, covers }
+    }
+
+    pub fn encode(self) -> Vec<u8> {
+        let mut bytes =
+            [MAGIC, &self.version.to_le_bytes()[..], &self.salt.to_le_bytes(), &self.covers.to_le_bytes()].concat();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        bytes.resize(SECOND_HEADER, 0);
+        bytes.repeat(2)
+    }
+
+    /// `None` if neither copy is whole.
+    pub fn read(disk: &mut impl Disk, name: Name, len: u64) -> io::Result<Option<Self>> {
+        let mut bytes = [0; FIRST_FRAME as usize];
+        disk.read(name, 0, &mut bytes[..len.min(FIRST_FRAME) as usize])?;
+        let is_whole = |copy: &&[u8]| {
+            copy.starts_with(MAGIC) && crc32fast::hash(&copy[..HEADER_LEN - 4]) == le_u32(copy, HEADER_LEN - 4)
+        };
+        let copy = bytes.chunks(SECOND_HEADER).find(is_whole);
+        Ok(copy.map(|copy| Self { version: le_u32(copy, 8), salt: le_u32(copy, 12), covers: le_u64(copy, 16) }))
+    }
+}
+
+#[inline]
+fn head_check(salt: u32, offset: u64, len: u32) -> u32 {
+    let mixed = (offset << 32 | u64::from(len)).wrapping_add(u64::from(salt) << 16 | 1);
+    (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+}
+
+#[inline]
+fn body_check(salt: u32, head_check: u32, body: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(salt ^ head_check);
+    hasher.update(body);
+    hasher.finalize()
+}
+
+/// The length of the frame that starts with `head`, if one does.
+#[inline]
+fn frame_len(head: &[u8], salt: u32, offset: u64) -> Option<usize> {
+    let len = le_u32(head, 0);
+    (len > 0 && le_u32(head, 4) == head_check(salt, offset, len)).then(|| FRAME_HEAD.saturating_add(len as usize))
+}
+
+/// The body, if `frame` is exactly one whole frame.
+#[inline]
+pub fn verify(frame: &[u8], salt: u32, offset: u64) -> Option<&[u8]> {
+    let (head, body) = frame.split_at_checked(FRAME_HEAD)?;
+    (frame_len(head, salt, offset)? == frame.len() && le_u32(head, 8) == body_check(salt, le_u32(head, 4), body))
+        .then_some(body)
+}
+
+/// Records on their way to a file, already in frames. The checks are filled in when their place is known.
+#[derive(Default)]
+pub struct Group {
+    bytes: Vec<u8>,
+    /// Where the last frame starts, if more small records may join it.
+    shared: Option<usize>,
+}
+
+impl Group {
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.bytes.capacity()
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.shared = None;
+    }
+
+    /// A record about a delivery may share its frame. Any other has its own, so that damage to a
+    /// neighbour does not cost it.
+    #[inline]
+    pub fn push(&mut self, record: &Record<'_>) {
+        use Record::{Finished, Inbound, Received, Sent, Taken};
+        let may_share =
+            matches!(record, Inbound { .. } | Taken { .. } | Sent { .. } | Received { .. } | Finished { .. });
+        if let Record::Message(message) = record {
+            // Doubling for a large message would take far more than it needs.
+            let needed = message.payload.len() + message.properties.len() + message.addressees.len() + (1 << 17);
+            if needed > 1 << 18 {
+                self.bytes.reserve_exact(needed);
+            }
+        }
+        let shared = self.shared.filter(|start| may_share && self.bytes.len() - start < SHARED_FRAME);
+        let start = self.frame(shared, |bytes| record.write(bytes));
+        self.shared = may_share.then_some(start);
+    }
+
+    pub(crate) fn push_raw(&mut self, fill: impl FnOnce(&mut Vec<u8>)) {
+        self.frame(None, fill);
+        self.shared = None;
+    }
+
+    #[inline]
+    fn frame(&mut self, continued: Option<usize>, fill: impl FnOnce(&mut Vec<u8>)) -> usize {
+        let start = continued.unwrap_or(self.bytes.len());
+        if continued.is_none() {
+            self.bytes.extend_from_slice(&[0; FRAME_HEAD]);
+        }
+        fill(&mut self.bytes);
+        let len = (self.bytes.len() - start - FRAME_HEAD) as u32;
+        self.bytes[start..start + 4].copy_from_slice(&len.to_le_bytes());
+        start
+    }
+
+    /// Moves the records of `later` to its end.
+    pub fn append(&mut self, later: &mut Self) {
+        if !later.is_empty() {
+            self.bytes.extend_from_slice(&later.bytes);
+            self.shared = None;
+            later.clear();
+        }
+    }
+
+    /// Fills in the checks for the place where it is about to be written.
+    pub(crate) fn seal(&mut self, salt: u32, offset: u64) -> &[u8] {
+        let mut at = 0;
+        while at < self.bytes.len() {
+            let len = le_u32(&self.bytes, at);
+            let (head, body) = self.bytes[at..][..FRAME_HEAD + len as usize].split_at_mut(FRAME_HEAD);
+            let check = head_check(salt, offset + at as u64, len);
+            head[4..8].copy_from_slice(&check.to_le_bytes());
+            head[8..].copy_from_slice(&body_check(salt, check, body).to_le_bytes());
+            at += FRAME_HEAD + len as usize;
+        }
+        &self.bytes
+    }
+
+    /// Each frame's place in the group, and its body.
+    pub(crate) fn frames(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        let mut at = 0;
+        std::iter::from_fn(move || {
+            let len = le_u32(self.bytes.get(at..at + 4)?, 0) as usize;
+            let start = at;
+            at += FRAME_HEAD + len;
+            Some((start as u64, &self.bytes[start + FRAME_HEAD..at]))
+        })
+    }
+}
+
+pub enum Found<'a> {
+    Frame {
+        offset: u64,
+        body: &'a [u8],
+    },
+    /// Bytes that are no frame, up to the next that is. `is_blank` if a whole sector of them is zeros.
+    Gap {
+        offset: u64,
+        is_blank: bool,
+    },
+}
+
+/// Reads a file's frames in order, and finds its way back after damage.
+pub struct Scanner {
+    name: Name,
+    salt: u32,
+    pub offset: u64,
+    end: u64,
+    buffer: Vec<u8>,
+    buffer_offset: u64,
+}
+
+impl Scanner {
+    pub fn new(name: Name, salt: u32, offset: u64, end: u64) -> Self {
+        Self { name, salt, offset, end, buffer: Vec::new(), buffer_offset: 0 }
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.buffer.capacity()
+    }
+
+    /// Where in the buffer the `len` bytes at `offset` are, if the file has that many.
+    fn load(&mut self, disk: &mut impl Disk, offset: u64, len: usize) -> io::Result<Option<usize>> {
+        if offset + len as u64 > self.end {
+            return Ok(None);
+        }
+        if offset < self.buffer_offset || offset + len as u64 > self.buffer_offset + self.buffer.len() as u64 {
+            let len = (len.max(READ_AHEAD) as u64).min(self.end - offset) as usize;
+            let mut buffer = std::mem::take(&mut self.buffer);
+            if buffer.len() != len {
+                drop(buffer);
+                buffer = vec![0; len];
+            }
+            read_what_can_be(disk, self.name, offset, &mut buffer)?;
+            (self.buffer, self.buffer_offset) = (buffer, offset);
+        }
+        Ok(Some((offset - self.buffer_offset) as usize))
+    }
+
+    /// The place in the buffer and the length of a whole frame at `offset`.
+    fn frame_at(&mut self, disk: &mut impl Disk, offset: u64) -> io::Result<Option<(usize, usize)>> {
+        let Some(at) = self.load(disk, offset, FRAME_HEAD)? else { return Ok(None) };
+        let Some(len) = frame_len(&self.buffer[at..], self.salt, offset) else { return Ok(None) };
+        let at = self.load(disk, offset, len)?;
+        Ok(at.filter(|at| verify(&self.buffer[*at..][..len], self.salt, offset).is_some()).map(|at| (at, len)))
+    }
+
+    pub fn next(&mut self, disk: &mut impl Disk) -> io::Result<Option<Found<'_>>> {
+        let offset = self.offset;
+        if offset >= self.end {
+            return Ok(None);
+        }
+        if let Some((at, len)) = self.frame_at(disk, offset)? {
+            self.offset += len as u64;
+            return Ok(Some(Found::Frame { offset, body: &self.buffer[at + FRAME_HEAD..at + len] }));
+        }
+        let mut is_blank = false;
+        while self.offset < self.end && (self.offset == offset || self.frame_at(disk, self.offset)?.is_none()) {
+            if self.offset == offset || self.offset.is_multiple_of(512) {
+                let len = (512 - self.offset % 512) as usize;
+                let at = self.load(disk, self.offset, len)?;
+                is_blank |= at.is_some_and(|at| self.buffer[at..][..len].iter().all(|byte| *byte == 0));
+            }
+            self.offset += 1;
+        }
+        Ok(Some(Found::Gap { offset, is_blank }))
+    }
+}
+
+/// A block that the medium cannot read counts as damage, not as a reason to give up on the file.
+pub fn read_what_can_be(disk: &mut impl Disk, name: Name, offset: u64, into: &mut [u8]) -> io::Result<()> {
+    let is_damage = |error: &io::Error| {
+        error.raw_os_error() == Some(nix::libc::EIO) || error.kind() == io::ErrorKind::UnexpectedEof
+    };
+    match disk.read(name, offset, into) {
+        Err(error) if is_damage(&error) => {}
+        other => return other,
+    }
+    for (block, offset) in into.chunks_mut(BLOCK as usize).zip((offset..).step_by(BLOCK as usize)) {
+        match disk.read(name, offset, block) {
+            Err(error) if is_damage(&error) => block.fill(0xff),
+            other => other?,
+        }
+    }
+    Ok(())
+}

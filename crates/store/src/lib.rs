@@ -1,0 +1,141 @@
+//! Weir's journal. Internal to Weir: the API may change. `docs/store-format.md` gives the format.
+//!
+//! Everything is a [`Record`], appended in a [`Group`]. The [`Store`] keeps the [`State`] that the records
+//! add up to, except for messages, which stay on disk and are found through each segment's index.
+//! It has no thread or clock, and reaches files only through [`Disk`].
+
+mod append;
+mod compact;
+mod disk;
+mod folder;
+mod frame;
+mod index;
+mod read;
+mod record;
+mod recover;
+mod segment;
+mod shed;
+mod state;
+mod wire;
+
+pub use compact::Urgency;
+pub use disk::{Disk, Name};
+pub use folder::Folder;
+pub use frame::Group;
+pub use read::Batch;
+pub use record::{Addressee, Lane, Message, Record, Seq, SessionKey, SessionRecord, Time};
+pub use recover::{Findings, OpenError};
+pub use shed::Shed;
+pub use state::{Exchange, Session, State};
+
+use compact::Job;
+use segment::Segment;
+
+/// The version of the format that is written, and the newest that is read.
+pub const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// A segment is sealed at this size, or at this many entries in its index, which is in memory until then.
+    pub segment_bytes: u64,
+    pub segment_entries: usize,
+    /// Keeps a payload from passing for a record when a damaged file is searched.
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub bytes_written: u64,
+    pub syncs: u64,
+    /// Stretches of a file that could not be read.
+    pub damaged_ranges: u64,
+}
+
+pub struct Store<D> {
+    disk: D,
+    options: Options,
+    state: State,
+    /// Oldest first. Only the last can be open for appending.
+    segments: Vec<Segment>,
+    /// The segment that the newest checkpoint leads up to, and the checkpoint's size.
+    checkpoint: (u64, u64),
+    /// How much of the open segment is known to be on the medium.
+    synced_len: u64,
+    /// After a failed sync, the kernel may have forgotten that these bytes were never written.
+    must_rewrite: bool,
+    /// A failed write may have left bytes past the end of the open segment.
+    has_stray_tail: bool,
+    job: Option<Job>,
+    time: Time,
+    counters: Counters,
+    /// Files in which damage was found, not yet reported.
+    newly_damaged: Vec<Name>,
+}
+
+impl<D: Disk> Store<D> {
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// What the next records are stamped with.
+    pub fn set_time(&mut self, time: Time) {
+        self.time = time;
+    }
+
+    pub fn take_damaged(&mut self) -> Vec<Name> {
+        std::mem::take(&mut self.newly_damaged)
+    }
+
+    pub fn disk(&mut self) -> &mut D {
+        &mut self.disk
+    }
+
+    pub fn into_disk(self) -> D {
+        self.disk
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.checkpoint.1 + self.segments.iter().map(|segment| segment.len).sum::<u64>()
+    }
+
+    /// About what it holds in memory, apart from its [`State`].
+    pub fn index_bytes(&self) -> usize {
+        self.segments.iter().map(Segment::heap_bytes).sum::<usize>() + self.job.as_ref().map_or(0, Job::heap_bytes)
+    }
+
+    fn salt(&mut self) -> u32 {
+        self.options.seed = self.options.seed.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+        (self.options.seed >> 32) as u32
+    }
+
+    fn write(&mut self, name: Name, offset: u64, bytes: &[u8]) -> std::io::Result<()> {
+        self.disk.write(name, offset, bytes)?;
+        self.counters.bytes_written += bytes.len() as u64;
+        Ok(())
+    }
+
+    fn sync_file(&mut self, name: Name) -> std::io::Result<()> {
+        self.counters.syncs += 1;
+        self.disk.sync(name)
+    }
+
+    /// Makes a finished draft take the place of `name`.
+    fn publish(&mut self, draft: Name, name: Name) -> std::io::Result<()> {
+        self.sync_file(draft)?;
+        self.disk.rename(draft, name)?;
+        self.counters.syncs += 1;
+        self.disk.sync_folder()
+    }
+
+    fn note_damage(&mut self, segment: usize) {
+        let segment = &mut self.segments[segment];
+        self.counters.damaged_ranges += 1;
+        if !std::mem::replace(&mut segment.is_damaged, true) {
+            self.newly_damaged.push(segment.name());
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! What the journal records.
+
+use crate::wire::{Reader, Writer};
+
+/// Numbers messages in the order that they were recorded, from 1.
+pub type Seq = u64;
+/// Names a session, from 1. None is used twice.
+pub type SessionKey = u64;
+
+/// A session has a queue for each priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    Low,
+    Normal,
+    Critical,
+}
+
+impl Lane {
+    pub const ALL: [Self; 3] = [Self::Low, Self::Normal, Self::Critical];
+
+    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        Self::ALL.get(reader.number::<usize>()?).copied()
+    }
+}
+
+/// One moment by two clocks, in milliseconds. The broker's own never goes back, even across restarts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Time {
+    pub own: u64,
+    pub wall: u64,
+}
+
+/// One subscription that a message is owed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Addressee {
+    pub session: SessionKey,
+    /// The subscription's.
+    pub qos: u8,
+    pub retain_as_published: bool,
+    /// It adds only its identifier to the copy of the addressee before it.
+    pub is_overlap: bool,
+    /// 0 for none.
+    pub subscription_id: u32,
+}
+
+impl Addressee {
+    /// Adds to a list for [`Message::addressees`].
+    #[inline]
+    pub fn encode(&self, list: &mut Vec<u8>) {
+        let flags = self.qos | u8::from(self.retain_as_published) << 2 | u8::from(self.is_overlap) << 3;
+        Writer(list).number(self.session).number(flags).number(self.subscription_id);
+    }
+
+    #[inline]
+    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        let (session, flags, subscription_id) = (reader.number()?, reader.number::<u8>()?, reader.number()?);
+        let (qos, retain_as_published, is_overlap) = (flags & 3, flags & 4 != 0, flags & 8 != 0);
+        Some(Self { session, qos, retain_as_published, is_overlap, subscription_id })
+    }
+}
+
+/// A message with all that taking it changes, so that either all of that is stored or none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Message<'a> {
+    pub seq: Seq,
+    pub lane: Lane,
+    pub qos: u8,
+    /// The publisher's flag.
+    pub retain: bool,
+    /// It is its topic's retained message.
+    pub is_kept: bool,
+    /// The retained message that it replaces or clears, or 0.
+    pub displaces: Seq,
+    /// Its publisher, and the QoS 2 identifier that it came with.
+    pub origin: Option<(SessionKey, u16)>,
+    pub received: u64,
+    pub lifetime_secs: Option<u32>,
+    pub addressees: &'a [u8],
+    pub topic: &'a [u8],
+    pub properties: &'a [u8],
+    pub payload: &'a [u8],
+}
+
+impl<'a> Message<'a> {
+    #[inline]
+    pub fn addressees(&self) -> impl Iterator<Item = Addressee> + use<'a> {
+        let mut reader = Reader(self.addressees);
+        std::iter::from_fn(move || Addressee::read(&mut reader))
+    }
+
+    #[inline]
+    fn write(&self, out: &mut Writer<'_>) {
+        let flags = self.qos | u8::from(self.retain) << 2 | u8::from(self.is_kept) << 3;
+        let (publisher, id) = self.origin.unwrap_or_default();
+        out.number(self.seq).number(self.lane as u8).number(flags).number(self.displaces).number(publisher).number(id);
+        out.number(self.received).optional(self.lifetime_secs);
+        out.bytes(self.addressees).bytes(self.topic).bytes(self.properties).bytes(self.payload);
+    }
+
+    #[inline]
+    fn read(r: &mut Reader<'a>) -> Option<Self> {
+        let (seq, lane, flags) = (r.number()?, Lane::read(r)?, r.number::<u8>()?);
+        Some(Self {
+            seq,
+            lane,
+            qos: flags & 3,
+            retain: flags & 4 != 0,
+            is_kept: flags & 8 != 0,
+            displaces: r.number()?,
+            origin: Some((r.number()?, r.number()?)).filter(|(publisher, _)| *publisher != 0),
+            received: r.number()?,
+            lifetime_secs: r.optional()?,
+            addressees: r.bytes()?,
+            topic: r.bytes()?,
+            properties: r.bytes()?,
+            payload: r.bytes()?,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SessionRecord<'a> {
+    pub client_id: &'a [u8],
+    /// With 0, it is here only for its backlog, and ends with the broker.
+    pub expiry_secs: u32,
+    /// `None` while it is connected.
+    pub disconnected: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record<'a> {
+    /// Starts what is written after a sync, and says how much of the segment that sync covered.
+    Mark {
+        synced_len: u64,
+        time: Time,
+        last_seq: Seq,
+        last_session: SessionKey,
+    },
+    Message(Message<'a>),
+    /// Makes a session, or changes it.
+    Session(SessionKey, SessionRecord<'a>),
+    SessionEnd(SessionKey),
+    /// A will with its delay in seconds, or the end of one.
+    Will(SessionKey, Option<(u32, Message<'a>)>),
+    /// `options` is the byte in SUBSCRIBE.
+    Subscribe {
+        session: SessionKey,
+        filter: &'a [u8],
+        options: u8,
+        subscription_id: u32,
+    },
+    Unsubscribe {
+        session: SessionKey,
+        filter: &'a [u8],
+    },
+    /// A QoS 2 identifier from the client is in use, or has been released.
+    Inbound {
+        session: SessionKey,
+        id: u16,
+        is_held: bool,
+    },
+    /// Everything up to `seq` has left the session's lane.
+    Taken {
+        session: SessionKey,
+        lane: Lane,
+        seq: Seq,
+    },
+    /// An exchange has begun. `seq` is 0 for a message that is not in the journal.
+    Sent {
+        session: SessionKey,
+        id: u16,
+        seq: Seq,
+    },
+    /// The client has the QoS 2 message, and only PUBREL is owed.
+    Received {
+        session: SessionKey,
+        id: u16,
+    },
+    Finished {
+        session: SessionKey,
+        id: u16,
+    },
+    /// A retained message takes this many bytes. With 0, it is retained no longer.
+    Retained {
+        seq: Seq,
+        len: u32,
+    },
+}
+
+impl<'a> Record<'a> {
+    #[inline]
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        let out = &mut Writer(out);
+        match *self {
+            Self::Mark { synced_len, time, last_seq, last_session } => {
+                out.number(1u8)
+                    .number(synced_len)
+                    .number(time.own)
+                    .number(time.wall)
+                    .number(last_seq)
+                    .number(last_session);
+            }
+            Self::Message(message) => message.write(out.number(2u8)),
+            Self::Session(key, SessionRecord { client_id, expiry_secs, disconnected }) => {
+                out.number(3u8).number(key).bytes(client_id).number(expiry_secs).optional(disconnected);
+            }
+            Self::SessionEnd(key) => _ = out.number(4u8).number(key),
+            Self::Will(key, will) => {
+                out.number(5u8).number(key).optional(will.map(|(delay_secs, _)| delay_secs));
+                will.inspect(|(_, message)| message.write(out));
+            }
+            Self::Subscribe { session, filter, options, subscription_id } => {
+                out.number(6u8).number(session).bytes(filter).number(options).number(subscription_id);
+            }
+            Self::Unsubscribe { session, filter } => _ = out.number(7u8).number(session).bytes(filter),
+            Self::Inbound { session, id, is_held } => _ = out.number(8u8).number(session).number(id).number(is_held),
+            Self::Taken { session, lane, seq } => _ = out.number(9u8).number(session).number(lane as u8).number(seq),
+            Self::Sent { session, id, seq } => _ = out.number(10u8).number(session).number(id).number(seq),
+            Self::Received { session, id } => _ = out.number(11u8).number(session).number(id),
+            Self::Finished { session, id } => _ = out.number(12u8).number(session).number(id),
+            Self::Retained { seq, len } => _ = out.number(13u8).number(seq).number(len),
+        }
+    }
+
+    #[inline]
+    fn read(r: &mut Reader<'a>) -> Option<Self> {
+        Some(match r.number::<u8>()? {
+            1 => Self::Mark {
+                synced_len: r.number()?,
+                time: Time { own: r.number()?, wall: r.number()? },
+                last_seq: r.number()?,
+                last_session: r.number()?,
+            },
+            2 => Self::Message(Message::read(r)?),
+            3 => Self::Session(
+                r.number()?,
+                SessionRecord { client_id: r.bytes()?, expiry_secs: r.number()?, disconnected: r.optional()? },
+            ),
+            4 => Self::SessionEnd(r.number()?),
+            5 => Self::Will(
+                r.number()?,
+                match r.optional()? {
+                    Some(delay_secs) => Some((delay_secs, Message::read(r)?)),
+                    None => None,
+                },
+            ),
+            6 => Self::Subscribe {
+                session: r.number()?,
+                filter: r.bytes()?,
+                options: r.number()?,
+                subscription_id: r.number()?,
+            },
+            7 => Self::Unsubscribe { session: r.number()?, filter: r.bytes()? },
+            8 => Self::Inbound { session: r.number()?, id: r.number()?, is_held: r.flag()? },
+            9 => Self::Taken { session: r.number()?, lane: Lane::read(r)?, seq: r.number()? },
+            10 => Self::Sent { session: r.number()?, id: r.number()?, seq: r.number()? },
+            11 => Self::Received { session: r.number()?, id: r.number()? },
+            12 => Self::Finished { session: r.number()?, id: r.number()? },
+            13 => Self::Retained { seq: r.number()?, len: r.number()? },
+            _ => return None,
+        })
+    }
+
+    /// The records in a frame's body. Padding, indexes and trailers have none.
+    #[inline]
+    pub(crate) fn all_in(body: &'a [u8]) -> impl Iterator<Item = Self> {
+        let mut reader = Reader(body);
+        std::iter::from_fn(move || Self::read(&mut reader))
+    }
+}

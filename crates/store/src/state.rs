@@ -1,0 +1,166 @@
+//! What the records add up to, apart from the messages themselves.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{Lane, Message, Record, Seq, SessionKey, SessionRecord, Time};
+
+/// A message that the client has been sent and has not finished with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exchange {
+    /// Exchanges are repeated in this order.
+    order: u64,
+    /// 0 once only PUBREL is owed.
+    pub seq: Seq,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Session {
+    pub client_id: Box<[u8]>,
+    pub expiry_secs: u32,
+    pub disconnected: Option<u64>,
+    /// The options byte and the identifier, by filter.
+    pub subscriptions: BTreeMap<Box<[u8]>, (u8, u32)>,
+    pub inbound: BTreeSet<u16>,
+    /// By [`Lane`], the last message to have left it.
+    pub taken: [Seq; 3],
+    exchanges: BTreeMap<u16, Exchange>,
+    /// Its encoded record.
+    will: Option<Box<[u8]>>,
+}
+
+impl Session {
+    /// Oldest first.
+    pub fn exchanges(&self) -> Vec<(u16, Exchange)> {
+        let mut exchanges: Vec<_> = self.exchanges.iter().map(|(id, exchange)| (*id, *exchange)).collect();
+        exchanges.sort_by_key(|(_, exchange)| exchange.order);
+        exchanges
+    }
+
+    /// With its delay in seconds.
+    pub fn will(&self) -> Option<(u32, Message<'_>)> {
+        match Record::all_in(self.will.as_deref()?).next()? {
+            Record::Will(_, will) => will,
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct State {
+    pub sessions: BTreeMap<SessionKey, Session>,
+    /// With the bytes that each takes.
+    pub retained: BTreeMap<Seq, u32>,
+    pub last_seq: Seq,
+    pub last_session: SessionKey,
+    /// When it was last written to.
+    pub time: Time,
+    exchanges_begun: u64,
+}
+
+impl State {
+    /// `len` is that of the record's frame.
+    #[inline]
+    pub(crate) fn apply(&mut self, record: &Record<'_>, len: u32) {
+        match *record {
+            Record::Mark { time, last_seq, last_session, .. } => {
+                self.time = time;
+                (self.last_seq, self.last_session) = (self.last_seq.max(last_seq), self.last_session.max(last_session));
+            }
+            Record::Message(message) => {
+                self.last_seq = self.last_seq.max(message.seq);
+                self.retained.remove(&message.displaces);
+                if message.is_kept {
+                    self.retained.insert(message.seq, len);
+                }
+                if let Some((session, id)) = message.origin {
+                    self.apply(&Record::Inbound { session, id, is_held: true }, 0);
+                }
+            }
+            Record::Retained { seq, len: 0 } => _ = self.retained.remove(&seq),
+            Record::Retained { seq, len } => _ = self.retained.insert(seq, len),
+            Record::Session(key, SessionRecord { client_id, expiry_secs, disconnected }) => {
+                self.last_session = self.last_session.max(key);
+                let session = self.sessions.entry(key).or_default();
+                (session.client_id, session.expiry_secs, session.disconnected) =
+                    (client_id.into(), expiry_secs, disconnected);
+            }
+            Record::SessionEnd(key) => _ = self.sessions.remove(&key),
+            _ => _ = self.apply_to_session(record),
+        }
+    }
+
+    #[inline]
+    fn apply_to_session(&mut self, record: &Record<'_>) -> Option<()> {
+        let sessions = &mut self.sessions;
+        match *record {
+            Record::Will(key, will) => {
+                let mut bytes = Vec::new();
+                record.write(&mut bytes);
+                sessions.get_mut(&key)?.will = will.map(|_| bytes.into());
+            }
+            Record::Subscribe { session, filter, options, subscription_id } => {
+                sessions.get_mut(&session)?.subscriptions.insert(filter.into(), (options, subscription_id));
+            }
+            Record::Unsubscribe { session, filter } => _ = sessions.get_mut(&session)?.subscriptions.remove(filter),
+            Record::Inbound { session, id, is_held: true } => _ = sessions.get_mut(&session)?.inbound.insert(id),
+            Record::Inbound { session, id, is_held: false } => _ = sessions.get_mut(&session)?.inbound.remove(&id),
+            Record::Taken { session, lane, seq } => {
+                let taken = &mut sessions.get_mut(&session)?.taken[lane as usize];
+                *taken = seq.max(*taken);
+            }
+            Record::Sent { session, id, seq } => {
+                self.exchanges_begun += 1;
+                sessions.get_mut(&session)?.exchanges.insert(id, Exchange { order: self.exchanges_begun, seq });
+            }
+            Record::Received { session, id } => sessions.get_mut(&session)?.exchanges.get_mut(&id)?.seq = 0,
+            Record::Finished { session, id } => _ = sessions.get_mut(&session)?.exchanges.remove(&id),
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// The last message to have left a lane. A session that has ended is owed nothing.
+    #[inline]
+    pub(crate) fn taken(&self, session: SessionKey, lane: Lane) -> Seq {
+        self.sessions.get(&session).map_or(Seq::MAX, |session| session.taken[lane as usize])
+    }
+
+    /// The messages that exchanges still need.
+    pub(crate) fn in_flight(&self) -> impl Iterator<Item = Seq> {
+        let exchanges = self.sessions.values().flat_map(|session| session.exchanges.values());
+        exchanges.map(|exchange| exchange.seq).filter(|seq| *seq != 0)
+    }
+
+    pub(crate) fn mark(&self, synced_len: u64, time: Time) -> Record<'static> {
+        Record::Mark { synced_len, time, last_seq: self.last_seq, last_session: self.last_session }
+    }
+
+    /// Records that add up to this state.
+    pub(crate) fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        let heads = || {
+            self.sessions.iter().map(|(key, Session { client_id, expiry_secs, disconnected, .. })| {
+                Record::Session(
+                    *key,
+                    SessionRecord { client_id, expiry_secs: *expiry_secs, disconnected: *disconnected },
+                )
+            })
+        };
+        let details = self.sessions.iter().flat_map(|(key, own)| {
+            let session = *key;
+            let taken = Lane::ALL.map(|lane| Record::Taken { session, lane, seq: own.taken[lane as usize] });
+            let subscriptions = own.subscriptions.iter().map(move |(filter, (options, id))| Record::Subscribe {
+                session,
+                filter,
+                options: *options,
+                subscription_id: *id,
+            });
+            let inbound = own.inbound.iter().map(move |id| Record::Inbound { session, id: *id, is_held: true });
+            let exchanges = own.exchanges().into_iter().map(move |(id, it)| Record::Sent { session, id, seq: it.seq });
+            let will = own.will().map(|will| Record::Will(session, Some(will)));
+            taken.into_iter().chain(inbound).chain(exchanges).chain(subscriptions).chain(will)
+        });
+        let retained = self.retained.iter().map(|(seq, len)| Record::Retained { seq: *seq, len: *len });
+        // A whole backlog hangs on a session's record, so there are two.
+        heads().chain(heads()).chain(details).chain(retained)
+    }
+}
