@@ -29,6 +29,10 @@ impl Ledger {
         Box::leak(Box::new(Self { budget, unsettled, messages_freed, payload_bytes_freed }))
     }
 
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
     #[inline]
     pub fn refund_message(&self, bytes: usize, payload_len: usize) {
         self.refund(bytes, payload_len as u64, 1);

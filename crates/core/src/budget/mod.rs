@@ -73,6 +73,8 @@ pub struct Budget {
     /// The part of them that is still to come. Its pages turn resident later, with no further charge.
     pub awaited: Quota,
     pub seniority: Seniority,
+    /// What `critical` messages take.
+    pub critical: Quota,
 }
 
 impl Budget {
@@ -89,6 +91,7 @@ impl Budget {
             churn: AtomicUsize::new(0),
             reserved: Quota::new(Some(limit / 4)),
             awaited: Quota::new(None),
+            critical: Quota::new(None),
             seniority: Seniority::default(),
         }
     }

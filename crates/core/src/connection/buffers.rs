@@ -169,6 +169,11 @@ impl Buffers {
         }
     }
 
+    /// Queues that are pumped during the flush share a turn of their own.
+    pub fn begin_flush(&mut self) {
+        self.added = 0;
+    }
+
     pub fn end_flush(&mut self) {
         (self.added, self.has_full_buffer, self.is_cramped) = (0, false, false);
     }

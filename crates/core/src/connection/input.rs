@@ -76,6 +76,14 @@ impl Input {
         self.bytes.capacity()
     }
 
+    /// How many whole PUBLISH packets it holds.
+    pub fn publishes(&self) -> usize {
+        let mut rest = &self.bytes[..];
+        let headers =
+            std::iter::from_fn(|| Header::decode(rest).ok()?.filter(|it| rest.split_off(..it.packet_len()).is_some()));
+        headers.filter(|header| header.kind == PacketKind::Publish).count()
+    }
+
     /// For the log, if the first packet is not all here.
     pub fn describe_truncation(&self) -> Option<String> {
         let Some(header) = self.header() else {

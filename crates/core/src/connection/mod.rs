@@ -22,7 +22,7 @@ pub use transmit::{Handling, TooLarge};
 use crate::Instant;
 use crate::budget::{Charge, block};
 use crate::context::Context;
-use crate::session::SessionId;
+use crate::session::{SessionId, StallDebt};
 use crate::slab::slab_id;
 use crate::time::{Alarm, Timer};
 
@@ -66,7 +66,7 @@ pub enum Pause {
     Turn,
     /// Another shard must empty its mailbox, or shed.
     Shard,
-    /// A subscriber is catching up.
+    /// A subscriber is catching up, or the connection that it replaces is still being read.
     Reader,
     /// There is no room yet for the packet that it has begun.
     Intake,
@@ -111,8 +111,13 @@ pub struct Connection {
     pub heard: Instant,
     /// The latest that it will be closed for a message that was refused. Until then, none is acknowledged.
     pub dismissal: Instant,
+    /// Until then, more of its bytes are probably waiting to be read.
+    pub backed_up_until: Instant,
+    pub stall_debt: StallDebt,
     pub alarm: Alarm,
     pub input: Option<Box<Input>>,
+    /// What is still to come of a packet that has been refused.
+    pub unwanted: u32,
     pub output: Output,
     pub aliases: Option<Box<Aliases>>,
     /// The client id that it goes by until it has a session.
@@ -132,9 +137,12 @@ impl Connection {
             terms: Terms::INITIAL,
             pause: None,
             heard: now,
+            backed_up_until: Instant::START,
+            stall_debt: StallDebt::default(),
             dismissal: Instant::NEVER,
             alarm: Alarm::default(),
             input: None,
+            unwanted: 0,
             output: Output::default(),
             aliases: None,
             assigned_id: None,

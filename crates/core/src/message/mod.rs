@@ -20,6 +20,8 @@ pub const MAX_COPIED_LEN: usize = 64 << 10;
 pub struct Envelope {
     pub qos: QoS,
     pub retain: bool,
+    /// It is a will or the broker's own, and so was never admitted.
+    pub is_unbidden: bool,
     pub received: Instant,
     pub lifetime_secs: Option<u32>,
 }

@@ -35,6 +35,9 @@ pub const fn cost_of(len: usize) -> usize {
 impl Drop for Label {
     #[inline]
     fn drop(&mut self) {
+        if self.priority == Priority::Critical {
+            self.ledger.budget().critical.give(cost_of(self.len()));
+        }
         self.ledger.refund_message(cost_of(self.len()), self.payload_len as usize);
     }
 }
@@ -50,6 +53,9 @@ impl Message {
         let (layout, payload_len) = (content.layout(), content.payload.len() as u32);
         let (priority, len) = (cx.broker.priority_of(content.topic), content.len().next_multiple_of(GRAIN));
         let ledger = cx.account.charge_message(content.cost(), content.payload.len());
+        if priority == Priority::Critical {
+            ledger.budget().critical.take(content.cost());
+        }
         let label = Label { envelope: content.envelope, priority, layout, payload_len, ledger };
         let (mut stored, label) = match cx.spares.take(len) {
             Some(spare) => (spare.0, Some(label)),

@@ -18,6 +18,8 @@ use crate::routes::{Pace, Recipient};
 
 /// How many retained topics a session may look at before others get a turn.
 const REPLAY_STEPS: usize = 4096;
+/// What looking at one counts towards the turn, as if it were that many bytes of output.
+const REPLAY_STEP_WORK: usize = 128;
 
 fn outgoing_qos(published: QoS, granted: QoS, cx: &Context) -> QoS {
     if cx.settings().upgrade_outgoing_qos { granted } else { published.min(granted) }
@@ -164,6 +166,7 @@ impl Session {
         }
         // A stored message has been admitted, and perhaps acknowledged.
         let tier = match self.pace {
+            Pace::Lagging | Pace::Offline if parcel.content.envelope.is_unbidden => Tier::Lasting,
             _ if parcel.stored.is_some() => Tier::Reserve,
             Pace::Offline => Tier::Lasting,
             _ => Tier::Client,
@@ -216,12 +219,17 @@ impl Session {
     }
 
     fn send_queued(&mut self, connection: &mut Connection, cx: &mut Context) {
-        let mut steps = REPLAY_STEPS;
+        let mut steps = (cx.buffers.left_of_turn() / REPLAY_STEP_WORK).clamp(1, REPLAY_STEPS);
         while connection.output.is_open() {
             match self.queue.as_ref().and_then(|queue| queue.head()) {
                 Some(Head::Message(lane)) if self.send_front(lane, connection, cx) => {}
                 Some(Head::Replay) if steps == 0 => return cx.buffers.mark_dirty(connection),
-                Some(Head::Replay) => self.advance_replay(&mut steps, cx),
+                Some(Head::Replay) => {
+                    let before = steps;
+                    self.advance_replay(&mut steps, cx);
+                    steps = steps.min(before - 1);
+                    cx.buffers.spend((before - steps) * REPLAY_STEP_WORK);
+                }
                 _ => return,
             }
         }

@@ -18,6 +18,7 @@ use std::time::Duration;
 use weir_codec::{PacketId, QoS};
 
 use inbound::Inbound;
+pub use pacing::StallDebt;
 pub use queue::ENTRY_COST;
 use queue::Queue;
 pub use shedding::{Class, Rank};
@@ -68,8 +69,7 @@ pub struct Session {
     gauge: Arc<Gauge>,
     /// A copy of `gauge`, so that other cores' caches are disturbed only by a change.
     pace: Pace,
-    /// Moves ahead of the clock as the session stalls publishers.
-    stall_debt: Instant,
+    stall_debt: StallDebt,
     charge: Charge,
 }
 
@@ -96,7 +96,7 @@ impl Session {
             window: Window::default(),
             gauge: Arc::new(Gauge::new(Pace::Offline)),
             pace: Pace::Offline,
-            stall_debt: Instant::START,
+            stall_debt: StallDebt::default(),
             charge: cx.account.charge(Self::cost(client_id)),
         }
     }

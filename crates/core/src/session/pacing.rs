@@ -19,6 +19,22 @@ const STALL_CREDIT: Duration = Duration::from_secs(2);
 /// It earns back one part in this many of the time that passes.
 const STALL_SHARE: u32 = 10;
 
+/// Moves ahead of the clock with each stall. A reader has one, and so does a publisher, so that neither a
+/// crowd of readers nor one that keeps coming back under a clean session can hold it up for longer.
+#[derive(Clone, Copy, Default)]
+pub struct StallDebt(Instant);
+
+impl StallDebt {
+    pub fn add(&mut self, since: Instant, now: Instant) {
+        self.0 = self.0.max(since) + (now - since) * STALL_SHARE;
+    }
+
+    #[inline]
+    pub fn has_credit(self, now: Instant) -> bool {
+        self.0 < now + STALL_CREDIT * STALL_SHARE
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pacing {
     Free,
@@ -108,11 +124,11 @@ impl Session {
         if let Pacing::Stalling { since, until_weight } = queue.pacing {
             let is_relieved = weight <= until_weight || !is_online;
             if is_relieved || cx.now >= since + LONGEST_STALL {
-                self.stall_debt = self.stall_debt.max(since) + (cx.now - since) * STALL_SHARE;
+                self.stall_debt.add(since, cx.now);
                 queue.pacing = if is_relieved { Pacing::Free } else { Pacing::Lagging };
             }
         }
-        let has_credit = self.stall_debt - cx.now < STALL_CREDIT * STALL_SHARE;
+        let has_credit = self.stall_debt.has_credit(cx.now);
         queue.pacing = match queue.pacing {
             Pacing::Free if weight > allowance && is_online && has_credit => {
                 Pacing::Stalling { since: cx.now, until_weight: weight - step(allowance) }

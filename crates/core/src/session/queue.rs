@@ -62,7 +62,7 @@ impl Delivery {
     /// Its part of a backlog's size. A shared message counts in full for each holder.
     #[inline]
     pub fn weight(&self) -> usize {
-        self.message.cost() + ENTRY_COST
+        self.message.cost() + ENTRY_COST + self.extra_cost()
     }
 }
 

@@ -74,7 +74,7 @@ impl Session {
         };
         let (delivery, is_lost) = shed.expect("a session with a rank holds a message of that class");
         self.count_drops(reason, is_lost.into(), cx);
-        ENTRY_COST + delivery.message.cost() / delivery.message.holders()
+        ENTRY_COST + delivery.extra_cost() + delivery.message.cost() / delivery.message.holders()
     }
 
     fn pop_oldest<const N: usize>(&mut self, lanes: [Lane; N]) -> Option<(Delivery, bool)> {

@@ -103,7 +103,9 @@ impl Window {
 
     #[inline]
     pub fn has_room(&self, max_bytes: Option<usize>) -> bool {
-        self.vacancies() > 0 && max_bytes.is_none_or(|max| self.totals.payload_bytes < max)
+        // Finding a free identifier among many old ones would be slow.
+        let is_crowded = self.slots.len() > IDS as usize / 2 && self.is_lapped();
+        self.vacancies() > 0 && !is_crowded && max_bytes.is_none_or(|max| self.totals.payload_bytes < max)
     }
 
     /// Whether one more exchange would allocate more than a new window does.

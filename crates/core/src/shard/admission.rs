@@ -20,6 +20,8 @@ pub(super) enum Admission {
     Granted,
     /// It is routed, but does not fit among the retained messages.
     LiveOnly,
+    /// It clears a retained message, but there is no room to route it.
+    ClearOnly,
     /// It is a QoS 2 message that was routed before.
     Repeated,
     Refused(DropReason),
@@ -62,6 +64,16 @@ pub(super) fn fits_retained(content: &Content<'_>, cx: &Context) -> bool {
     retention(content, cx) != Retention::DoesNotFit
 }
 
+/// Whether a recipient would hold on to the message for a long time.
+pub(super) fn lingers(content: &Content<'_>, routes: &Routes, publisher: Option<Address>, cx: &Context) -> bool {
+    let is_acknowledged = content.envelope.qos != QoS::AtMostOnce || cx.settings().upgrade_outgoing_qos;
+    routes.any_pace(content.topic, publisher, |pace, _| match pace {
+        Pace::Lagging => is_acknowledged,
+        Pace::Offline => is_acknowledged || cx.settings().queue_qos0_messages,
+        _ => false,
+    })
+}
+
 impl Shard {
     /// After a pause the publisher tries again, so this leaves no trace but the room that it makes.
     #[inline]
@@ -70,15 +82,22 @@ impl Shard {
         content: &Content<'_>,
         routes: &Routes,
         publisher: Address,
+        may_stall: bool,
     ) -> Result<Admission, Pause> {
         let cx = &self.cx;
-        if cx.broker.congested.load(Relaxed) == 0
-            && !content.envelope.retain
-            && cx.account.has_room(content.cost(), Tier::Backlog)
+        // A client that waited for itself would never read its own acknowledgements.
+        let holds_up = |pace, address| pace == Pace::Congested && address != Some(publisher);
+        if cx.broker.congested.load(Relaxed) > 0
+            && may_stall
+            && cx.broker.priority_of(content.topic) != Priority::Critical
+            && routes.any_pace(content.topic, Some(publisher), holds_up)
         {
-            return Ok(Admission::Granted);
+            Err(Pause::Reader)
+        } else if !content.envelope.retain && cx.account.has_room(content.cost(), Tier::Backlog) {
+            Ok(Admission::Granted)
+        } else {
+            self.admit_with_care(content, routes, publisher)
         }
-        self.admit_with_care(content, routes, publisher)
     }
 
     fn admit_with_care(
@@ -87,16 +106,6 @@ impl Shard {
         routes: &Routes,
         publisher: Address,
     ) -> Result<Admission, Pause> {
-        let priority = self.cx.broker.priority_of(content.topic);
-        // A client that waited for itself would never read its own acknowledgements.
-        let holds_up = |pace, address| pace == Pace::Congested && address != Some(publisher);
-        if self.cx.broker.congested.load(Relaxed) > 0
-            && priority != Priority::Critical
-            && routes.any_pace(content.topic, Some(publisher), holds_up)
-        {
-            return Err(Pause::Reader);
-        }
-
         let is_qos0 = content.envelope.qos == QoS::AtMostOnce;
         let retention = retention(content, &self.cx);
         if retention == Retention::DoesNotFit {
@@ -107,11 +116,25 @@ impl Shard {
         }
         let granted = if retention == Retention::DoesNotFit { Admission::LiveOnly } else { Admission::Granted };
         let cost = content.cost();
-        match self.room_for(content, priority, retention == Retention::Grows, routes, publisher) {
+        if self.cx.account.has_room(cost, Tier::Backlog) {
+            return Ok(granted);
+        }
+        let lingers = lingers(content, routes, Some(publisher), &self.cx);
+        let room = if lingers || retention == Retention::Grows {
+            self.room_to_stay(content, retention)
+        } else {
+            self.room_to_pass(content, routes, publisher)
+        };
+        match room {
             Room::Made => Ok(granted),
             Room::Pending => Err(Pause::Shard),
-            Room::Lacking if retention == Retention::Shrinks && content.payload.is_empty() => Ok(granted),
-            Room::Lacking if retention == Retention::Shrinks && self.cx.account.has_room(cost, Tier::Client) => {
+            Room::Lacking if retention == Retention::Shrinks && content.payload.is_empty() => {
+                Ok(if self.cx.account.has_room(cost, Tier::Lasting) { granted } else { Admission::ClearOnly })
+            }
+            // It takes the old value's place, unless a queue holds on to both.
+            Room::Lacking
+                if retention == Retention::Shrinks && !lingers && self.cx.account.has_room(cost, Tier::Client) =>
+            {
                 Ok(granted)
             }
             // Those who can take it at once still get it, and the others count their own loss.
@@ -124,39 +147,24 @@ impl Shard {
         }
     }
 
-    fn room_for(
-        &mut self,
-        content: &Content<'_>,
-        priority: Priority,
-        is_retained: bool,
-        routes: &Routes,
-        publisher: Address,
-    ) -> Room {
+    fn room_to_stay(&mut self, content: &Content<'_>, retention: Retention) -> Room {
+        let (cost, priority) = (content.cost(), self.cx.broker.priority_of(content.topic));
+        let room = self.make_room(cost, Tier::Backlog, self.reach_of(priority));
+        // It will be the first to go, but meanwhile it reaches those who are reading.
+        let squeezes_in =
+            priority == Priority::Low && retention != Retention::Grows && self.cx.account.has_room(cost, Tier::Lasting);
+        if room == Room::Lacking && squeezes_in { Room::Made } else { room }
+    }
+
+    fn room_to_pass(&mut self, content: &Content<'_>, routes: &Routes, publisher: Address) -> Room {
         let (cost, cx) = (content.cost(), &self.cx);
-        if cx.account.has_room(cost, Tier::Backlog) {
-            return Room::Made;
-        }
         let any = |test: &dyn Fn(Pace) -> bool| routes.any_pace(content.topic, Some(publisher), |pace, _| test(pace));
-        let is_durable = content.envelope.qos != QoS::AtMostOnce || cx.settings().upgrade_outgoing_qos;
-        let lingers = |pace| match pace {
-            Pace::Lagging => is_durable,
-            Pace::Offline => is_durable || cx.settings().queue_qos0_messages,
-            _ => false,
-        };
         let is_stored = must_be_stored(content, cx) || content.envelope.retain;
         let passes = |pace| pace <= Pace::Congested && (is_stored || pace != Pace::Ready);
-        let reach = self.reach_of(priority);
-
-        if is_retained || any(&lingers) {
-            let room = self.make_room(cost, Tier::Backlog, reach);
-            // It will be the first to go, but meanwhile it reaches those who are reading.
-            let squeezes_in =
-                priority == Priority::Low && !is_retained && self.cx.account.has_room(cost, Tier::Lasting);
-            if room == Room::Lacking && squeezes_in { Room::Made } else { room }
-        } else if cx.account.has_room(cost, Tier::Passing) {
+        if cx.account.has_room(cost, Tier::Passing) {
             Room::Made
         } else if any(&passes) || (content.envelope.retain && !content.payload.is_empty()) {
-            self.make_room(cost, Tier::Passing, reach)
+            self.make_room(cost, Tier::Passing, self.reach_of(cx.broker.priority_of(content.topic)))
         } else if is_stored && any(&|_| true) {
             Room::Lacking
         } else {

@@ -42,6 +42,8 @@ impl Shard {
         if let Some(packet) = farewell {
             _ = connection.send(&packet, cx);
         }
+        let unread =
+            connection.input.as_ref().filter(|_| connection.pause.is_some()).map_or(0, |input| input.publishes());
         (connection.phase, connection.pause, connection.input) = (Phase::Closed, None, None);
         cx.buffers.mark_dirty(connection);
 
@@ -51,6 +53,7 @@ impl Shard {
             cx.buffers.recycle(connection.output.reset());
             self.sessions[session].count_drops(DropReason::Disconnected, lost, cx);
         }
+        self.sessions[session].count_drops(DropReason::Disconnected, unread, cx);
         cx.stats[Stat::SessionsConnected] -= 1;
         self.sessions[session].detach(cx);
         self.review_offline(session);

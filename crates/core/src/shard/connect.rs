@@ -2,6 +2,7 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::time::Duration;
 
 use weir_codec::{
     ConnAck, Connect, Error, Header, Packet, PacketKind, Properties, Property, PropertyId, QoS, Reason, Value, Version,
@@ -10,11 +11,13 @@ use weir_codec::{
 use super::Shard;
 use super::intake::Stop;
 use crate::budget::{Tier, block};
-use crate::connection::{ConnectionId, Ending, Phase, Terms};
+use crate::connection::{ConnectionId, Ending, Pause, Phase, Terms};
 use crate::message::{Content, Envelope, Message, SortedProperties};
 use crate::session::{Class, NEVER_EXPIRES, Session, SessionId, Will};
 use crate::stats::Stat;
 use crate::{ListenerSettings, Settings, sys};
+
+const LONGEST_TAKEOVER: Duration = Duration::from_secs(3);
 
 /// Who a CONNECT turns out to be from.
 struct Identity<'a> {
@@ -47,6 +50,7 @@ impl Shard {
                 self.leaving.push((id, home));
                 return Err(Stop::Leave);
             }
+            Ok(()) if self.awaits_predecessor(id, &client_id) => return Err(Stop::Pause(Pause::Reader)),
             checked => checked.and_then(|()| self.admit_client(id, &connect, &identity, listener)),
         };
         self.cx.stats[Stat::ConnectsReceived] += 1;
@@ -55,6 +59,15 @@ impl Shard {
             self.connections[id].assigned_id = (!is_assigned).then_some(client_id);
             Stop::End(ending)
         })
+    }
+
+    /// What the client sent on its last connection, perhaps up to DISCONNECT, is dealt with first.
+    fn awaits_predecessor(&self, id: ConnectionId, client_id: &str) -> bool {
+        let Some(old) = self.session_of(client_id).and_then(|old| self.sessions[old].connection) else { return false };
+        let (old, now) = (&self.connections[old], self.cx.now);
+        let is_backed_up = old.pause.is_some_and(|pause| pause != Pause::Replies) || now < old.backed_up_until;
+        is_backed_up
+            && matches!(self.connections[id].phase, Phase::AwaitingConnect { opened } if now < opened + LONGEST_TAKEOVER)
     }
 
     /// In the form that Mosquitto gives them.
@@ -150,14 +163,17 @@ impl Shard {
         let mut scratch = Vec::new();
         let sorted = SortedProperties::new(will.properties, &mut scratch);
         let (qos, retain, received, lifetime_secs) = (will.qos, will.retain, self.cx.now, sorted.lifetime_secs);
-        let envelope = Envelope { qos, retain, received, lifetime_secs };
+        let envelope = Envelope { qos, retain, is_unbidden: true, received, lifetime_secs };
         let content = Content { envelope, topic: will.topic, properties: sorted.forwarded, payload: will.payload };
-        if !self.find_room(content.cost() + block(size_of::<Will>()), Tier::Client, Class::Low) {
+        let outlives_session = !connect.clean_start && asked_expiry(connect) == 0;
+        let delay_secs = self.cx.settings().cap_expiry(sorted.will_delay_secs);
+        let is_lasting = delay_secs > 0 && (outlives_session || asked_expiry(connect) > 0);
+        let cost = content.cost() + block(size_of::<Will>()) + Session::cost(connect.client_id);
+        if !self.find_room(cost, if is_lasting { Tier::Lasting } else { Tier::Client }, Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for its will)"));
         }
         let message = Message::new(&content, &mut self.cx);
-        let outlives_session = !connect.clean_start && asked_expiry(connect) == 0;
-        Ok(Some(Box::new(Will { message, delay_secs: sorted.will_delay_secs, outlives_session })))
+        Ok(Some(Box::new(Will { message, delay_secs, outlives_session })))
     }
 
     fn log_arrival(&mut self, id: ConnectionId, connect: &Connect<'_>, client_id: &str, session_present: bool) {

@@ -16,6 +16,7 @@ impl Shard {
         self.post_mail(io);
         self.hand_over(io);
         let mut dirty = std::mem::replace(&mut self.cx.buffers.dirty, std::mem::take(&mut self.flushing));
+        self.cx.buffers.begin_flush();
         dirty.drain(..).for_each(|id| self.flush_one(id, io));
         self.flushing = dirty;
         self.cx.buffers.end_flush();

@@ -7,10 +7,10 @@ use weir_codec::{Header, PacketKind, Reason};
 
 use super::room::Room;
 use super::{Io, Shard};
+use crate::Instant;
 use crate::budget::Tier;
-use crate::connection::{ConnectionId, Ending, Flow, Input, PROGRESS_INTERVAL, Pause, Phase, READ_CHUNK};
+use crate::connection::{ConnectionId, Ending, Flow, Input, MIN_READ, PROGRESS_INTERVAL, Pause, Phase, READ_CHUNK};
 use crate::context::Context;
-use crate::drops::DropReason;
 use crate::session::Class;
 use crate::stats::Stat;
 use crate::time::{Alarm, Timer};
@@ -21,6 +21,9 @@ const MAX_CONTROL_PACKET: usize = 1 << 20;
 const SMALL_PACKET: usize = 16 << 10;
 /// How often a connection that waits for a reader or for memory looks again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Within this time, a socket with more bytes is read again.
+const READ_DELAY: Duration = Duration::from_millis(10);
 
 /// Why a connection's packets stop being dealt with.
 pub(super) enum Stop {
@@ -111,6 +114,7 @@ impl Shard {
         };
         match &mut self.connections[id].input {
             Some(input) if is_made => input.reserve(header, is_large, &self.cx),
+            None => return Ok(size),
             _ => {
                 broker.note_contention(self.cx.now);
                 return Err(Stop::Pause(Pause::Intake));
@@ -119,7 +123,7 @@ impl Shard {
         Ok(within_packet)
     }
 
-    /// Takes the packet's length from the quota for large ones, unless it must wait.
+    /// Takes the packet's length from the quota for large ones, or refuses it, unless it must wait.
     fn reserve_large(&mut self, id: ConnectionId, header: Header, growth: usize, reach: Class) -> Result<bool, Stop> {
         let (budget, len) = (Arc::clone(&self.cx.broker.budget), header.packet_len());
         if !budget.seniority.claim(self.connections[id].heard, self.cx.now) || !budget.reserved.has_room(len) {
@@ -130,11 +134,7 @@ impl Shard {
             Room::Pending => Err(Stop::Pause(Pause::Shard)),
             // Nobody is about to give memory back, so waiting would not help.
             Room::Lacking if budget.reserved.used() == 0 => {
-                if header.kind == PacketKind::Publish {
-                    self.count_drop(self.connections[id].session(), DropReason::Refused);
-                }
-                let cause = format!("out of memory (no room for a {} of {len} bytes)", header.kind);
-                Err(Ending::new(Reason::QUOTA_EXCEEDED, cause).into())
+                self.refuse_unread(id, header).map(|()| true).map_err(Stop::End)
             }
             _ => return Ok(false),
         };
@@ -150,8 +150,11 @@ impl Shard {
         let Some(connection) = self.connections.get_mut(id).filter(|it| it.is_reading()) else { return };
         if !bytes.is_empty() {
             connection.heard = self.cx.now;
+            connection.backed_up_until = if bytes.len() < MIN_READ { Instant::START } else { self.cx.now + READ_DELAY };
             self.cx.stats[Stat::BytesReceived] += bytes.len() as u64;
         }
+        let skipped = bytes.len().min(connection.unwanted as usize);
+        (bytes, connection.unwanted) = (&bytes[skipped..], connection.unwanted - skipped as u32);
         if let Some(mut input) = connection.input.take() {
             bytes = input.top_up(bytes, &self.cx);
             match self.process(id, input.bytes()) {
@@ -246,6 +249,10 @@ impl Shard {
             if connection.pause.take_if(|own| *own == pause).is_none() {
                 continue;
             }
+            if pause == Pause::Reader {
+                connection.stall_debt.add(connection.heard, self.cx.now);
+            }
+            connection.backed_up_until = self.cx.now + READ_DELAY;
             // The silence was ours, except that the wait for memory has a limit.
             if pause != Pause::Intake {
                 connection.heard = self.cx.now;

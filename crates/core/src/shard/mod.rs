@@ -4,6 +4,7 @@
 //! Nothing is written in between unless [`Shard::wants_flush`] asks, so a turn's messages share a write.
 
 mod admission;
+mod answer;
 mod burst;
 mod close;
 mod connect;

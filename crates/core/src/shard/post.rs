@@ -159,9 +159,7 @@ impl Shard {
             }
         });
         self.drops.count(None, DropReason::Disconnected, orphans, &mut self.cx);
-        for need in requests.needs {
-            self.find_room(need.bytes, need.tier, need.reach);
-        }
+        requests.needs.into_iter().for_each(|need| self.meet(need));
         for shard in requests.waiting {
             broker.outpost(shard).is_recalled.store(true, Release);
             self.post.wake(shard);

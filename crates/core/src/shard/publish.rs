@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use weir_codec::{AckKind, Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, Version};
+use weir_codec::{Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, Version};
 
 use super::Shard;
 use super::admission::{Admission, must_be_stored};
 use super::intake::{Stop, next_header};
-use crate::budget::Tier;
+use super::room::Room;
+use crate::budget::{Charge, Tier};
 use crate::connection::{ConnectionId, Ending, Pause};
 use crate::drops::DropReason;
 use crate::log::Summary;
 use crate::message::{Content, Envelope, MAX_COPIED_LEN, Parcel, SortedProperties, Verbatim};
 use crate::routes::{Address, Routes};
-use crate::session::SessionId;
+use crate::session::{Class, SessionId};
 use crate::stats::Stat;
 use crate::{Instant, LogKind, sys};
 
-const LONGEST_DRAIN: Duration = Duration::from_secs(30);
 const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
 
 /// What holds for a run of PUBLISH packets from one client.
@@ -30,6 +30,8 @@ struct Run<'a> {
     routes: &'a Routes,
     /// Whether a plain QoS 0 packet may be forwarded as it is.
     is_verbatim: bool,
+    /// Whether the publisher can be asked to wait for a reader.
+    may_stall: bool,
 }
 
 impl Shard {
@@ -51,12 +53,13 @@ impl Shard {
             version: connection.terms.version,
             max_qos: broker.settings.listeners[usize::from(connection.peer.listener)].max_qos,
             routes: &broker.routes(),
+            may_stall: connection.stall_debt.has_credit(self.cx.now),
             is_verbatim: !broker.settings.upgrade_outgoing_qos && !self.cx.log.kinds.contains(LogKind::Debug),
         };
         self.audience.forget();
         let mut scratch = std::mem::take(&mut self.scratch);
         let result = self.take_run(&run, rest, &mut scratch);
-        self.scratch = scratch;
+        self.scratch = if scratch.capacity() <= 2 * MAX_COPIED_LEN { scratch } else { Vec::new() };
         // Its acknowledgements are written after the messages that they are for.
         let connection = &mut self.connections[id];
         if !connection.output.bytes.is_empty() {
@@ -98,6 +101,8 @@ impl Shard {
             run.version,
         )
         .map_err(|error| Ending::invalid(Some(PacketKind::Publish), error))?;
+        let is_bulky = publish.properties.as_bytes().len() > MAX_COPIED_LEN;
+        let _room_to_sort = is_bulky.then(|| self.reserve_scratch(run, &publish, scratch)).transpose()?;
         let sorted = SortedProperties::new(publish.properties, scratch);
         self.check_publish(run, &publish, &sorted)?;
         let aliased = match sorted.topic_alias {
@@ -107,7 +112,13 @@ impl Shard {
         let topic = aliased.as_deref().map(TopicName::trusted).or(publish.topic);
         let Publish { qos, retain, packet_id, payload, .. } = publish;
         let content = Content {
-            envelope: Envelope { qos, retain, received: self.cx.now, lifetime_secs: sorted.lifetime_secs },
+            envelope: Envelope {
+                qos,
+                retain,
+                is_unbidden: false,
+                received: self.cx.now,
+                lifetime_secs: sorted.lifetime_secs,
+            },
             topic: topic.expect("a PUBLISH without a topic has an alias"),
             properties: sorted.forwarded,
             payload,
@@ -139,6 +150,27 @@ impl Shard {
         );
         self.carry_out(run, Parcel { content, verbatim, stored: None }, packet_id, admission)?;
         Ok(publish.topic.filter(|_| is_plain && admission == Admission::Granted))
+    }
+
+    /// Sorting properties may copy them.
+    #[cold]
+    fn reserve_scratch(&mut self, run: &Run<'_>, publish: &Publish<'_>, scratch: &mut Vec<u8>) -> Result<Charge, Stop> {
+        let len = publish.properties.as_bytes().len();
+        match self.make_room(len, Tier::Passing, Class::Low) {
+            Room::Made => {
+                *scratch = Vec::with_capacity(len);
+                Ok(self.cx.account.charge(len))
+            }
+            Room::Pending => Err(Stop::Pause(Pause::Shard)),
+            Room::Lacking => {
+                self.count_drop(Some(run.publisher.session), DropReason::Refused);
+                Err(Ending::new(
+                    Reason::QUOTA_EXCEEDED,
+                    format!("out of memory (no room for {len} bytes of properties)"),
+                )
+                .into())
+            }
+        }
     }
 
     #[inline]
@@ -177,7 +209,7 @@ impl Shard {
         } else if !sys::clients_may_publish(content.topic) {
             Ok(Admission::Refused(DropReason::NotAuthorised))
         } else {
-            match self.admit(content, run.routes, run.publisher)? {
+            match self.admit(content, run.routes, run.publisher, run.may_stall)? {
                 Admission::Refused(DropReason::Refused | DropReason::NoRoom) if self.may_soon_fit(run, content) => {
                     Err(Pause::Intake)
                 }
@@ -206,6 +238,11 @@ impl Shard {
         let qos = content.envelope.qos;
         let reason = match admission {
             Admission::Repeated => Reason::SUCCESS,
+            Admission::ClearOnly => {
+                self.retain(&mut parcel, true, Some(session));
+                self.count_drop(Some(session), DropReason::NoRoom);
+                Reason::SUCCESS
+            }
             Admission::Refused(reason) => self.refuse(session, reason),
             Admission::Granted | Admission::LiveOnly => {
                 if !self.audience.is_for(content.topic) {
@@ -216,7 +253,7 @@ impl Shard {
             }
         };
         if let Some(id) = packet_id {
-            self.answer(run, qos, id, reason)?;
+            self.answer(run.connection, session, qos, id, reason)?;
         }
         if !matches!(admission, Admission::Granted | Admission::LiveOnly) {
             return Ok(());
@@ -234,47 +271,6 @@ impl Shard {
             }
             self.dispatch(&mut parcel);
         }
-        Ok(())
-    }
-
-    #[cold]
-    fn refuse(&mut self, session: SessionId, reason: DropReason) -> Reason {
-        self.count_drop(Some(session), reason);
-        match reason {
-            DropReason::TooLarge => Reason::PACKET_TOO_LARGE,
-            DropReason::NotAuthorised => Reason::NOT_AUTHORIZED,
-            _ => Reason::QUOTA_EXCEEDED,
-        }
-    }
-
-    /// A client may itself hold the backlog that is in the way. Closed at once, it would come back, repeat
-    /// the message ahead of its acknowledgements, and never drain.
-    #[cold]
-    fn dismiss(&mut self, run: &Run<'_>) -> Result<(), Box<Ending>> {
-        let connection = &mut self.connections[run.connection];
-        if !self.sessions[run.publisher.session].is_owed_messages() {
-            return Err(Ending::refused_message());
-        }
-        connection.dismissal = connection.dismissal.min(self.cx.now + LONGEST_DRAIN);
-        connection.review_by(self.cx.now, &mut self.cx);
-        Ok(())
-    }
-
-    #[inline]
-    fn answer(&mut self, run: &Run<'_>, qos: QoS, id: PacketId, reason: Reason) -> Result<(), Box<Ending>> {
-        if reason == Reason::QUOTA_EXCEEDED && !run.version.is_5() {
-            return self.dismiss(run);
-        }
-        let kind = if qos == QoS::AtLeastOnce { AckKind::PubAck } else { AckKind::PubRec };
-        log!(
-            self.cx,
-            Debug,
-            "Sending {} to {:.200} (m{id}, rc{})",
-            kind.packet_kind(),
-            self.sessions[run.publisher.session].client_id,
-            reason.0
-        );
-        self.connections[run.connection].add_ack(kind, id, reason, &mut self.cx);
         Ok(())
     }
 }

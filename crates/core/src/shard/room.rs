@@ -49,10 +49,23 @@ impl Shard {
         }
     }
 
-    /// For a caller that cannot wait, and so does not ask another shard.
+    /// For a caller that cannot wait. What another shard is asked to shed helps the next one.
     #[inline]
     pub(super) fn find_room(&mut self, bytes: usize, tier: Tier, reach: Class) -> bool {
-        self.cx.account.has_room(bytes, tier) || matches!(self.shed_for(bytes, tier, reach), Progress::Done)
+        self.cx.account.has_room(bytes, tier)
+            || match self.shed_for(bytes, tier, reach) {
+                Progress::Done => true,
+                Progress::Exhausted => false,
+                Progress::Elsewhere(shard) => {
+                    self.wait_for(shard, Some(Need { bytes, tier, reach }));
+                    false
+                }
+            }
+    }
+
+    /// Does its part for another shard, which then looks again.
+    pub(super) fn meet(&mut self, need: Need) {
+        self.shed_for(need.bytes, need.tier, need.reach);
     }
 
     #[cold]
@@ -60,7 +73,9 @@ impl Shard {
         let budget = &self.cx.broker.budget;
         // A survey visits every session, so each round frees enough to pay for it.
         let (ceiling, least_round) = (budget.ceiling(tier), (budget.limit() / 128).min(4 << 20));
-        let could_ever_fit = self.cx.broker.retained_bytes().saturating_add(bytes) <= ceiling;
+        // Nothing is shed for what would be refused all the same. A message may be both retained and critical.
+        let fixed = self.cx.broker.retained_bytes().max(budget.critical.used()) + budget.reserved.used();
+        let could_ever_fit = fixed.saturating_add(bytes) <= ceiling;
         loop {
             self.cx.account.settle();
             if self.cx.account.has_room(bytes, tier) {

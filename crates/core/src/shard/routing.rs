@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weir_codec::TopicName;
 
 use super::Shard;
-use super::admission::fits_retained;
+use super::admission::{fits_retained, lingers};
 use crate::budget::Tier;
 use crate::drops::DropReason;
 use crate::message::{Content, Message, Parcel};
@@ -41,7 +41,11 @@ impl Shard {
         if content.envelope.retain {
             self.retain(&mut parcel, publisher.is_none() || fits_retained(content, &self.cx), publisher);
         }
-        self.gather(&routes, content.topic, publisher.map(|session| Address { shard: self.cx.shard, session }));
+        let address = publisher.map(|session| Address { shard: self.cx.shard, session });
+        if !self.cx.account.has_room(0, Tier::Backlog) && lingers(content, &routes, address, &self.cx) {
+            self.find_room(0, Tier::Backlog, self.reach_of(message.priority()));
+        }
+        self.gather(&routes, content.topic, address);
         let cost = self.audience.recipients().len() * 2 * ENTRY_COST;
         if cost == 0 || self.find_room(cost, Tier::Reserve, self.reach_of(message.priority())) {
             self.dispatch(&mut parcel);

@@ -112,7 +112,8 @@ impl Shard {
     }
 
     fn publish_own(&mut self, topic: &str, payload: &str, retain: bool) {
-        let envelope = Envelope { qos: QoS::ExactlyOnce, retain, received: self.cx.now, lifetime_secs: None };
+        let envelope =
+            Envelope { qos: QoS::ExactlyOnce, retain, is_unbidden: true, received: self.cx.now, lifetime_secs: None };
         let topic = TopicName::trusted(topic.as_bytes());
         let content = Content { envelope, topic, properties: Properties::default(), payload: payload.as_bytes() };
         self.publish_unbidden(&content, None);

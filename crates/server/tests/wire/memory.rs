@@ -198,3 +198,19 @@ fn memory_returns_to_the_system_after_a_burst() {
         eventually("memory to return", || (weir.status("RssAnon") < before + 4000).then_some(()));
     });
 }
+
+#[test]
+fn large_properties_that_must_be_sorted() {
+    within_the_limit(|weir| {
+        weir.leave_session("away", "a", 1);
+        let mut publisher = weir.client("publisher", 5);
+        (0..90).for_each(|number| publisher.publish(&numbered("a", number, 100_000, 1)));
+        let bulky = message("b", "", 1).with(message_expiry(9)).with(user_property("", &"x".repeat(60_000)).repeat(65));
+        for number in 0..12 {
+            let mut client = weir.client(&format!("bulky{number}"), 5);
+            client.post(&bulky);
+            assert!(client.packet().is_some());
+        }
+        Vec::new()
+    });
+}

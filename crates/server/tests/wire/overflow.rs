@@ -219,3 +219,92 @@ fn a_refused_mqtt_3_client_gets_time_to_drain_its_own_backlog() {
         weir.logged(&["Client gateway [", "its message was refused"]);
     });
 }
+
+#[test]
+fn retained_updates_for_an_offline_session_cannot_shut_out_its_client() {
+    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+        leave_session(weir, "away", "state", 1);
+        let mut sensor = weir.client("sensor", 5);
+        let taken = (0..MANY)
+            .take_while(|number| sensor.offer(&numbered("state", *number, SIZE, 1).retained()) == Some(0))
+            .count();
+        assert_eq!(
+            sensor.offer(&message("state", "", 1).retained().with(user_property("", &"x".repeat(60_000)).repeat(3))),
+            Some(0)
+        );
+        weir.connect(&hello("new", 5).lasting()).subscribed("state", 0).expect_nothing();
+        assert!(numbers(&backlog(weir, "away")[..taken], "state").into_iter().eq(0..taken));
+    });
+}
+
+#[test]
+fn wills_cannot_shut_out_other_clients_by_waiting_or_by_queueing() {
+    for delay in [0, 3600] {
+        on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+            leave_session(weir, "away", "will", 1);
+            for number in 0..300 {
+                let will = message("will", vec![0; 60_000 >> (number / 30)], 1).with(u32_property(0x18, delay));
+                let mut client = weir.dial(5);
+                client.send(&hello(&number.to_string(), 5).resuming().will(will).encode());
+                client.vanish();
+            }
+            let mut bystander = weir.client("bystander", 5).subscribed("live", 1);
+            bystander.publish(&numbered("live", 7, SIZE, 1));
+        });
+    }
+}
+
+#[test]
+fn nothing_is_shed_for_a_message_that_cannot_fit() {
+    on_any_shards(&format!("{SMALL}topic_priority alarm critical"), |weir| {
+        leave_session(weir, "away", "+", 1);
+        flood(weir, "alarm", 420);
+        flood(weir, "data", 60);
+        assert_eq!(weir.client("camera", 5).offer(&numbered("picture", 0, 1_500_000, 1)), Some(0x97));
+        assert_eq!(backlog(weir, "away").len(), 480);
+    });
+}
+
+#[test]
+fn subscription_identifiers_count_towards_a_backlogs_size() {
+    on_any_shards(SMALL, |weir| {
+        leave_session(weir, "innocent", "data", 1);
+        flood(weir, "data", 200);
+        let mut tagged = weir.connect(&hello("tagged", 5).lasting());
+        for pattern in 0..128 {
+            let levels: Vec<&str> = (0..7).map(|level| if pattern >> level & 1 == 0 { "a" } else { "+" }).collect();
+            tagged.subscribe_all(&[0x0b, 1], &[(&levels.join("/"), 1)]);
+        }
+        tagged.leave();
+        let mut publisher = weir.client("publisher", 5);
+        (0..8000).for_each(|_| publisher.publish(&message("a/a/a/a/a/a/a", "x", 1)));
+        weir.logged(&["dropped for client tagged"]);
+        assert_eq!(backlog(weir, "innocent").len(), 200);
+    });
+}
+
+#[test]
+fn a_takeover_waits_for_what_a_paused_connection_had_sent() {
+    on_any_shards(SMALL, |weir| {
+        let _deaf = weir.client("deaf", 4).subscribed("a", 0);
+        let mut watcher = weir.client("watcher", 4).subscribed("b", 0);
+        let mut old = weir.connect(&hello("device", 4).will(message("b", "will", 0)));
+        (0..300).for_each(|number| old.post(&numbered("a", number, SIZE, 0)));
+        old.send(&[message("b", "last", 0).encode(4), vec![0xe0, 0]].concat());
+        weir.client("device", 4).publish(&message("b", "back", 1));
+        assert_eq!([watcher.message().text(), watcher.message().text()], ["last", "back"]);
+    });
+}
+
+#[test]
+fn a_message_too_large_to_read_in_is_refused_like_any_other() {
+    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+        leave_session(weir, "away", "much", 1);
+        fill(weir, "much", 5);
+        let mut camera = weir.client("camera", 5).subscribed("picture", 0);
+        assert_eq!(camera.offer(&numbered("picture", 0, 2_000_000, 1).with(u16_property(0x23, 1))), Some(0x97));
+        camera.post(&numbered("picture", 1, 2_000_000, 0));
+        camera.post(&numbered("", 2, 8, 0).with(u16_property(0x23, 1)));
+        assert_eq!(camera.message(), numbered("picture", 2, 8, 0));
+    });
+}

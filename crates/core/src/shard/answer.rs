@@ -1,0 +1,93 @@
+//! Tells a publisher what became of its message.
+
+use std::time::Duration;
+
+use weir_codec::{AckKind, Header, PacketId, PacketKind, PropertyId, Publish, QoS, Reason};
+
+use super::Shard;
+use crate::connection::{ConnectionId, Ending};
+use crate::drops::DropReason;
+use crate::session::SessionId;
+
+const LONGEST_DRAIN: Duration = Duration::from_secs(30);
+
+impl Shard {
+    #[inline]
+    pub(super) fn answer(
+        &mut self,
+        connection: ConnectionId,
+        session: SessionId,
+        qos: QoS,
+        id: PacketId,
+        reason: Reason,
+    ) -> Result<(), Box<Ending>> {
+        if reason == Reason::QUOTA_EXCEEDED && !self.connections[connection].terms.version.is_5() {
+            return self.dismiss(connection, session);
+        }
+        let kind = if qos == QoS::AtLeastOnce { AckKind::PubAck } else { AckKind::PubRec };
+        log!(
+            self.cx,
+            Debug,
+            "Sending {} to {:.200} (m{id}, rc{})",
+            kind.packet_kind(),
+            self.sessions[session].client_id,
+            reason.0
+        );
+        self.connections[connection].add_ack(kind, id, reason, &mut self.cx);
+        Ok(())
+    }
+
+    /// Counts the message, and returns the code to answer with.
+    #[cold]
+    pub(super) fn refuse(&mut self, session: SessionId, reason: DropReason) -> Reason {
+        self.count_drop(Some(session), reason);
+        match reason {
+            DropReason::TooLarge => Reason::PACKET_TOO_LARGE,
+            DropReason::NotAuthorised => Reason::NOT_AUTHORIZED,
+            _ => Reason::QUOTA_EXCEEDED,
+        }
+    }
+
+    /// A client may itself hold the backlog that is in the way. Closed at once, it would come back, repeat
+    /// the message ahead of its acknowledgements, and never drain.
+    #[cold]
+    fn dismiss(&mut self, connection: ConnectionId, session: SessionId) -> Result<(), Box<Ending>> {
+        if !self.sessions[session].is_owed_messages() {
+            return Err(Ending::refused_message());
+        }
+        let connection = &mut self.connections[connection];
+        connection.dismissal = connection.dismissal.min(self.cx.now + LONGEST_DRAIN);
+        connection.review_by(self.cx.now, &mut self.cx);
+        Ok(())
+    }
+
+    /// Refuses a PUBLISH that there is no room to read in, going by its start, and has the rest skipped.
+    pub(super) fn refuse_unread(&mut self, id: ConnectionId, header: Header) -> Result<(), Box<Ending>> {
+        let no_room = || {
+            let cause = format!("out of memory (no room for a {} of {} bytes)", header.kind, header.packet_len());
+            Ending::new(Reason::QUOTA_EXCEEDED, cause)
+        };
+        let connection = &mut self.connections[id];
+        let session = connection.session().filter(|_| header.kind == PacketKind::Publish);
+        let (session, input) = session.zip(connection.input.take()).ok_or_else(no_room)?;
+        let Ok(publish) =
+            Publish::decode(header.flags, &input.bytes()[header.header_len.into()..], connection.terms.version)
+        else {
+            self.count_drop(Some(session), DropReason::Refused);
+            return Err(no_room());
+        };
+        if let Some(alias) = publish.properties.number(PropertyId::TopicAlias) {
+            connection.resolve_alias(alias as u16, publish.topic, &self.cx)?;
+        }
+        connection.unwanted = (header.packet_len() - input.bytes().len()) as u32;
+        let Some(packet_id) = publish.packet_id else {
+            self.count_drop(Some(session), DropReason::NoRoom);
+            return Ok(());
+        };
+        let is_repeated = publish.qos == QoS::ExactlyOnce && self.sessions[session].inbound.contains(packet_id);
+        let reason = if is_repeated { Reason::SUCCESS } else { self.refuse(session, DropReason::Refused) };
+        self.answer(id, session, publish.qos, packet_id, reason)?;
+        self.cx.buffers.mark_dirty(&mut self.connections[id]);
+        Ok(())
+    }
+}
