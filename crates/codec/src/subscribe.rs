@@ -27,7 +27,7 @@ pub struct SubscribeOptions {
 }
 
 impl SubscribeOptions {
-    fn decode(byte: u8, version: Version) -> Result<Self, Error> {
+    pub fn decode(byte: u8, version: Version) -> Result<Self, Error> {
         let retain_handling = match byte >> 4 {
             _ if !version.is_5() && byte > 3 => return Err(Error::InvalidSubscribeOptions),
             0 => RetainHandling::Always,
@@ -43,7 +43,7 @@ impl SubscribeOptions {
         })
     }
 
-    fn encode(self, version: Version) -> u8 {
+    pub fn encode(self, version: Version) -> u8 {
         let since_5 = (u8::from(self.no_local) * NO_LOCAL)
             | (u8::from(self.retain_as_published) * RETAIN_AS_PUBLISHED)
             | (self.retain_handling as u8) << 4;

@@ -1,10 +1,11 @@
 //! A configuration while its lines are being read, and the defaults that depend on all of them.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use weir_core::{ListenerSettings, LogKinds, MIN_MEMORY_LIMIT, Settings};
 
-use crate::{Config, Destination, Endpoint, Host, Invocation, Logging, Place, Problem};
+use crate::{Config, DEFAULT_STORE, Destination, Endpoint, Host, Invocation, Logging, Place, Problem, Storage};
 
 const DEFAULT_PORT: u16 = 1883;
 
@@ -29,6 +30,11 @@ pub struct Draft {
     pub auto_id_prefix: Option<String>,
     pub log_kinds: Option<LogKinds>,
     pub destinations: Option<Vec<Destination>>,
+    pub is_persistent: bool,
+    pub persistence_location: Option<String>,
+    pub persistence_file: Option<String>,
+    pub sync_interval: Option<Duration>,
+    pub disk_limit: Option<u64>,
     /// The line being read.
     pub place: Option<Place>,
     /// A directory that this line asks for.
@@ -47,6 +53,7 @@ impl Draft {
         let config = Config {
             settings: Settings::new(default_memory_limit.max(MIN_MEMORY_LIMIT)),
             endpoints: Vec::new(),
+            storage: None,
             log: Logging { destinations: Vec::new(), timestamps: true, timestamp_format: None, local_facility: None },
             user: None,
             tcp_nodelay: true,
@@ -60,6 +67,11 @@ impl Draft {
             auto_id_prefix: None,
             log_kinds: None,
             destinations: None,
+            is_persistent: false,
+            persistence_location: None,
+            persistence_file: None,
+            sync_interval: None,
+            disk_limit: None,
             place: None,
             include: None,
             listeners: Vec::new(),
@@ -114,7 +126,14 @@ impl Draft {
             self.warn("-p is ignored, because the configuration has listeners");
         }
 
-        let mut config = Config { is_local_only, ..self.config };
+        let location =
+            invocation.data.map_or_else(|| self.persistence_location.unwrap_or_default().into(), PathBuf::from);
+        let storage = (self.is_persistent || invocation.data.is_some()).then(|| Storage {
+            folder: location.join(self.persistence_file.map_or(DEFAULT_STORE.into(), |name| name + ".weir")),
+            disk_limit: self.disk_limit,
+            sync_interval: self.sync_interval,
+        });
+        let mut config = Config { is_local_only, storage, ..self.config };
         for Listener { endpoint, mut settings, allow_anonymous, auto_id_prefix } in self.listeners {
             settings.port = endpoint.port;
             settings.allow_anonymous = allow_anonymous.or(self.allow_anonymous).unwrap_or(is_local_only);

@@ -9,6 +9,7 @@ mod value;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use weir_core::Settings;
 
@@ -21,6 +22,7 @@ pub struct Config {
     pub settings: Settings,
     /// One for each of [`Settings::listeners`].
     pub endpoints: Vec<Endpoint>,
+    pub storage: Option<Storage>,
     pub log: Logging,
     /// Whom to run as, if started as root.
     pub user: Option<String>,
@@ -36,6 +38,8 @@ pub struct Config {
 #[derive(Clone, Debug, Default)]
 pub struct Invocation<'a> {
     pub file: Option<&'a Path>,
+    /// Turns persistence on, in this location.
+    pub data: Option<&'a Path>,
     pub ports: &'a [u16],
     pub is_verbose: bool,
     pub default_memory_limit: usize,
@@ -49,6 +53,17 @@ impl Config {
         }
         Ok(draft.finish(invocation))
     }
+}
+
+pub const MIN_DISK_LIMIT: u64 = 1 << 20;
+pub const DEFAULT_STORE: &str = "mosquitto.db.weir";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Storage {
+    pub folder: PathBuf,
+    pub disk_limit: Option<u64>,
+    /// `None` syncs before every acknowledgement.
+    pub sync_interval: Option<Duration>,
 }
 
 /// Where a listener binds.

@@ -62,13 +62,16 @@ impl<'a> Value<'a> {
         Ok(T::try_from(number).ok().filter(|_| number > 0))
     }
 
-    /// A size, where 0 means none.
-    pub fn bytes(&mut self) -> Parsed<Option<usize>> {
+    pub fn large_bytes(&mut self) -> Parsed<u64> {
         let word = self.word()?;
         let bytes = scaled(word, &[("", 1), ("KiB", 1 << 10), ("MiB", 1 << 20), ("GiB", 1 << 30)]);
-        let bytes = bytes.and_then(|bytes| usize::try_from(bytes).ok()).filter(|bytes| *bytes <= usize::MAX / 2);
-        let wrong = || format!("{} is not a size, such as 65536 or 64MiB", quoted(word));
-        Ok(Some(bytes.ok_or_else(wrong)?).filter(|bytes| *bytes > 0))
+        bytes.ok_or_else(|| format!("{} is not a size, such as 65536 or 64MiB", quoted(word)))
+    }
+
+    /// A size in memory, where 0 means none.
+    pub fn bytes(&mut self) -> Parsed<Option<usize>> {
+        let bytes = usize::try_from(self.large_bytes()?).ok().filter(|bytes| *bytes <= usize::MAX / 2);
+        Ok(Some(bytes.ok_or("it is more than this machine can address")?).filter(|bytes| *bytes > 0))
     }
 
     pub fn duration(&mut self) -> Parsed<Duration> {

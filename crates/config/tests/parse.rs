@@ -19,7 +19,8 @@ fn load_all(files: &[(&str, &[u8])], ports: &[u16]) -> Result<Config, String> {
             .unwrap();
     }
     let file = folder.path().join(files[0].0);
-    let invocation = Invocation { file: Some(&file), ports, is_verbose: false, default_memory_limit: DEFAULT_LIMIT };
+    let invocation =
+        Invocation { file: Some(&file), ports, default_memory_limit: DEFAULT_LIMIT, ..Invocation::default() };
     Config::load(&invocation).map_err(|problem| problem.to_string().replace(&format!("{root}/"), ""))
 }
 

@@ -7,8 +7,10 @@ use std::sync::{Arc, LockResult, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuar
 use std::time::Duration;
 
 use weir_codec::TopicName;
+use weir_store::{Disk, State, Store};
 
 use crate::budget::{Account, Budget, Heap, Ledger, Quota, Status, StatusBoard};
+use crate::journal::{Journal, JournalSettings, Scribe};
 use crate::mail::Mailbox;
 use crate::retained::Retained;
 use crate::routes::Routes;
@@ -17,6 +19,8 @@ use crate::{Instant, Priority, Settings, Shard, sys};
 
 /// The least of the budget that makes a shard worth its buffers.
 const MEMORY_PER_SHARD: usize = 2 << 20;
+/// The start of 2024.
+const CREDIBLE_WALL_MILLIS: u64 = 1_704_067_200_000;
 /// How long a wait for memory counts against those who sit on theirs.
 const CONTENTION_MEMORY: Duration = Duration::from_secs(1);
 
@@ -48,6 +52,9 @@ pub struct Broker {
     pub(crate) settings: Settings,
     pub(crate) budget: Arc<Budget>,
     pub(crate) outposts: Box<[Outpost]>,
+    pub(crate) journal: Option<Arc<Journal>>,
+    /// Where its clock starts. With a store, that is where the last run's stopped, plus the time since.
+    pub started: Instant,
     routes: RwLock<Routes>,
     /// May be locked while `routes` is, and never the other way round.
     retained: RwLock<Retained>,
@@ -77,6 +84,36 @@ impl Broker {
         seed: u128,
         heap: Option<Box<dyn Heap>>,
     ) -> (Arc<Self>, Vec<Shard>) {
+        Self::build(settings, shards, seed, heap, Instant::START, None)
+    }
+
+    /// Does the same, and carries on from what `store` holds.
+    pub fn resume<D: Disk>(
+        settings: Settings,
+        shards: usize,
+        seed: u128,
+        heap: Option<Box<dyn Heap>>,
+        (mut store, journal): (Store<D>, JournalSettings),
+        wall_millis: u64,
+    ) -> std::io::Result<(Arc<Self>, Vec<Shard>, Scribe<D>)> {
+        let stopped = store.state().time;
+        // A board without a clock of its own starts in 1970, and is then told the date.
+        let downtime = if stopped.wall >= CREDIBLE_WALL_MILLIS { wall_millis.saturating_sub(stopped.wall) } else { 0 };
+        let started = Instant(stopped.own + downtime);
+        let (broker, mut shards) = Self::build(settings, shards, seed, heap, started, Some((journal, store.state())));
+        crate::shard::restore(&mut store, &mut shards)?;
+        let scribe = Scribe::new(store, Arc::clone(&broker));
+        Ok((broker, shards, scribe))
+    }
+
+    fn build(
+        settings: Settings,
+        shards: usize,
+        seed: u128,
+        heap: Option<Box<dyn Heap>>,
+        started: Instant,
+        journal: Option<(JournalSettings, &State)>,
+    ) -> (Arc<Self>, Vec<Shard>) {
         let shards = shards.min(settings.memory_limit / MEMORY_PER_SHARD).clamp(1, u16::MAX.into());
         let budget = Arc::new(Budget::new(settings.memory_limit, shards, heap));
         let outpost = |_| Outpost {
@@ -88,6 +125,8 @@ impl Broker {
         };
         let outposts: Box<[Outpost]> = (0..shards).map(outpost).collect();
         let broker = Arc::new(Self {
+            journal: journal.map(|(own, state)| Arc::new(Journal::new(own, state, settings.memory_limit, shards))),
+            started,
             routes: RwLock::default(),
             retained: RwLock::new(Retained::new(&Account::new(outposts[0].ledger))),
             retained_bytes: AtomicUsize::new(0),
@@ -175,8 +214,13 @@ impl Broker {
     }
 
     pub(crate) fn status_due(&self, now: Instant) -> Status {
-        let memory = (self.budget.used(), self.budget.ceiling(crate::budget::Tier::Backlog));
-        self.status.due([memory, (self.retained_bytes(), self.retained_room())], now)
+        let memory = (self.budget.used() as u64, self.budget.ceiling(crate::budget::Tier::Backlog) as u64);
+        let disk = match &self.journal {
+            Some(journal) if journal.is_impaired() => (1, 1),
+            Some(journal) => (journal.disk_used(), journal.disk_room()),
+            None => (0, 1),
+        };
+        self.status.due([memory, (self.retained_bytes() as u64, self.retained_room() as u64), disk], now)
     }
 
     pub(crate) fn note_contention(&self, now: Instant) {

@@ -9,9 +9,10 @@ use foldhash::fast::RandomState;
 use crate::budget::Account;
 use crate::connection::Buffers;
 use crate::drops::ReportRate;
+use crate::journal::Pen;
 use crate::log::Log;
 use crate::message::Spares;
-use crate::session::Rank;
+use crate::session::{Rank, SessionId};
 use crate::stats::Stats;
 use crate::time::{Alarm, Timer, Timers};
 use crate::{Broker, Instant, Settings, ShardId};
@@ -24,6 +25,9 @@ pub struct Context {
     pub account: Account,
     pub buffers: Buffers,
     pub spares: Spares,
+    pub pen: Pen,
+    /// Sessions whose backlog is to go to disk from the next flush on.
+    pub lagging: Vec<SessionId>,
     pub timers: Timers,
     pub stats: Stats,
     pub log: Log,
@@ -43,11 +47,13 @@ impl Context {
         let account = Account::new(broker.outpost(shard).ledger);
         Self {
             shard,
-            now: Instant::START,
+            now: broker.started,
             packet_limit: broker.settings.packet_limit(),
             buffers: Buffers::new(broker.settings.memory_limit / 16 / broker.outposts.len(), &account),
             spares: Spares::new((broker.settings.memory_limit / 128 / broker.outposts.len()).min(1 << 20)),
             account,
+            pen: Pen::default(),
+            lagging: Vec::new(),
             timers: Timers::default(),
             stats: Stats::default(),
             log: Log::new(broker.settings.log_kinds),

@@ -20,13 +20,14 @@ pub enum DropReason {
     Refused,
     RetainedRefused,
     NotAuthorised,
+    Damaged,
     Expired,
     Offline,
     Disconnected,
 }
 
 impl DropReason {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::SlowReader,
         Self::ShedLow,
         Self::Shed,
@@ -37,6 +38,7 @@ impl DropReason {
         Self::Refused,
         Self::RetainedRefused,
         Self::NotAuthorised,
+        Self::Damaged,
         Self::Expired,
         Self::Offline,
         Self::Disconnected,
@@ -54,6 +56,7 @@ impl DropReason {
             Self::Refused => "refused",
             Self::RetainedRefused => "retained-refused",
             Self::NotAuthorised => "not-authorised",
+            Self::Damaged => "damaged",
             Self::Expired => "expired",
             Self::Offline => "offline",
             Self::Disconnected => "disconnected",

@@ -11,6 +11,7 @@ mod budget;
 mod connection;
 mod context;
 mod drops;
+mod journal;
 mod mail;
 mod message;
 mod retained;
@@ -25,7 +26,8 @@ mod time;
 
 pub use broker::{Broker, ShardId};
 pub use budget::Heap;
-pub use connection::{ConnectionId, Peer, READ_CHUNK};
+pub use connection::{Barrier, ConnectionId, Peer, READ_CHUNK};
+pub use journal::{JournalSettings, Scribe, ScribeIo};
 pub use log::{LogKind, LogKinds};
 pub use settings::{ListenerSettings, MIN_MEMORY_LIMIT, OverflowPolicy, Priorities, Priority, Settings};
 pub use shard::{Io, Newcomer, Shard};

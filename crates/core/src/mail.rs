@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::ShardId;
 use crate::broker::unpoisoned;
 use crate::budget::{Account, Budget, Charge, Tier};
+use crate::journal::Report;
 use crate::message::{Content, Envelope, Layout, Message, Parcel};
 use crate::routes::Recipient;
 use crate::session::{Class, ENTRY_COST};
@@ -132,6 +133,8 @@ pub struct Requests {
     pub needs: Vec<Need>,
     /// Shards to wake once this mail has been dealt with.
     pub waiting: Vec<ShardId>,
+    /// From the scribe.
+    pub reports: Vec<Report>,
 }
 
 #[repr(align(128))]
@@ -178,6 +181,13 @@ impl Mailbox {
             requests.waiting.push(from);
             requests.needs.extend(need);
         }
+        !self.has_mail.swap(true, Release)
+    }
+
+    /// Returns as [`Self::post`] does.
+    pub fn report(&self, report: Report) -> bool {
+        let requests = &mut unpoisoned(self.contents.lock()).1;
+        requests.reports.push(report);
         !self.has_mail.swap(true, Release)
     }
 

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use weir_codec::{TopicFilter, TopicName};
+use weir_store::Seq;
 
 use crate::Instant;
 use crate::budget::{Account, Charge};
 use crate::message::Message;
 
 /// A message's share of the trees' nodes, when they are half empty.
-pub const INDEX_COST: usize = 64;
+pub const INDEX_COST: usize = 96;
 
 /// Counts stores, so that a replay can tell what is newer than its subscription.
 pub type Stamp = u64;
@@ -46,7 +47,10 @@ impl PartialEq for ByTopic {
 impl Eq for ByTopic {}
 
 pub struct Retained {
-    messages: BTreeMap<ByTopic, Stamp>,
+    /// With the number of the topic's message in the journal, or 0.
+    messages: BTreeMap<ByTopic, (Stamp, Seq)>,
+    /// Values that are newer than what the journal has for their topic.
+    unwritten: BTreeMap<Stamp, Message>,
     expiring: BTreeMap<(Instant, Stamp), Message>,
     last_stamp: Stamp,
     bytes: usize,
@@ -77,7 +81,14 @@ pub enum Replayed {
 impl Retained {
     pub fn new(account: &Account) -> Self {
         let index_charge = account.charge(0);
-        Self { messages: BTreeMap::new(), expiring: BTreeMap::new(), last_stamp: 0, bytes: 0, index_charge }
+        Self {
+            messages: BTreeMap::new(),
+            unwritten: BTreeMap::new(),
+            expiring: BTreeMap::new(),
+            last_stamp: 0,
+            bytes: 0,
+            index_charge,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -93,23 +104,53 @@ impl Retained {
         self.messages.get_key_value(topic.as_bytes()).map(|(message, _)| message.0.cost() + INDEX_COST)
     }
 
+    pub fn on_disk(&self, topic: TopicName<'_>) -> Option<Seq> {
+        self.messages.get(topic.as_bytes()).map(|(_, seq)| *seq).filter(|seq| *seq != 0)
+    }
+
     pub fn insert(&mut self, message: Message, account: &Account) {
         self.remove(message.content().topic);
+        self.add(message.envelope().seq, message, account);
+    }
+
+    /// The value that it replaces stays in the journal until this one is written.
+    pub fn insert_unwritten(&mut self, message: Message, account: &Account) {
+        let seq = self.remove(message.content().topic);
+        self.add(seq, message.clone(), account);
+        self.unwritten.insert(self.last_stamp, message);
+    }
+
+    /// With the number of the message that it replaces.
+    pub fn next_unwritten(&self) -> Option<(Message, Seq)> {
+        let (_, message) = self.unwritten.first_key_value()?;
+        Some((message.clone(), self.on_disk(message.content().topic).unwrap_or(0)))
+    }
+
+    pub fn note_written(&mut self, message: &Message, seq: Seq) {
+        if let Some((stamp, own)) = self.messages.get_mut(message.topic_bytes()) {
+            *own = seq;
+            self.unwritten.remove(stamp);
+        }
+    }
+
+    fn add(&mut self, seq: Seq, message: Message, account: &Account) {
         self.last_stamp += 1;
         self.bytes += message.cost() + INDEX_COST;
         self.index_charge.grow(INDEX_COST, account);
         if message.envelope().lifetime_secs.is_some() {
             self.expiring.insert((message.envelope().expires(), self.last_stamp), message.clone());
         }
-        self.messages.insert(ByTopic(message), self.last_stamp);
+        self.messages.insert(ByTopic(message), (self.last_stamp, seq));
     }
 
-    pub fn remove(&mut self, topic: TopicName<'_>) {
-        if let Some((ByTopic(message), stamp)) = self.messages.remove_entry(topic.as_bytes()) {
-            self.expiring.remove(&(message.envelope().expires(), stamp));
-            self.bytes -= message.cost() + INDEX_COST;
-            self.index_charge.shrink(INDEX_COST);
-        }
+    /// Returns the number of the topic's message in the journal, or 0.
+    pub fn remove(&mut self, topic: TopicName<'_>) -> Seq {
+        let Some((ByTopic(message), (stamp, seq))) = self.messages.remove_entry(topic.as_bytes()) else { return 0 };
+        self.expiring.remove(&(message.envelope().expires(), stamp));
+        self.unwritten.remove(&stamp);
+        self.bytes -= message.cost() + INDEX_COST;
+        self.index_charge.shrink(INDEX_COST);
+        seq
     }
 
     pub fn next_expiry(&self) -> Instant {
@@ -117,13 +158,13 @@ impl Retained {
     }
 
     /// Removes up to `most` expired messages, and says how many.
-    pub fn expire(&mut self, now: Instant, most: usize) -> usize {
+    pub fn expire(&mut self, now: Instant, most: usize, mut forget: impl FnMut(Seq)) -> usize {
         let mut count = 0;
         while count < most
             && self.next_expiry() <= now
             && let Some((_, message)) = self.expiring.pop_first()
         {
-            self.remove(message.content().topic);
+            Some(self.remove(message.content().topic)).filter(|seq| *seq != 0).map(&mut forget);
             count += 1;
         }
         count
@@ -138,7 +179,7 @@ impl Retained {
         let (prefix, is_exact) = (filter.literal_prefix(), !filter.has_wildcard());
         self.messages
             .range::<[u8], _>((start, Bound::Unbounded))
-            .map(|(message, stamp)| (&message.0, *stamp))
+            .map(|(message, (stamp, _))| (&message.0, *stamp))
             .take_while(move |(message, _)| match message.topic_bytes() {
                 topic if is_exact => topic == prefix,
                 topic => topic.starts_with(prefix),

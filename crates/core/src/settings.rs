@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use weir_codec::{QoS, TopicFilter, TopicName, Version};
 
-use crate::LogKinds;
+use crate::{Barrier, LogKinds};
 
 pub const MIN_MEMORY_LIMIT: usize = 2 << 20;
 
@@ -40,6 +40,8 @@ pub struct Settings {
     pub sys_interval: Option<Duration>,
     pub log_kinds: LogKinds,
     pub connection_messages: bool,
+    /// Lets the simulation show that it would notice. No option sets it.
+    pub removed_barrier: Option<Barrier>,
 }
 
 impl Settings {
@@ -69,6 +71,7 @@ impl Settings {
             sys_interval: Some(Duration::from_secs(10)),
             log_kinds: LogKinds::DEFAULT,
             connection_messages: true,
+            removed_barrier: None,
         }
     }
 

@@ -6,6 +6,7 @@ use weir_codec::{TopicFilter, TopicName};
 
 use crate::broker::unpoisoned;
 use crate::drops::DropReason;
+use crate::journal::Figures;
 use crate::stats::{Stat, Stats};
 use crate::{Broker, Instant, LogKind, Priority};
 
@@ -74,14 +75,30 @@ impl SysTree {
         let mut stats = Stats::default();
         broker.outposts.iter().for_each(|outpost| stats.add(*unpoisoned(outpost.stats.lock())));
 
+        let journal = broker.journal.as_ref().map(|journal| (journal, journal.figures()));
+        if let Some((_, figures)) = journal {
+            stats[Stat::MessagesEverStored] += figures.loaded.0;
+            stats[Stat::PayloadBytesEverStored] += figures.loaded.1;
+        }
         let mut values = vec![
             ("version".to_owned(), format!("weir version {}", env!("CARGO_PKG_VERSION"))),
-            ("uptime".to_owned(), format!("{} seconds", (now - Instant::START).as_secs())),
+            ("uptime".to_owned(), format!("{} seconds", (now - broker.started).as_secs())),
         ];
         values.extend(self.counts(broker, &stats).map(|(leaf, count)| (leaf.to_owned(), count.to_string())));
         for (reason, count) in DropReason::ALL.iter().zip(stats.drops) {
             values.push((format!("publish/messages/dropped/{}", reason.name()), count.to_string()));
         }
+        if let Some((journal, Figures { counters, .. })) = journal {
+            let disk = [
+                ("limit", journal.settings.disk_limit),
+                ("used", journal.disk_used()),
+                ("written", counters.bytes_written),
+                ("syncs", counters.syncs),
+                ("damaged", counters.damaged_ranges),
+            ];
+            values.extend(disk.map(|(leaf, count)| (format!("disk/{leaf}"), count.to_string())));
+        }
+        self.refreshed = self.refreshed.max(broker.started);
         self.add_loads(&stats, now, &mut values);
 
         values.retain(|(leaf, value)| self.published.insert(leaf.clone(), value.clone()).as_ref() != Some(value));

@@ -42,6 +42,8 @@ pub enum Timer {
     DropReport(Option<SessionId>),
     Retry(Pause),
     MessageExpiry,
+    /// Retained values that have not been written.
+    Retained,
     Tidy,
     Status,
     Sys,

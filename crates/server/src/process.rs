@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::thread::JoinHandle;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -20,20 +21,22 @@ pub fn raise_open_file_limit() -> impl std::fmt::Display {
     if setrlimit(Resource::RLIMIT_NOFILE, hard, hard).is_ok() { hard } else { soft }
 }
 
-/// Becomes `configured` or the default user if it is root, and says whom.
-pub fn drop_privileges(configured: Option<&str>) -> Result<Option<String>, String> {
+/// Whom to become, if the process is root and is not meant to stay so.
+pub fn target_user(configured: Option<&str>) -> Result<Option<User>, String> {
     if !Uid::effective().is_root() || configured == Some("root") {
         return Ok(None);
     }
     let name = configured.unwrap_or("mosquitto");
     let find = |name: &str| User::from_name(name).ok().flatten();
     let user = find(name).or_else(|| (name == "mosquitto").then(|| find("nobody"))?);
-    let user = user.ok_or_else(|| format!("user: there is no user {name:?}; name another, or root to stay root"))?;
+    user.map(Some).ok_or_else(|| format!("user: there is no user {name:?}; name another, or root to stay root"))
+}
+
+pub fn become_user(user: &User) -> Result<(), String> {
     let c_name = CString::new(user.name.as_str()).unwrap_or_default();
-    initgroups(&c_name, user.gid).and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid)).map_err(|error| {
-        format!("user: cannot become {}: {}; set \"user root\" to stay root", user.name, error.desc())
-    })?;
-    Ok(Some(user.name))
+    let result = initgroups(&c_name, user.gid).and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid));
+    result
+        .map_err(|error| format!("user: cannot become {}: {}; set \"user root\" to stay root", user.name, error.desc()))
 }
 
 /// Signals are blocked in every thread and read by the first loop, so no code runs in a handler.
@@ -66,6 +69,9 @@ impl Signals {
     }
 }
 
-pub fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>, String> {
+pub fn spawn<T: Send + 'static>(
+    name: String,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>, String> {
     std::thread::Builder::new().name(name).spawn(work).map_err(|error| format!("cannot start a thread: {error}"))
 }

@@ -12,13 +12,17 @@ const MOST_UNACKNOWLEDGED: usize = 40;
 struct Outgoing {
     number: u32,
     padding: usize,
+    retain: bool,
+    /// Identifiers are few and soon used again, as on small devices.
+    id: PacketId,
     is_released: bool,
 }
 
-impl Outgoing {
-    fn id(&self) -> PacketId {
-        PacketId::MIN.saturating_add(self.number as u16)
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Discarding {
+    No,
+    Asking,
+    Done,
 }
 
 pub struct Device {
@@ -26,6 +30,8 @@ pub struct Device {
     pub qos: QoS,
     /// The numbers of its messages that the broker took, in order.
     pub accepted: Vec<u32>,
+    /// The last of those that it asked to be retained.
+    pub retained: Option<u32>,
     /// By publisher, the numbers that it has received.
     pub received: Vec<Vec<u32>>,
     index: usize,
@@ -33,6 +39,7 @@ pub struct Device {
     next_number: u32,
     unacknowledged: VecDeque<Outgoing>,
     unreleased: BTreeSet<PacketId>,
+    discarding: Discarding,
     is_connected: bool,
     is_subscribed: bool,
     input: Vec<u8>,
@@ -44,6 +51,8 @@ impl Device {
         Self {
             qos,
             accepted: Vec::new(),
+            retained: None,
+            discarding: Discarding::No,
             received: vec![Vec::new(); devices],
             index,
             version,
@@ -61,6 +70,14 @@ impl Device {
         self.is_connected && self.is_subscribed && self.unacknowledged.is_empty() && self.unreleased.is_empty()
     }
 
+    pub(crate) fn discard_session(&mut self) {
+        self.discarding = Discarding::Asking;
+    }
+
+    pub(crate) fn has_discarded_session(&self) -> bool {
+        self.discarding == Discarding::Done
+    }
+
     pub(crate) fn take_output(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.output)
     }
@@ -72,12 +89,13 @@ impl Device {
     pub(crate) fn reconnect(&mut self, receive_maximum: u16) {
         (self.input, self.output, self.is_connected) = (Vec::new(), Vec::new(), false);
         let mut properties = Vec::new();
-        Property::number(PropertyId::SessionExpiry, u32::MAX).encode(&mut properties);
+        let clean_start = self.discarding == Discarding::Asking;
+        Property::number(PropertyId::SessionExpiry, if clean_start { 0 } else { u32::MAX }).encode(&mut properties);
         Property::number(PropertyId::ReceiveMaximum, receive_maximum).encode(&mut properties);
         self.send(&Packet::Connect(Connect {
             version: self.version,
             is_bridge: false,
-            clean_start: false,
+            clean_start,
             keepalive_secs: 0,
             properties: Properties::trusted(&properties),
             client_id: &format!("device{}", self.index),
@@ -87,9 +105,11 @@ impl Device {
         }));
     }
 
-    pub(crate) fn publish(&mut self, padding: usize) {
+    pub(crate) fn publish(&mut self, padding: usize, retain: bool) {
         if self.is_connected && self.unacknowledged.len() < MOST_UNACKNOWLEDGED {
-            let outgoing = Outgoing { number: self.next_number, padding, is_released: false };
+            let is_free = |id: &PacketId| self.unacknowledged.iter().all(|other| other.id != *id);
+            let id = (1..).filter_map(PacketId::new).find(is_free).expect("few are in use");
+            let outgoing = Outgoing { number: self.next_number, padding, retain, id, is_released: false };
             self.next_number += 1;
             self.transmit(&outgoing, false);
             if self.qos != QoS::AtMostOnce {
@@ -100,16 +120,16 @@ impl Device {
 
     fn transmit(&mut self, outgoing: &Outgoing, dup: bool) {
         if outgoing.is_released {
-            return self.acknowledge(AckKind::PubRel, outgoing.id());
+            return self.acknowledge(AckKind::PubRel, outgoing.id);
         }
         let mut payload = outgoing.number.to_be_bytes().to_vec();
         payload.resize(4 + outgoing.padding, outgoing.number as u8);
         self.send(&Packet::Publish(Publish {
             qos: self.qos,
             dup,
-            retain: false,
+            retain: outgoing.retain,
             topic: Some(TopicName::trusted(format!("from/{}", self.index).as_bytes())),
-            packet_id: (self.qos != QoS::AtMostOnce).then(|| outgoing.id()),
+            packet_id: (self.qos != QoS::AtMostOnce).then_some(outgoing.id),
             properties: Properties::default(),
             added_properties: Properties::default(),
             payload: &payload,
@@ -136,8 +156,14 @@ impl Device {
 
     fn take(&mut self, packet: &Packet<'_>) {
         match packet {
+            Packet::ConnAck(_) if self.discarding == Discarding::Asking => {
+                (self.discarding, self.is_subscribed) = (Discarding::Done, false);
+            }
             Packet::ConnAck(connack) => {
-                assert!(connack.reason == Reason::SUCCESS && (connack.session_present || !self.is_subscribed));
+                assert!(connack.reason == Reason::SUCCESS, "it is refused");
+                assert!(connack.session_present || !self.is_subscribed, "its session is lost");
+                assert!(!(connack.session_present && self.has_discarded_session()), "a discarded session is back");
+                self.discarding = Discarding::No;
                 self.resume();
             }
             Packet::SubAck(_) => self.is_subscribed = true,
@@ -187,11 +213,13 @@ impl Device {
             self.unreleased.remove(&ack.packet_id);
             return self.acknowledge(AckKind::PubComp, ack.packet_id);
         }
-        let at = self.unacknowledged.iter().position(|outgoing| outgoing.id() == ack.packet_id);
+        let at = self.unacknowledged.iter().position(|outgoing| outgoing.id == ack.packet_id);
         let at = at.expect("the broker acknowledges only what it was sent");
         let is_taken = !ack.notice.reason.is_failure();
         if ack.kind != AckKind::PubComp && is_taken {
-            self.accepted.push(self.unacknowledged[at].number);
+            let Outgoing { number, retain, .. } = self.unacknowledged[at];
+            self.accepted.push(number);
+            self.retained = retain.then_some(number).or(self.retained);
         }
         if ack.kind == AckKind::PubRec && is_taken {
             self.unacknowledged[at].is_released = true;

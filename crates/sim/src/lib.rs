@@ -1,9 +1,12 @@
-//! Runs Weir's core against simulated devices, links and time. Internal to Weir: the API may change.
+//! Runs Weir's core and journal against simulated devices, links, disk and time. Internal to Weir: the API
+//! may change.
 //!
-//! Everything follows from one seed. Links deliver bytes in arbitrary pieces, stall and break, and shards
-//! take their turns in any order.
+//! Everything follows from one seed. Links deliver bytes in arbitrary pieces, stall and break, shards and
+//! the scribe take their turns in any order, and the broker may be killed or lose power at any change
+//! that it makes to the disk.
 
 mod device;
+mod disk;
 mod network;
 
 use std::sync::Arc;
@@ -11,9 +14,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use weir_codec::{QoS, Version};
-use weir_core::{Broker, Instant, ListenerSettings, Settings};
+use weir_core::{Broker, Instant, JournalSettings, ListenerSettings, Scribe, Settings, Shard};
+use weir_store::{Options, Store};
 
 pub use device::Device;
+pub use disk::SimulatedDisk;
 pub use network::Network;
 
 const DEVICES: usize = 5;
@@ -25,42 +30,94 @@ pub fn settings(memory_limit: usize) -> Settings {
     Settings { listeners: vec![listener], ..Settings::new(memory_limit) }
 }
 
+#[derive(Clone)]
+pub struct Storage {
+    pub disk: SimulatedDisk,
+    pub journal: JournalSettings,
+    pub options: Options,
+}
+
 pub struct World {
     pub broker: Arc<Broker>,
     pub devices: Vec<Device>,
+    pub rng: Rng,
+    storage: Option<Storage>,
+    /// With when its next round is due.
+    scribe: Option<(Scribe<SimulatedDisk>, Option<Instant>)>,
+    /// The scribe gets one in this many of the chances that the shards do.
+    scribe_lag: u8,
+    /// The first device attends to its link one time in this many.
+    first_device_lag: u8,
     network: Network,
-    rng: Rng,
     now: Instant,
+}
+
+type Started = (Arc<Broker>, Vec<Shard>, Option<Scribe<SimulatedDisk>>);
+
+/// A recovery may itself be cut short, and is then begun again.
+fn start(settings: &Settings, storage: Option<&Storage>, rng: &mut Rng) -> Started {
+    let (shards, seed) = (rng.usize(1..=3), rng.u128(..));
+    let Some(Storage { disk, journal, options }) = storage else {
+        let (broker, shards) = Broker::start(settings.clone(), shards, seed, None);
+        return (broker, shards, None);
+    };
+    loop {
+        disk.medium().fuse = rng.bool().then(|| rng.u32(..8));
+        let options = Options { seed: rng.u64(..), ..*options };
+        let (mut store, findings) = Store::read(disk.clone(), options).expect("the store opens");
+        let result = store.mend(&findings);
+        if !disk.medium().is_blown {
+            disk.medium().fuse = None;
+            result.expect("recovery needs no free space");
+            let resumed = Broker::resume(settings.clone(), shards, seed, None, (store, *journal), 0);
+            let (broker, shards, scribe) = resumed.expect("the store can be read");
+            return (broker, shards, Some(scribe));
+        }
+        end_process(disk, journal, rng);
+    }
+}
+
+/// Only the default setting makes a promise about power cuts.
+fn end_process(disk: &SimulatedDisk, journal: &JournalSettings, rng: &mut Rng) {
+    if journal.sync_interval.is_none() && rng.u8(..4) > 0 { disk.medium().cut_power() } else { disk.medium().kill() }
 }
 
 impl World {
     /// Every device is subscribed to every device's messages by the time that this returns.
-    pub fn new(seed: u64, settings: Settings) -> Self {
+    pub fn new(seed: u64, settings: Settings, storage: Option<Storage>) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (broker, shards) = Broker::start(settings, rng.usize(1..=3), seed.into(), None);
+        let (broker, shards, scribe) = start(&settings, storage.as_ref(), &mut rng);
         let device = |index| {
             let version = Version::ALL[rng.usize(1..3)];
             let qos = [QoS::AtMostOnce, QoS::AtLeastOnce, QoS::ExactlyOnce, QoS::ExactlyOnce][rng.usize(..4)];
             Device::new(index, DEVICES, version, qos)
         };
-        let devices = (0..DEVICES).map(device).collect();
-        let mut world = Self { broker, devices, network: Network::new(shards, DEVICES), rng, now: Instant::START };
-        world.settle();
+        let mut world = Self {
+            devices: (0..DEVICES).map(device).collect(),
+            network: Network::new(shards, DEVICES),
+            scribe: scribe.map(|scribe| (scribe, Some(broker.started))),
+            scribe_lag: 1 << rng.u8(..5),
+            first_device_lag: [20, 20, 255][rng.usize(..3)],
+            now: broker.started,
+            broker,
+            storage,
+            rng,
+        };
+        world.run_until(|world| world.devices.iter().all(Device::is_idle));
         world
     }
 
-    /// One thing happens, which may be a new message of up to `longest` bytes, or a fault.
+    /// One thing happens, which may be a new message of up to `longest` bytes, or a fault of a link.
     pub fn step(&mut self, longest: usize) {
         let index = self.rng.usize(..DEVICES);
         match self.rng.u8(..100) {
             0..20 => {
                 let longest = if self.rng.u8(..10) == 0 { longest } else { longest / 100 };
-                self.devices[index].publish(self.rng.usize(..=longest));
+                self.devices[index].publish(self.rng.usize(..=longest), self.rng.u8(..8) == 0);
             }
             20 => self.network.cut(index, self.rng.bool()),
             21 => self.now = self.now + Duration::from_millis(self.rng.u64(..400)),
-            // The first device is often too busy to attend to its link.
-            _ if index == 0 && self.rng.u8(..20) > 0 => {}
+            _ if index == 0 && self.rng.u8(..self.first_device_lag) > 0 => {}
             _ => self.advance(index),
         }
     }
@@ -76,26 +133,61 @@ impl World {
         device.receive(&link.take_output(most));
         link.send(device.take_output());
         self.network.turn(self.rng.usize(..), self.now, || 1 << self.rng.u8(..24));
+        if let Some((scribe, due)) = self.scribe.as_mut().filter(|_| self.rng.u8(..self.scribe_lag) == 0) {
+            self.network.let_work(scribe, due, self.now);
+        }
+        if self.storage.as_ref().is_some_and(|storage| storage.disk.medium().is_blown) {
+            self.crash();
+        }
     }
 
-    /// Runs without faults until nothing is left to do, and panics if that never happens.
-    pub fn settle(&mut self) {
-        let mut quiet = 0;
+    /// Ends the broker without warning, and starts it again, perhaps with another number of shards.
+    pub fn crash(&mut self) {
+        let storage = self.storage.as_ref().expect("without a store there is nothing to start again from");
+        end_process(&storage.disk, &storage.journal, &mut self.rng);
+        let (broker, shards, scribe) = start(self.broker.settings(), Some(storage), &mut self.rng);
+        self.network.restart(shards);
+        self.scribe = scribe.map(|scribe| (scribe, Some(broker.started)));
+        (self.now, self.broker) = (broker.started, broker);
+    }
+
+    /// Has a device start a clean session, and runs until it has been told that it has.
+    pub fn discard_session(&mut self, index: usize) {
+        self.devices[index].discard_session();
+        self.network.cut(index, true);
+        self.run_until(|world| world.devices[index].has_discarded_session());
+    }
+
+    /// Runs without faults, and panics if `is_done` never holds.
+    fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) {
         for step in 0..STEPS_TO_SETTLE {
-            self.now = self.now + Duration::from_millis(1);
+            self.now = self.now + Duration::from_millis(2);
             self.advance(step % DEVICES);
-            self.network.link(step % DEVICES).output_capacity = 256 << 10;
-            let is_quiet = self.network.is_idle() && self.devices.iter().all(Device::is_idle);
-            quiet = if is_quiet { quiet + 1 } else { 0 };
-            if quiet > 100 {
+            self.network.widen(step % DEVICES);
+            if is_done(self) {
                 return;
             }
         }
         panic!("the world does not settle:\n{}", self.network.last_log_lines().join("\n"));
     }
 
+    /// Runs until nothing is left to do.
+    pub fn settle(&mut self) {
+        let mut quiet = 0;
+        self.scribe_lag = 1;
+        self.run_until(|world| {
+            let is_quiet = world.network.is_idle() && world.devices.iter().all(Device::is_idle);
+            quiet = if is_quiet { quiet + 1 } else { 0 };
+            quiet > 400
+        });
+    }
+
     /// Stops the broker, and returns its log.
     pub fn shut_down(self) -> Vec<String> {
-        self.network.shut_down(self.now)
+        let log = self.network.shut_down(self.now);
+        if let Some((mut scribe, _)) = self.scribe {
+            scribe.finish(self.now, 0).expect("the disk works again");
+        }
+        log
     }
 }

@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
 use std::time::Duration;
 
-use weir_core::{ConnectionId, Instant, Io, LogKind, Newcomer, Peer, Shard, ShardId};
+use weir_core::{ConnectionId, Instant, Io, LogKind, Newcomer, Peer, Scribe, ScribeIo, Shard, ShardId};
+use weir_store::Disk;
 
 /// One TCP connection.
 #[derive(Default)]
 pub struct Link {
     input: VecDeque<u8>,
     output: VecDeque<u8>,
-    pub(crate) output_capacity: usize,
+    output_capacity: usize,
     /// Where the broker has it. `None` between shards, and once it is closed.
     place: Option<(usize, ConnectionId)>,
     is_closed: bool,
@@ -44,6 +45,7 @@ struct Wires {
     arrivals: Vec<(usize, usize, Newcomer)>,
     /// By shard.
     is_woken: Vec<bool>,
+    is_scribe_woken: bool,
     log: Vec<String>,
 }
 
@@ -87,15 +89,29 @@ impl Io for Wires {
         let index = self.find(connection);
         (self.links[index].place, self.links[index].is_parked) = (None, false);
         self.arrivals.push((shard.index(), index, newcomer));
-        self.wake(shard);
+        Io::wake(self, shard);
     }
 
     fn wake(&mut self, shard: ShardId) {
         self.is_woken[shard.index()] = true;
     }
 
+    fn wake_scribe(&mut self) {
+        self.is_scribe_woken = true;
+    }
+
     fn log(&mut self, _: LogKind, line: String) {
         self.log.push(line);
+    }
+}
+
+impl ScribeIo for Wires {
+    fn wake(&mut self, shard: ShardId) {
+        Io::wake(self, shard);
+    }
+
+    fn log(&mut self, kind: LogKind, line: String) {
+        Io::log(self, kind, line);
     }
 }
 
@@ -110,6 +126,24 @@ impl Network {
     pub fn new(shards: Vec<Shard>, devices: usize) -> Self {
         let wires = Wires { is_woken: vec![false; shards.len()], ..Wires::default() };
         Self { shards, wires, current: vec![None; devices] }
+    }
+
+    /// Every link is lost, and the log is kept.
+    pub fn restart(&mut self, shards: Vec<Shard>) {
+        let log = std::mem::take(&mut self.wires.log);
+        *self = Self::new(shards, self.current.len());
+        self.wires.log = log;
+    }
+
+    /// Gives the scribe a round, but only if its thread would have taken one.
+    pub fn let_work(&mut self, scribe: &mut Scribe<impl Disk>, due: &mut Option<Instant>, now: Instant) {
+        if std::mem::take(&mut self.wires.is_scribe_woken) || due.is_some_and(|due| due <= now) {
+            *due = scribe.work(now, 0, &mut self.wires);
+        }
+    }
+
+    pub fn widen(&mut self, device: usize) {
+        self.current[device].inspect(|link| self.wires.links[*link].output_capacity = 256 << 10);
     }
 
     pub fn is_up(&self, device: usize) -> bool {
@@ -143,6 +177,7 @@ impl Network {
         let is_idle = |link: &Link| link.input.is_empty() && link.output.is_empty() && !link.is_parked;
         self.current.iter().all(|link| link.is_some_and(|link| is_idle(&self.wires.links[link])))
             && !self.wires.is_woken.contains(&true)
+            && !self.wires.is_scribe_woken
     }
 
     /// Gives a shard a turn, but only if a real loop would have taken one, so that a lost wake shows.

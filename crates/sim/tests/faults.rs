@@ -1,25 +1,21 @@
-//! `WEIR_SEEDS=FROM..TO` runs other seeds.
+//! The core without a journal, through broken links and memory that runs out.
+
+mod seeds;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
+use seeds::seeds;
 use weir_codec::QoS;
 use weir_core::OverflowPolicy;
 use weir_sim::{World, settings};
 
 const LIMIT: usize = 6 << 20;
 
-fn seeds() -> Range<u64> {
-    let Ok(range) = std::env::var("WEIR_SEEDS") else { return 0..20 };
-    let (from, to) = range.split_once("..").expect("WEIR_SEEDS is FROM..TO");
-    from.parse().unwrap()..to.parse().unwrap()
-}
-
 /// Returns whether anything that was acknowledged went undelivered.
 fn run(seed: u64, policy: OverflowPolicy, longest: usize) -> (bool, Vec<String>) {
     println!("seed {seed}");
     let mut world =
-        World::new(seed, weir_core::Settings { overflow_policy: policy, sys_interval: None, ..settings(LIMIT) });
+        World::new(seed, weir_core::Settings { overflow_policy: policy, sys_interval: None, ..settings(LIMIT) }, None);
     for _ in 0..6000 {
         world.step(longest);
         assert!(world.broker.memory_used() <= LIMIT);
@@ -56,7 +52,7 @@ fn count_logged(runs: &[(bool, Vec<String>)], text: &str) -> usize {
 
 #[test]
 fn broken_links_lose_nothing_that_was_acknowledged_and_keep_its_order() {
-    for seed in seeds() {
+    for seed in seeds(20) {
         assert!(!run(seed, OverflowPolicy::Shed, 2000).0);
     }
 }
@@ -64,14 +60,14 @@ fn broken_links_lose_nothing_that_was_acknowledged_and_keep_its_order() {
 #[test]
 fn refusing_loses_nothing_that_was_acknowledged() {
     let runs: Vec<_> =
-        seeds().map(|seed| run(seed, OverflowPolicy::Refuse, 600_000)).inspect(|run| assert!(!run.0)).collect();
+        seeds(20).map(|seed| run(seed, OverflowPolicy::Refuse, 600_000)).inspect(|run| assert!(!run.0)).collect();
     assert!(count_logged(&runs, "refused") > runs.len() / 4, "too few runs reach the limit");
 }
 
 #[test]
 fn shedding_is_never_silent() {
-    let runs: Vec<_> = seeds().map(|seed| run(seed, OverflowPolicy::Shed, 600_000)).collect();
-    for (seed, run) in seeds().zip(runs.chunks(1)) {
+    let runs: Vec<_> = seeds(20).map(|seed| run(seed, OverflowPolicy::Shed, 600_000)).collect();
+    for (seed, run) in seeds(20).zip(runs.chunks(1)) {
         assert!(!run[0].0 || count_logged(run, " shed ") == 1, "seed {seed}");
     }
     assert!(count_logged(&runs, " shed ") > runs.len() / 4, "too few runs reach the limit");

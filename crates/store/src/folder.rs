@@ -1,12 +1,19 @@
 //! The real [`Disk`]: a folder, locked against a second broker.
+//!
+//! Files are reached through the open folder, so a broker that has given up root needs no right to the
+//! folders above it.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, fchown};
+use std::path::Path;
 
-use nix::fcntl::{FallocateFlags, Flock, FlockArg, fallocate};
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, FallocateFlags, Flock, FlockArg, OFlag, fallocate, openat, renameat};
+use nix::sys::stat::{Mode, fstatat};
 use nix::sys::statvfs::fstatvfs;
+use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
 use crate::{Disk, Name};
 
@@ -14,74 +21,93 @@ const OPEN_FILES: usize = 6;
 const FILES_SET_ASIDE: usize = 4;
 
 pub struct Folder {
-    path: PathBuf,
     /// The lock is on the folder itself, so that taking it changes nothing.
     folder: Flock<File>,
-    is_writable: bool,
+    access: OFlag,
     /// Most recently used first.
     open: Vec<(Name, File)>,
+    /// Given up when no other is to be had, so that a crowd of clients cannot stop the store.
+    spare_descriptors: Vec<File>,
 }
 
 impl Folder {
-    /// Makes the folder if it is missing.
-    pub fn open(path: &Path) -> io::Result<Self> {
+    /// Makes the folder if it is missing, and then gives it to `owner`, a user and a group.
+    pub fn open(path: &Path, owner: Option<(u32, u32)>) -> io::Result<Self> {
         if !path.exists() {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            let made = File::options().read(true).custom_flags(OFlag::O_NOFOLLOW.bits()).open(path)?;
+            owner.map_or(Ok(()), |(user, group)| fchown(made, Some(user), Some(group)))?;
             File::open(path.join(".."))?.sync_all()?;
         }
-        Self::lock(path, true)
+        Self::lock(path, OFlag::O_RDWR)
     }
 
     pub fn open_read_only(path: &Path) -> io::Result<Self> {
-        Self::lock(path, false)
+        Self::lock(path, OFlag::O_RDONLY)
     }
 
-    fn lock(path: &Path, is_writable: bool) -> io::Result<Self> {
+    fn lock(path: &Path, access: OFlag) -> io::Result<Self> {
         let folder =
             Flock::lock(File::open(path)?, FlockArg::LockExclusiveNonblock).map_err(|(_, error)| match error {
-                nix::Error::EWOULDBLOCK => io::Error::new(ErrorKind::ResourceBusy, "another process has it locked"),
+                Errno::EWOULDBLOCK => io::Error::new(ErrorKind::ResourceBusy, "another process has it locked"),
                 other => other.into(),
             })?;
-        Ok(Self { path: path.into(), folder, is_writable, open: Vec::new() })
+        let spare_descriptors = (0..=OPEN_FILES).map(|_| File::open("/")).collect::<io::Result<_>>()?;
+        Ok(Self { folder, access, open: Vec::new(), spare_descriptors })
     }
 
-    fn path_of(&self, name: Name) -> PathBuf {
-        self.path.join(name.to_string())
+    fn open_file(&mut self, name: &str, flags: OFlag) -> io::Result<File> {
+        loop {
+            match openat(&*self.folder, name, flags | OFlag::O_CLOEXEC, Mode::S_IRUSR | Mode::S_IWUSR) {
+                Err(Errno::EMFILE) if self.spare_descriptors.pop().is_some() || self.open.pop().is_some() => {}
+                opened => return Ok(opened?.into()),
+            }
+        }
     }
 
     fn file(&mut self, name: Name) -> io::Result<&File> {
         match self.open.iter().position(|(open, _)| *open == name) {
             Some(at) => self.open[..=at].rotate_right(1),
-            None => {
-                // Closing comes first, so that this works with no descriptor to spare.
-                self.open.truncate(OPEN_FILES - 1);
-                let file = OpenOptions::new().read(true).write(self.is_writable).open(self.path_of(name))?;
-                self.open.insert(0, (name, file));
-            }
+            None => self.reopen(name, self.access)?,
         }
         Ok(&self.open[0].1)
+    }
+
+    fn reopen(&mut self, name: Name, flags: OFlag) -> io::Result<()> {
+        self.forget(name);
+        self.open.truncate(OPEN_FILES - 1);
+        let file = self.open_file(&name.to_string(), flags)?;
+        self.open.insert(0, (name, file));
+        Ok(())
     }
 
     fn forget(&mut self, name: Name) {
         self.open.retain(|(open, _)| *open != name);
     }
+
+    fn names(&mut self) -> io::Result<Vec<String>> {
+        let mut entries = Dir::from_fd(self.open_file(".", OFlag::O_RDONLY)?.into())?;
+        entries.iter().map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    fn unlink(&self, name: &str) -> io::Result<()> {
+        match unlinkat(&*self.folder, name, UnlinkatFlags::NoRemoveDir) {
+            Err(Errno::ENOENT) => Ok(()),
+            other => Ok(other?),
+        }
+    }
 }
 
 impl Disk for Folder {
     fn list(&mut self) -> io::Result<Vec<(Name, u64)>> {
-        let mut files = Vec::new();
-        for entry in self.path.read_dir()? {
-            let entry = entry?;
-            if let Some(name) = entry.file_name().to_str().and_then(Name::parse) {
-                files.push((name, entry.metadata()?.len()));
-            }
-        }
-        Ok(files)
+        let names = self.names()?;
+        let len =
+            |name: Name| fstatat(&*self.folder, &*name.to_string(), AtFlags::empty()).map(|stat| stat.st_size as u64);
+        names.iter().filter_map(|name| Name::parse(name)).map(|name| Ok((name, len(name)?))).collect()
     }
 
     fn create(&mut self, name: Name) -> io::Result<()> {
-        self.forget(name);
-        OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(self.path_of(name)).map(drop)
+        self.reopen(name, self.access | OFlag::O_CREAT | OFlag::O_TRUNC)
     }
 
     fn write(&mut self, name: Name, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -105,15 +131,15 @@ impl Disk for Folder {
     }
 
     fn rename(&mut self, from: Name, to: Name) -> io::Result<()> {
-        self.forget(from);
+        renameat(&*self.folder, &*from.to_string(), &*self.folder, &*to.to_string())?;
         self.forget(to);
-        fs::rename(self.path_of(from), self.path_of(to))
+        self.open.iter_mut().filter(|(name, _)| *name == from).for_each(|(name, _)| *name = to);
+        Ok(())
     }
 
     fn remove(&mut self, name: Name) -> io::Result<()> {
         self.forget(name);
-        fs::remove_file(self.path_of(name))
-            .or_else(|error| (error.kind() == ErrorKind::NotFound).then_some(()).ok_or(error))
+        self.unlink(&name.to_string())
     }
 
     fn sync_folder(&mut self) -> io::Result<()> {
@@ -121,14 +147,15 @@ impl Disk for Folder {
     }
 
     fn set_aside(&mut self, name: Name) -> io::Result<()> {
-        let mut older: Vec<PathBuf> = self.path.read_dir()?.flatten().map(|entry| entry.path()).collect();
-        older.retain(|path| path.extension().is_some_and(|extension| extension == "damaged"));
+        let (mut older, aside) = (self.names()?, format!("{name}.damaged"));
+        older.retain(|older| older.ends_with(".damaged"));
         older.sort();
-        older.iter().rev().skip(FILES_SET_ASIDE - 1).try_for_each(fs::remove_file)?;
-        let aside = self.path.join(format!("{name}.damaged"));
-        // Some file systems have no links.
-        if !aside.exists() && fs::hard_link(self.path_of(name), &aside).is_err() {
-            fs::copy(self.path_of(name), aside)?;
+        older.iter().rev().skip(FILES_SET_ASIDE - 1).try_for_each(|older| self.unlink(older))?;
+        self.unlink(&aside)?;
+        // Some file systems have no links. The copy is a courtesy, and may end at what cannot be read.
+        if linkat(&*self.folder, &*name.to_string(), &*self.folder, &*aside, AtFlags::empty()).is_err() {
+            let mut copy = self.open_file(&aside, OFlag::O_WRONLY | OFlag::O_CREAT)?;
+            _ = io::copy(&mut self.open_file(&name.to_string(), OFlag::O_RDONLY)?, &mut copy);
         }
         Ok(())
     }

@@ -43,6 +43,14 @@ pub struct Options {
     pub seed: u64,
 }
 
+impl Options {
+    /// Segments small enough for space to come back in fine steps, and for an index to be a small part of memory.
+    pub fn within(disk_limit: u64, memory_limit: usize, seed: u64) -> Self {
+        let segment_bytes = (disk_limit / 32).clamp(32 << 10, 32 << 20);
+        Self { segment_bytes, segment_entries: (memory_limit / 512).min(1 << 20), seed }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     pub bytes_written: u64,

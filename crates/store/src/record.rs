@@ -165,11 +165,13 @@ pub enum Record<'a> {
         lane: Lane,
         seq: Seq,
     },
-    /// An exchange has begun. `seq` is 0 for a message that is not in the journal.
+    /// An exchange has begun. `seq` is 0 for a message that is not in the journal. With a lane, it is
+    /// also [`Self::Taken`].
     Sent {
         session: SessionKey,
         id: u16,
         seq: Seq,
+        lane: Option<Lane>,
     },
     /// The client has the QoS 2 message, and only PUBREL is owed.
     Received {
@@ -215,7 +217,9 @@ impl<'a> Record<'a> {
             Self::Unsubscribe { session, filter } => _ = out.number(7u8).number(session).bytes(filter),
             Self::Inbound { session, id, is_held } => _ = out.number(8u8).number(session).number(id).number(is_held),
             Self::Taken { session, lane, seq } => _ = out.number(9u8).number(session).number(lane as u8).number(seq),
-            Self::Sent { session, id, seq } => _ = out.number(10u8).number(session).number(id).number(seq),
+            Self::Sent { session, id, seq, lane } => {
+                _ = out.number(10u8).number(session).number(id).number(seq).optional(lane.map(|lane| lane as u8))
+            }
             Self::Received { session, id } => _ = out.number(11u8).number(session).number(id),
             Self::Finished { session, id } => _ = out.number(12u8).number(session).number(id),
             Self::Retained { seq, len } => _ = out.number(13u8).number(seq).number(len),
@@ -253,7 +257,12 @@ impl<'a> Record<'a> {
             7 => Self::Unsubscribe { session: r.number()?, filter: r.bytes()? },
             8 => Self::Inbound { session: r.number()?, id: r.number()?, is_held: r.flag()? },
             9 => Self::Taken { session: r.number()?, lane: Lane::read(r)?, seq: r.number()? },
-            10 => Self::Sent { session: r.number()?, id: r.number()?, seq: r.number()? },
+            10 => Self::Sent {
+                session: r.number()?,
+                id: r.number()?,
+                seq: r.number()?,
+                lane: r.optional::<usize>()?.and_then(|lane| Lane::ALL.get(lane).copied()),
+            },
             11 => Self::Received { session: r.number()?, id: r.number()? },
             12 => Self::Finished { session: r.number()?, id: r.number()? },
             13 => Self::Retained { seq: r.number()?, len: r.number()? },

@@ -108,9 +108,10 @@ impl State {
                 let taken = &mut sessions.get_mut(&session)?.taken[lane as usize];
                 *taken = seq.max(*taken);
             }
-            Record::Sent { session, id, seq } => {
+            Record::Sent { session, id, seq, lane } => {
                 self.exchanges_begun += 1;
                 sessions.get_mut(&session)?.exchanges.insert(id, Exchange { order: self.exchanges_begun, seq });
+                self.apply_to_session(&Record::Taken { session, lane: lane?, seq });
             }
             Record::Received { session, id } => sessions.get_mut(&session)?.exchanges.get_mut(&id)?.seq = 0,
             Record::Finished { session, id } => _ = sessions.get_mut(&session)?.exchanges.remove(&id),
@@ -155,7 +156,8 @@ impl State {
                 subscription_id: *id,
             });
             let inbound = own.inbound.iter().map(move |id| Record::Inbound { session, id: *id, is_held: true });
-            let exchanges = own.exchanges().into_iter().map(move |(id, it)| Record::Sent { session, id, seq: it.seq });
+            let exchanges =
+                own.exchanges().into_iter().map(move |(id, it)| Record::Sent { session, id, seq: it.seq, lane: None });
             let will = own.will().map(|will| Record::Will(session, Some(will)));
             taken.into_iter().chain(inbound).chain(exchanges).chain(subscriptions).chain(will)
         });

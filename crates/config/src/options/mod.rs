@@ -20,6 +20,7 @@ mod limits;
 mod listeners;
 mod logging;
 mod process;
+mod storage;
 
 use crate::draft::Draft;
 use crate::value::{Parsed, Value};
@@ -32,10 +33,11 @@ pub struct Entry {
     pub apply: fn(&mut Draft, &mut Value<'_>) -> Parsed<()>,
 }
 
-const SECTIONS: [(&str, &[Entry]); 4] = [
+const SECTIONS: [(&str, &[Entry]); 5] = [
     ("Process", process::OPTIONS),
     ("Listeners", listeners::OPTIONS),
     ("Memory and limits", limits::OPTIONS),
+    ("Storage", storage::OPTIONS),
     ("Logging", logging::OPTIONS),
 ];
 

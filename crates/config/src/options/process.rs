@@ -30,10 +30,6 @@ options! {
     "sys_interval" "SECONDS" ["10"]
     "How often `$SYS` is refreshed. With 0, only `$SYS/broker/status` is published."
     => |draft, value| draft.settings().sys_interval = value.limit(65_535)?.map(Duration::from_secs);
-
-    "persistence" "false" ["`false`"]
-    "Everything is kept in memory. `true` is an error."
-    => |_, value| if value.boolean()? { Err("Weir cannot store messages on disk, so only false is supported")? };
 }
 
 pub fn check_prefix(prefix: &Option<String>) -> Result<(), String> {

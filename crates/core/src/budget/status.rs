@@ -20,8 +20,8 @@ impl Status {
 
     /// The status that follows this one with `used` bytes of `room` taken. Each is left at a lower mark
     /// than it is entered at, so that it does not flap.
-    fn next(self, used: usize, room: usize) -> Self {
-        let reaches = |percent: u64| used as u64 * 100 >= room as u64 * percent;
+    fn next(self, used: u64, room: u64) -> Self {
+        let reaches = |percent: u64| used.saturating_mul(100) >= room.saturating_mul(percent);
         if reaches(if self == Self::Full { 90 } else { 97 }) {
             Self::Full
         } else if reaches(if self == Self::Ok { 80 } else { 70 }) {
@@ -56,7 +56,7 @@ impl StatusBoard {
     }
 
     /// What should be announced, given each store's bytes used and room.
-    pub fn due(&self, stores: [(usize, usize); 2], now: Instant) -> Status {
+    pub fn due(&self, stores: [(u64, u64); 3], now: Instant) -> Status {
         if now.0 < self.full_until.load(Relaxed) {
             return Status::Full;
         }

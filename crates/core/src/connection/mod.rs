@@ -17,7 +17,7 @@ pub use buffers::Buffers;
 pub use ending::Ending;
 pub use input::{Input, MIN_READ, READ_CHUNK};
 pub use output::{Flow, Output};
-pub use transmit::{Handling, TooLarge};
+pub use transmit::{Barrier, Handling, TooLarge};
 
 use crate::Instant;
 use crate::budget::{Charge, block};

@@ -1,8 +1,9 @@
 //! The bytes that a connection is owed. Everything that leaves the broker passes through here.
 //!
-//! The buffer always starts at a packet boundary: it is reset only once all of it is written. Messages
+//! The buffer always starts at a packet boundary: it is cut only at its end, or at a hold. Messages
 //! are added only while the socket takes them, so a stalled client holds one bufferful and its replies.
 
+use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use weir_codec::{Header, PacketKind, Part};
@@ -47,6 +48,9 @@ pub struct Output {
     pub loan: Option<Box<Loan>>,
     /// Counts the lent parts too.
     pub written: usize,
+    /// From where, counted as `written` is, bytes wait for which epoch to be safe.
+    #[expect(clippy::box_collection, reason = "most connections never have one, and one word keeps them small")]
+    holds: Option<Box<VecDeque<(usize, u64)>>>,
     pub flow: Flow,
     /// It is in [`super::Buffers::dirty`].
     pub is_listed: bool,
@@ -64,11 +68,54 @@ impl Output {
         self.bytes.len() + self.loan.as_ref().map_or(0, |loan| loan.len()) - self.written
     }
 
-    /// Offers everything unwritten to `write`, which says how much it took.
+    /// What is unwritten and does not have to wait.
+    #[inline]
+    pub fn sendable(&self) -> usize {
+        self.holds
+            .as_ref()
+            .and_then(|holds| holds.front())
+            .map_or_else(|| self.unwritten(), |(at, _)| at - self.written)
+    }
+
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.holds.is_some()
+    }
+
+    /// Makes whatever is added from now on wait for `epoch`.
+    #[inline]
+    pub fn hold(&mut self, epoch: u64) {
+        let end = self.written + self.unwritten();
+        let holds = self.holds.get_or_insert_default();
+        if holds.back().is_none_or(|(_, last)| *last < epoch) {
+            holds.push_back((end, epoch));
+        }
+    }
+
+    /// Says whether any wait has ended, now that the epochs before this one are safe.
+    pub fn release(&mut self, safe_epoch: u64) -> bool {
+        let Some(holds) = &mut self.holds else { return false };
+        let ended = holds.drain(..holds.partition_point(|(_, epoch)| *epoch < safe_epoch)).count();
+        self.holds.take_if(|holds| holds.is_empty());
+        ended > 0
+    }
+
+    /// Forgets what has been written, all the way up to a hold.
+    pub fn forget_written(&mut self) {
+        if self.loan.as_ref().is_some_and(|loan| loan.start >= self.written) {
+            return;
+        }
+        let written = std::mem::take(&mut self.written);
+        self.bytes.drain(..written - self.loan.take().map_or(0, |loan| loan.len()));
+        self.holds.iter_mut().flat_map(|holds| holds.iter_mut()).for_each(|(at, _)| *at -= written);
+    }
+
+    /// Offers everything sendable to `write`, which says how much it took.
     #[inline]
     pub fn write<E>(&mut self, write: impl FnOnce(&[IoSlice<'_>]) -> Result<usize, E>) -> Result<usize, E> {
-        let count = match &self.loan {
-            None => write(&[IoSlice::new(&self.bytes[self.written..])])?,
+        let end = self.written + self.sendable();
+        let count = match self.loan.as_ref().filter(|loan| loan.start < end) {
+            None => write(&[IoSlice::new(&self.bytes[self.written..end])])?,
             Some(loan) => {
                 let mut slices = [IoSlice::new(&[]); 7];
                 let mut from = 0;
@@ -76,7 +123,7 @@ impl Output {
                     pair.copy_from_slice(&[IoSlice::new(&self.bytes[from..at]), IoSlice::new(part)]);
                     from = at;
                 }
-                slices[6] = IoSlice::new(&self.bytes[from..]);
+                slices[6] = IoSlice::new(&self.bytes[from..end - loan.len()]);
                 let mut unwritten = &mut slices[..];
                 IoSlice::advance_slices(&mut unwritten, self.written);
                 write(unwritten)?
@@ -107,7 +154,7 @@ impl Output {
     /// Empties it, and returns the buffer.
     #[inline]
     pub fn reset(&mut self) -> Vec<u8> {
-        (self.loan, self.written) = (None, 0);
+        (self.loan, self.holds, self.written) = (None, None, 0);
         std::mem::take(&mut self.bytes)
     }
 }

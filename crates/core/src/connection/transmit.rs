@@ -21,6 +21,18 @@ pub struct Handling<Ids> {
     pub subscription_ids: Ids,
 }
 
+/// The packets that wait for the journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Barrier {
+    ConnAck,
+    SubAck,
+    PubAck,
+    PubRec,
+    PubComp,
+    Publish,
+    PubRel,
+}
+
 /// The packet is above the client's Maximum Packet Size [MQTT-3.1.2-24].
 pub struct TooLarge;
 
@@ -29,10 +41,23 @@ impl Connection {
     #[inline]
     pub fn is_clogged(&self, cx: &Context) -> bool {
         let len = self.output.bytes.len();
-        self.output.flow == Flow::Blocked
+        (self.output.flow == Flow::Blocked || self.output.is_held())
             && (len > 2 * MAX_FILL
                 || (len > SMALL_FILL && cx.buffers.is_overdrawn())
                 || !cx.account.has_room(0, Tier::Passing))
+    }
+
+    /// Makes whatever is sent from now on wait until all that this turn records is safe.
+    #[inline]
+    pub fn hold(&mut self, barrier: Barrier, cx: &mut Context) {
+        if cx.settings().removed_barrier == Some(barrier) {
+            return;
+        }
+        if !self.output.is_held() {
+            cx.pen.held.push(self.id);
+        }
+        self.output.hold(cx.pen.epoch);
+        cx.pen.needs_ticket = true;
     }
 
     /// Leaves the packet encoded in `cx.scratch`.

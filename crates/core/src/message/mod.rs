@@ -5,6 +5,7 @@ mod stored;
 use std::time::Duration;
 
 use weir_codec::{Properties, PropertyId, QoS, TopicName};
+use weir_store::{Lane, Seq};
 
 pub use stored::{Message, Spares};
 
@@ -22,11 +23,20 @@ pub struct Envelope {
     pub retain: bool,
     /// It is a will or the broker's own, and so was never admitted.
     pub is_unbidden: bool,
+    /// It stands for a retained message whose properties and payload are only on disk.
+    pub is_stub: bool,
+    /// Its number in the journal, or 0.
+    pub seq: Seq,
     pub received: Instant,
     pub lifetime_secs: Option<u32>,
 }
 
 impl Envelope {
+    #[inline]
+    pub fn new(qos: QoS, retain: bool, received: Instant, lifetime_secs: Option<u32>) -> Self {
+        Self { qos, retain, is_unbidden: false, is_stub: false, seq: 0, received, lifetime_secs }
+    }
+
     /// The first moment at which the message counts as expired.
     #[inline]
     pub fn expires(&self) -> Instant {
@@ -60,6 +70,32 @@ impl<'a> Content<'a> {
     #[inline]
     pub fn cost(&self) -> usize {
         stored::cost_of(self.len())
+    }
+
+    /// With no addressee, and no effect on what is retained.
+    #[inline]
+    pub fn to_record(self, lane: Lane) -> weir_store::Message<'a> {
+        let Envelope { qos, retain, seq, received, lifetime_secs, .. } = self.envelope;
+        weir_store::Message {
+            seq,
+            lane,
+            qos: qos as u8,
+            retain,
+            is_kept: false,
+            displaces: 0,
+            origin: None,
+            received: received.0,
+            lifetime_secs,
+            addressees: &[],
+            topic: self.topic.as_bytes(),
+            properties: self.properties.as_bytes(),
+            payload: self.payload,
+        }
+    }
+
+    pub fn stub(&self) -> Self {
+        let envelope = Envelope { is_stub: true, ..self.envelope };
+        Self { envelope, topic: self.topic, properties: Properties::default(), payload: &[] }
     }
 
     #[inline]

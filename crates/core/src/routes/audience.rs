@@ -1,14 +1,18 @@
 //! The recipients of one message.
 
+use std::sync::Arc;
+
 use weir_codec::TopicName;
 
-use super::{Address, Pace, Recipient, Routes, Subscriber};
+use super::{Address, Gauge, Pace, Recipient, Routes, Subscriber};
 
 /// Reused from message to message, so that routing does not allocate.
 #[derive(Default)]
 pub struct Audience {
     recipients: Vec<Recipient>,
     shared: Vec<Recipient>,
+    /// Those of the recipients that are in the journal, sorted.
+    stored: Vec<(Address, Arc<Gauge>)>,
     /// Lent to a caller that serves some recipients apart from the rest.
     pub stragglers: Vec<Recipient>,
     /// Whether any subscription matched, even one that No Local then left out.
@@ -41,7 +45,15 @@ impl Audience {
     /// With `merge`, a session's overlapping subscriptions share one copy at their highest QoS
     /// [MQTT-3.3.4-2]. A shared subscription always has a copy of its own.
     #[inline]
-    pub fn gather(&mut self, routes: &Routes, topic: TopicName<'_>, publisher: Option<Address>, merge: bool) {
+    pub fn gather(
+        &mut self,
+        routes: &Routes,
+        topic: TopicName<'_>,
+        publisher: Option<Address>,
+        merge: bool,
+        has_journal: bool,
+    ) {
+        self.stored.clear();
         self.recipients.clear();
         self.forget();
         self.is_matched = false;
@@ -50,10 +62,17 @@ impl Audience {
             self.is_matched |= !subscribers.is_empty();
             let before = self.recipients.len();
             let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, publisher));
-            hearing.for_each(|subscriber| self.recipients.push(subscriber.recipient));
+            let mut note = |subscriber: &Subscriber| {
+                if has_journal && subscriber.gauge.key().0 != 0 {
+                    self.stored.push((subscriber.recipient.address, Arc::clone(&subscriber.gauge)));
+                }
+                subscriber.recipient
+            };
+            hearing.for_each(|subscriber| self.recipients.push(note(subscriber)));
             filters += usize::from(self.recipients.len() > before);
-            self.shared.extend(subscribers.groups().map(|group| group.take_turn().recipient));
+            self.shared.extend(subscribers.groups().map(|group| note(group.take_turn())));
         });
+        self.stored.sort_unstable_by_key(|(address, _)| *address);
         if filters > 1 && merge {
             self.merge_overlaps();
         }
@@ -74,6 +93,27 @@ impl Audience {
                 other.is_overlap = true;
             }
         }
+    }
+
+    /// Whether any recipient's session outlasts the broker.
+    #[inline]
+    pub fn has_lasting(&self) -> bool {
+        self.stored.iter().any(|(_, gauge)| gauge.key().1)
+    }
+
+    /// Visits each copy for a session that is in the journal.
+    #[inline]
+    pub fn for_each_stored(&mut self, mut visit: impl FnMut(&mut [Recipient], &Gauge)) {
+        for copy in self.recipients.chunk_by_mut(|_, next| next.is_overlap).take_while(|_| !self.stored.is_empty()) {
+            if let Ok(at) = self.stored.binary_search_by_key(&copy[0].address, |(address, _)| *address) {
+                visit(copy, &self.stored[at].1);
+            }
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.recipients.clear();
+        self.forget();
     }
 
     pub fn swap(&mut self, recipients: &mut Vec<Recipient>) {
@@ -101,6 +141,16 @@ impl Recipient {
 }
 
 impl Routes {
+    /// Whether `test` holds for any session that is subscribed to `topic`.
+    pub fn any_gauge(&self, topic: TopicName<'_>, test: impl Fn(&Gauge) -> bool) -> bool {
+        let mut found = false;
+        self.visit(topic, |subscribers| {
+            let members = subscribers.groups().flat_map(|group| group.members());
+            found = found || subscribers.individuals().chain(members).any(|subscriber| test(&subscriber.gauge));
+        });
+        found
+    }
+
     /// Whether `test` holds for any session that a message to `topic` would go to. It is given the address
     /// unless the session stands for a shared subscription.
     pub fn any_pace(

@@ -4,6 +4,7 @@
 //! Recursion is as deep as a topic, which the codec limits.
 
 mod audience;
+mod gauge;
 mod subscribers;
 #[cfg(test)]
 mod tests;
@@ -15,8 +16,9 @@ use hashbrown::HashTable;
 use weir_codec::{SubscriptionFilter, TopicFilter, TopicName};
 
 pub use audience::Audience;
+pub use gauge::{Gauge, Pace};
 use subscribers::Subscribers;
-pub use subscribers::{Address, Gauge, Pace, Recipient, Subscriber};
+pub use subscribers::{Address, Recipient, Storage, Subscriber};
 
 use crate::budget::block;
 use crate::slab::shrink_if_sparse;

@@ -2,13 +2,15 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use weir_codec::QoS;
+use weir_store::SessionKey;
 
+use super::{Gauge, Pace};
 use crate::ShardId;
 use crate::session::SessionId;
 use crate::slab::shrink_if_sparse;
@@ -30,37 +32,25 @@ pub struct Recipient {
     pub subscription_id: u32,
     /// It overlaps the recipient before it in a list, and adds only its identifier to that one's copy.
     pub is_overlap: bool,
+    /// What the publisher's shard did about the journal for this copy, and under which key.
+    pub storage: Storage,
+    pub key: SessionKey,
 }
 
-/// How a session is coping with its messages, from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pace {
-    /// The next message would leave at once.
-    Ready,
-    /// The next message would wait its turn.
-    Busy,
-    /// It is far behind but reading well, so its publishers wait a moment.
-    Congested,
-    /// It has stopped reading or acknowledging, or is too slow to be waited for.
-    Lagging,
-    Offline,
+impl Recipient {
+    /// At QoS 0, with no options.
+    pub fn new(address: Address, subscription_id: u32) -> Self {
+        let (qos, storage) = (QoS::AtMostOnce, Storage::Memory);
+        Self { address, qos, retain_as_published: false, subscription_id, is_overlap: false, storage, key: 0 }
+    }
 }
 
-/// A session's [`Pace`], for publishers on any shard to read.
-pub struct Gauge(AtomicU8);
-
-impl Gauge {
-    pub fn new(pace: Pace) -> Self {
-        Self(AtomicU8::new(pace as u8))
-    }
-
-    pub fn get(&self) -> Pace {
-        [Pace::Ready, Pace::Busy, Pace::Congested, Pace::Lagging, Pace::Offline][usize::from(self.0.load(Relaxed))]
-    }
-
-    pub fn set(&self, pace: Pace) {
-        self.0.store(pace as u8, Relaxed);
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Storage {
+    Memory,
+    Disk,
+    /// It would have been recorded, but for a configured limit on the queue.
+    OverLimit,
 }
 
 pub struct Subscriber {
@@ -174,6 +164,10 @@ impl Group {
             }
         }
         best.expect("a group has a member")
+    }
+
+    pub fn members(&self) -> &[Subscriber] {
+        &self.members
     }
 
     pub fn best_pace(&self) -> Pace {

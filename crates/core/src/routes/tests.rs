@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use weir_codec::{QoS, SubscriptionFilter, TopicFilter, TopicName};
+use weir_codec::{SubscriptionFilter, TopicFilter, TopicName};
 
 use super::*;
 use crate::ShardId;
@@ -80,7 +80,7 @@ proptest! {
             let parsed = SubscriptionFilter::parse(text.as_bytes()).unwrap();
             if adds {
                 let recipient =
-                    Recipient { address, qos: QoS::AtMostOnce, retain_as_published: false, subscription_id, is_overlap: false };
+                    Recipient::new(address, subscription_id);
                 routes.insert(parsed, Subscriber { recipient, no_local: false, gauge: Arc::new(Gauge::new(Pace::Ready)) });
                 list.insert((filter, group, address), subscription_id);
             } else {
@@ -97,7 +97,7 @@ proptest! {
             // Within four messages, every member of a group has had its turn.
             let mut found = BTreeSet::new();
             for _ in 0..4 {
-                audience.gather(&routes, TopicName::trusted(topic.as_bytes()), None, true);
+                audience.gather(&routes, TopicName::trusted(topic.as_bytes()), None, true, false);
                 prop_assert_eq!(Recipient::copies(audience.recipients()).count(), sessions.len() + groups.len());
                 found.extend(audience.recipients().iter().map(|recipient| recipient.subscription_id));
             }

@@ -1,27 +1,31 @@
 //! Gets a session its messages: at once if it can, or by way of the queue.
 
 use weir_codec::{Ack, AckKind, PacketId, QoS, TopicFilter};
+use weir_store::{Record, Seq};
 
 use super::Session;
 use super::pacing::allowance;
-use super::queue::{Delivery, ENTRY_COST, Head, Lane};
+use super::queue::{Delivery, ENTRY_COST, Growth, Head, Lane};
 use super::window::{OutOfTurn, Repeat, Window};
 use crate::Priority;
 use crate::budget::Tier;
-use crate::connection::{Connection, Ending, Handling, TooLarge};
+use crate::connection::{Barrier, Connection, Ending, Handling, TooLarge};
 use crate::context::Context;
 use crate::drops::DropReason;
+use crate::journal::{Wanted, lane_of};
 use crate::log::Summary;
 use crate::message::{Content, Message, Parcel, Verbatim};
 use crate::retained::Replayed;
-use crate::routes::{Pace, Recipient};
+use crate::routes::{Pace, Recipient, Storage};
 
 /// How many retained topics a session may look at before others get a turn.
 const REPLAY_STEPS: usize = 4096;
 /// What looking at one counts towards the turn, as if it were that many bytes of output.
 const REPLAY_STEP_WORK: usize = 128;
+const REPLAY_READ_AHEAD: usize = 32;
 
-fn outgoing_qos(published: QoS, granted: QoS, cx: &Context) -> QoS {
+#[inline]
+pub fn outgoing_qos(published: QoS, granted: QoS, cx: &Context) -> QoS {
     if cx.settings().upgrade_outgoing_qos { granted } else { published.min(granted) }
 }
 
@@ -51,6 +55,36 @@ fn transmit(
         log!(cx, Debug, "Sending PUBLISH to {client_id:.200} {}", summary());
     }
     Ok(is_sent)
+}
+
+/// A message was sent, perhaps with an identifier, or dropped.
+type Fate = Result<Option<PacketId>, DropReason>;
+
+/// Sends a message for the first time. `None` means that it must wait.
+#[inline]
+fn send(
+    delivery: &Delivery,
+    client_id: &str,
+    is_lasting: bool,
+    window: &mut Window,
+    connection: &mut Connection,
+    cx: &mut Context,
+) -> Option<Fate> {
+    let (message, needs_ack) = (&delivery.message, delivery.qos != QoS::AtMostOnce);
+    if message.envelope().expires() <= cx.now {
+        window.skip_ids(needs_ack.into());
+        return Some(Err(DropReason::Expired)); // [MQTT-3.3.2-5]
+    } else if needs_ack && !window.takes_another(cx) {
+        return None;
+    } else if is_lasting && delivery.qos == QoS::ExactlyOnce && connection.output.is_open() {
+        // Once the client has the identifier, a restart must not send the message under another.
+        connection.hold(Barrier::Publish, cx);
+    }
+    let id = needs_ack.then(|| window.next_id());
+    match transmit(client_id, &message.content(), Some(message), delivery.handling(id, false), connection, cx) {
+        Ok(is_sent) => is_sent.then_some(Ok(id)),
+        Err(TooLarge) => Some(Err(DropReason::TooLarge)),
+    }
 }
 
 impl Session {
@@ -92,53 +126,81 @@ impl Session {
         let envelope = parcel.content.envelope;
         let qos = outgoing_qos(envelope.qos, copy[0].qos, cx);
         let retain = envelope.retain && copy[0].retain_as_published;
+        let is_recorded = copy[0].storage == Storage::Disk && envelope.seq != 0;
+        if copy[0].storage == Storage::OverLimit && (qos != QoS::AtMostOnce || cx.settings().queue_qos0_messages) {
+            return self.count_drops(DropReason::QueueLimit, 1, cx);
+        }
         if let Some(connection) = connection.as_deref_mut()
             && !self.has_waiting()
+            && self.send_at_once(parcel, (qos, retain, is_recorded), copy, connection, cx)
         {
-            match self.send_at_once(parcel, qos, retain, copy, connection, cx) {
-                Ok(true) => return,
-                Ok(false) => {}
-                Err(TooLarge) => return self.count_drops(DropReason::TooLarge, 1, cx),
-            }
+            return;
         }
 
-        if let Some(reason) = self.objection(parcel, qos, cx) {
+        if is_recorded {
+            self.keep_recorded(parcel, qos, retain, copy, cx);
+        } else if let Some(reason) = self.objection(parcel, qos, cx) {
             return self.count_drops(reason, 1, cx);
+        } else {
+            let delivery = Delivery::new(parcel.store(cx).clone(), qos, retain, copy);
+            let floor = self.floor(delivery.message.priority() == Priority::Critical);
+            let growth = self.queue.get_or_insert_default().push(delivery, floor);
+            self.settle_after(growth, cx);
+            cx.sweep_after(envelope.expires());
         }
-        let delivery = Delivery::new(parcel.store(cx).clone(), qos, retain, copy);
-        let growth = self.queue.get_or_insert_default().push(delivery);
-        self.settle_after(growth, cx);
-        cx.sweep_after(envelope.expires());
         if let Some(connection) = connection.filter(|connection| connection.output.is_open()) {
             // The flush pumps the queue.
             cx.buffers.mark_dirty(connection);
         }
     }
 
+    /// The newest of its recorded messages that one queued now must follow.
+    #[inline]
+    pub(super) fn floor(&self, is_critical: bool) -> Seq {
+        self.stored.as_ref().map_or(0, |stored| stored.tails[usize::from(is_critical)].last)
+    }
+
+    /// Says whether the message has been dealt with.
     #[inline]
     fn send_at_once(
         &mut self,
-        parcel: &Parcel<'_>,
-        qos: QoS,
-        retain: bool,
+        parcel: &mut Parcel<'_>,
+        (qos, retain, is_recorded): (QoS, bool, bool),
         copy: &[Recipient],
         connection: &mut Connection,
         cx: &mut Context,
-    ) -> Result<bool, TooLarge> {
-        let (content, stored) = (&parcel.content, parcel.stored.as_ref());
-        let subscription_ids = Recipient::subscription_ids(copy);
-        let mut handling = Handling { qos, retain, dup: false, packet_id: None, subscription_ids };
-        if qos == QoS::AtMostOnce {
-            return transmit(&self.client_id, content, stored, handling, connection, cx);
+    ) -> bool {
+        if qos == QoS::AtMostOnce && !is_recorded {
+            let subscription_ids = Recipient::subscription_ids(copy);
+            let handling = Handling { qos, retain, dup: false, packet_id: None, subscription_ids };
+            let sent = transmit(&self.client_id, &parcel.content, parcel.stored.as_ref(), handling, connection, cx);
+            return sent.map_err(|TooLarge| self.count_drops(DropReason::TooLarge, 1, cx)).unwrap_or(true);
         }
-        let Some(message) = stored.filter(|_| self.window.takes_another(cx)) else { return Ok(false) };
-        handling.packet_id = Some(self.window.next_id());
-        let is_sent = transmit(&self.client_id, content, stored, handling, connection, cx)?;
-        if is_sent {
-            let growth = self.window.push(Delivery::new(message.clone(), qos, retain, copy));
-            self.settle_after(growth, cx);
+        if !self.window.takes_another(cx) || (parcel.stored.is_none() && !is_recorded) {
+            return false;
         }
-        Ok(is_sent)
+        let message = parcel.store(cx).clone();
+        let lane = is_recorded.then(|| lane_of(message.priority()));
+        let delivery = Delivery::new(message, qos, retain, copy).recorded_in(lane);
+        let is_lasting = self.lasting_key().is_some();
+        let Some(fate) = send(&delivery, &self.client_id, is_lasting, &mut self.window, connection, cx) else {
+            return false;
+        };
+        let growth = self.conclude(delivery, fate, cx);
+        self.settle_after(growth, cx);
+        true
+    }
+
+    /// Accounts for a message that [`send`] has dealt with.
+    #[inline]
+    fn conclude(&mut self, delivery: Delivery, fate: Fate, cx: &mut Context) -> Growth {
+        self.note_gone(&delivery, fate.unwrap_or(None), cx);
+        match fate {
+            Ok(Some(_)) => return self.window.push(delivery),
+            Ok(None) => cx.spares.keep(delivery.message),
+            Err(reason) => self.count_drops(reason, 1, cx),
+        }
+        Growth::Notable
     }
 
     /// Why a message may not join the queue.
@@ -176,11 +238,13 @@ impl Session {
 
     #[inline]
     pub fn has_waiting(&self) -> bool {
-        self.queue.is_some() || self.window.has_repeats()
+        self.queue.is_some()
+            || self.window.has_repeats()
+            || self.stored.as_ref().is_some_and(|stored| !stored.is_empty())
     }
 
     pub fn is_owed_messages(&self) -> bool {
-        self.queued_weight() + self.window.weight() > 0
+        self.queued_weight() + self.window.weight() + self.window.recorded_weight() > 0 || self.gauge.recorded() > 0
     }
 
     /// Sends what has been waiting, as far as the connection and the window allow.
@@ -190,6 +254,7 @@ impl Session {
             let before = self.queued_weight();
             self.send_queued(connection, cx);
             self.note_reading(before, cx);
+            self.prefetch(cx);
         }
         self.settle(cx);
     }
@@ -200,13 +265,28 @@ impl Session {
             match self.window.next_repeat() {
                 None => break,
                 Some(Repeat::Release(id)) => self.send_release(id, connection, cx),
+                Some(Repeat::Load(seqs)) => {
+                    if self
+                        .stored
+                        .as_mut()
+                        .is_some_and(|stored| !std::mem::replace(&mut stored.is_fetching_repeats, true))
+                    {
+                        self.fetch(Wanted::Repeats(seqs), cx);
+                    }
+                    break;
+                }
                 Some(Repeat::Publish(id, delivery)) => {
+                    let qos = delivery.qos;
+                    if qos == QoS::ExactlyOnce && self.lasting_key().is_some() {
+                        connection.hold(Barrier::Publish, cx);
+                    }
                     let (message, handling) = (&delivery.message, delivery.handling(Some(id), true));
                     match transmit(&self.client_id, &message.content(), Some(message), handling, connection, cx) {
                         Ok(true) => {}
                         Ok(false) => break,
                         Err(TooLarge) => {
                             self.window.abandon_repeat();
+                            self.note_acknowledged(id, qos == QoS::AtLeastOnce, cx);
                             self.count_drops(DropReason::TooLarge, 1, cx);
                             continue;
                         }
@@ -221,12 +301,14 @@ impl Session {
     fn send_queued(&mut self, connection: &mut Connection, cx: &mut Context) {
         let mut steps = (cx.buffers.left_of_turn() / REPLAY_STEP_WORK).clamp(1, REPLAY_STEPS);
         while connection.output.is_open() {
-            match self.queue.as_ref().and_then(|queue| queue.head()) {
-                Some(Head::Message(lane)) if self.send_front(lane, connection, cx) => {}
+            match self.head() {
+                Some(head @ (Head::Message(_) | Head::Recorded(_))) if self.send_front(&head, connection, cx) => {}
                 Some(Head::Replay) if steps == 0 => return cx.buffers.mark_dirty(connection),
                 Some(Head::Replay) => {
                     let before = steps;
-                    self.advance_replay(&mut steps, cx);
+                    if !self.advance_replay(&mut steps, cx) {
+                        return;
+                    }
                     steps = steps.min(before - 1);
                     cx.buffers.spend((before - steps) * REPLAY_STEP_WORK);
                 }
@@ -235,53 +317,91 @@ impl Session {
         }
     }
 
-    /// Says whether the lane's first message has left it.
+    /// What leaves next, from memory or from the journal.
     #[inline]
-    fn send_front(&mut self, lane: Lane, connection: &mut Connection, cx: &mut Context) -> bool {
-        let Some(queue) = &mut self.queue else { return false };
-        let Some(delivery) = queue.front(lane) else { return false };
-        let (message, needs_ack) = (&delivery.message, delivery.qos != QoS::AtMostOnce);
-        let fate = if message.envelope().expires() <= cx.now {
-            self.window.skip_ids(needs_ack.into());
-            Err(DropReason::Expired) // [MQTT-3.3.2-5]
-        } else if needs_ack && !self.window.takes_another(cx) {
-            return false;
-        } else {
-            let handling = delivery.handling(needs_ack.then(|| self.window.next_id()), false);
-            match transmit(&self.client_id, &message.content(), Some(message), handling, connection, cx) {
-                Ok(true) => Ok(()),
-                Ok(false) => return false,
-                Err(TooLarge) => Err(DropReason::TooLarge),
-            }
+    fn head(&self) -> Option<Head> {
+        let queued = self.queue.as_ref().and_then(|queue| queue.head());
+        let Some(stored) = &self.stored else { return queued };
+        let floor = || self.queue.as_ref().zip(queued.as_ref()).map_or(Seq::MAX, |(queue, head)| queue.floor_of(head));
+        let recorded = match queued {
+            Some(Head::Message(Lane::Critical)) => stored.tails[1].precedes(floor()).then_some(1),
+            _ if !stored.tails[1].is_empty() => Some(1),
+            _ => stored.tails[0].precedes(floor()).then_some(0),
         };
-        match (queue.pop(lane), fate) {
-            (Some(delivery), Ok(())) if needs_ack => _ = self.window.push(delivery),
-            (delivery, Ok(())) => delivery.into_iter().for_each(|delivery| cx.spares.keep(delivery.message)),
-            (_, Err(reason)) => self.count_drops(reason, 1, cx),
+        recorded.map(Head::Recorded).or(queued)
+    }
+
+    /// Says whether the message at the head has left.
+    #[inline]
+    fn send_front(&mut self, head: &Head, connection: &mut Connection, cx: &mut Context) -> bool {
+        let is_lasting = self.lasting_key().is_some();
+        let mut send =
+            |next: Option<&Delivery>| send(next?, &self.client_id, is_lasting, &mut self.window, connection, cx);
+        let gone = match (head, &mut self.queue, &mut self.stored) {
+            (Head::Message(lane), Some(queue), _) => {
+                send(queue.front(*lane)).and_then(|fate| Some((queue.pop(*lane)?, fate)))
+            }
+            (Head::Recorded(at), _, Some(stored)) => {
+                send(stored.tails[*at].entries.front()).and_then(|fate| Some((stored.tails[*at].pop()?, fate)))
+            }
+            _ => None,
+        };
+        gone.map(|(delivery, fate)| self.conclude(delivery, fate, cx)).is_some()
+    }
+
+    /// Says whether it got any further, which it does not while it waits for the disk.
+    fn advance_replay(&mut self, steps: &mut usize, cx: &mut Context) -> bool {
+        let Some(queue) = &mut self.queue else { return false };
+        let Some(replay) = queue.replay().filter(|replay| !replay.is_fetching) else { return false };
+        let (filter, recipient) = (replay.filter.upgrade(), replay.recipient);
+        let is_stub = |message: &Message| message.envelope().is_stub;
+        let mut is_finished = filter.is_none();
+        // One is enough, unless it must be read, and then the next few are read with it.
+        while let Some(filter) = filter.as_ref().filter(|_| *steps > 0 && !is_finished)
+            && replay.found.front().is_none_or(|first| is_stub(first) && replay.found.len() < REPLAY_READ_AHEAD)
+        {
+            match cx.broker.retained().replay(TopicFilter::trusted(filter), &mut replay.cursor, steps, cx.now) {
+                Replayed::Message(message) => replay.found.push_back(message),
+                Replayed::Unfinished => {}
+                Replayed::Finished => is_finished = true,
+            }
+        }
+        match replay.found.front().filter(|_| filter.is_some()).map(is_stub) {
+            Some(true) => {
+                replay.is_fetching = true;
+                let seqs = replay.found.iter().filter(|it| is_stub(it)).map(|it| it.envelope().seq).collect();
+                self.fetch(Wanted::Retained(seqs, recipient), cx);
+            }
+            Some(false) => {
+                let message = replay.found.pop_front().expect("it has just been looked at");
+                let qos = outgoing_qos(message.envelope().qos, recipient.qos, cx);
+                queue.push_replayed(Delivery::new(message, qos, true, &[recipient]));
+            }
+            None if is_finished => queue.end_replay(),
+            None => {}
         }
         true
     }
 
-    fn advance_replay(&mut self, steps: &mut usize, cx: &Context) {
-        let Some(queue) = &mut self.queue else { return };
-        let Some(replay) = queue.replay() else { return };
-        let found = replay.filter.upgrade().map_or(Replayed::Finished, |filter| {
-            cx.broker.retained().replay(TopicFilter::trusted(&filter), &mut replay.cursor, steps, cx.now)
-        });
-        match found {
-            Replayed::Message(message) => {
-                let recipient = replay.recipient;
-                let qos = outgoing_qos(message.envelope().qos, recipient.qos, cx);
-                queue.push_replayed(Delivery::new(message, qos, true, &[recipient]));
-            }
-            Replayed::Unfinished => {}
-            Replayed::Finished => queue.end_replay(),
-        }
-    }
-
     fn send_release(&self, id: PacketId, connection: &mut Connection, cx: &mut Context) {
         log!(cx, Debug, "Sending PUBREL to {:.200} (m{id})", self.client_id);
+        if self.lasting_key().is_some() {
+            // The client then forgets the identifier, and would take a repeated PUBLISH for a new one.
+            connection.hold(Barrier::PubRel, cx);
+        }
         connection.send_ack(AckKind::PubRel, id, cx);
+    }
+
+    #[inline]
+    fn note_acknowledged(&self, id: PacketId, is_finished: bool, cx: &mut Context) {
+        if let Some(stored) = &self.stored {
+            let (session, id) = (stored.key, id.get());
+            cx.pen.write(&if is_finished {
+                Record::Finished { session, id }
+            } else {
+                Record::Received { session, id }
+            });
+        }
     }
 
     /// Takes any of the four acknowledgements. Like Mosquitto, it answers those for unknown exchanges as if
@@ -297,6 +417,10 @@ impl Session {
         log!(cx, Debug, "Received {} from {:.200} (Mid: {id}, RC:{})", kind.packet_kind(), self.client_id, reason.0);
         if kind == AckKind::PubRel {
             self.inbound.remove(id);
+            // The client then uses the identifier again, and a restart must not take that for a repeat.
+            if self.record(cx, |session| Record::Inbound { session, id: id.get(), is_held: false }) {
+                connection.hold(Barrier::PubComp, cx);
+            }
             log!(cx, Debug, "Sending PUBCOMP to {:.200} (m{id})", self.client_id);
             connection.send_ack(AckKind::PubComp, id, cx);
             return Ok(());
@@ -304,6 +428,9 @@ impl Session {
         let is_known = self.window.acknowledge(kind, id, reason.is_failure(), &mut cx.spares).map_err(|OutOfTurn| {
             Ending::protocol_error(format_args!("message {id} is not waiting for a {}", kind.packet_kind()))
         })?;
+        if is_known {
+            self.note_acknowledged(id, kind != AckKind::PubRec || reason.is_failure(), cx);
+        }
         match kind {
             AckKind::PubRec if !reason.is_failure() => self.send_release(id, connection, cx),
             AckKind::PubAck | AckKind::PubRec if is_known && reason.is_failure() => {

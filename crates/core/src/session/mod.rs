@@ -9,6 +9,7 @@ mod inbound;
 mod pacing;
 mod queue;
 mod shedding;
+mod stored;
 mod subscriptions;
 mod window;
 
@@ -16,12 +17,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weir_codec::{PacketId, QoS};
+use weir_store::Record;
 
+pub use delivery::outgoing_qos;
 use inbound::Inbound;
 pub use pacing::StallDebt;
-pub use queue::ENTRY_COST;
 use queue::Queue;
+pub use queue::{Delivery, ENTRY_COST};
 pub use shedding::{Class, Rank};
+use stored::{MIRROR_ENTRY_COST, Stored};
 use subscriptions::Subscriptions;
 use window::Window;
 
@@ -66,6 +70,7 @@ pub struct Session {
     /// `None` once it has drained.
     queue: Option<Box<Queue>>,
     window: Window,
+    stored: Option<Box<Stored>>,
     gauge: Arc<Gauge>,
     /// A copy of `gauge`, so that other cores' caches are disturbed only by a change.
     pace: Pace,
@@ -94,6 +99,7 @@ impl Session {
             subscriptions: Subscriptions::default(),
             queue: None,
             window: Window::default(),
+            stored: None,
             gauge: Arc::new(Gauge::new(Pace::Offline)),
             pace: Pace::Offline,
             stall_debt: StallDebt::default(),
@@ -116,7 +122,11 @@ impl Session {
     fn recharge(&mut self, cx: &Context) {
         let queue = self.queue.as_ref().map_or(0, |queue| queue.overhead());
         let held = self.subscriptions.cost() + queue + self.window.overhead() + self.inbound.overhead();
-        self.charge.resize(Self::cost(&self.client_id) + held, &cx.account);
+        // The store keeps its own account of a session that is in the journal.
+        let mirrored =
+            self.subscriptions.cost() / 4 + (self.window.capacity() + self.inbound.overhead() / 4) * MIRROR_ENTRY_COST;
+        let stored = self.stored.as_ref().map_or(0, |stored| stored.overhead() + self.client_id.len() + mirrored);
+        self.charge.resize(Self::cost(&self.client_id) + held + stored, &cx.account);
     }
 
     #[inline]
@@ -146,6 +156,8 @@ impl Session {
 
     pub fn detach(&mut self, cx: &mut Context) {
         (self.connection, self.disconnected) = (None, cx.now);
+        self.unload();
+        self.record_head(cx);
         let shed = self.window.rewind();
         self.count_drops(DropReason::Shed, shed, cx);
         if let Some(queue) = &mut self.queue
@@ -191,10 +203,20 @@ impl Session {
         self.queue.as_ref().map_or(Instant::NEVER, |queue| queue.earliest_expiry())
     }
 
+    /// Reports its drops, when the broker stops and the session does not.
+    pub fn suspend(&mut self, cx: &mut Context) {
+        let unrecorded = self.queue.as_ref().map_or(0, |queue| queue.len());
+        self.count_drops(DropReason::Disconnected, unrecorded, cx);
+        self.drops.finish(Some((self.id, &self.client_id)), cx);
+    }
+
     /// Accounts for all that a detached session still holds, before it is dropped.
     pub fn end(&mut self, cx: &mut Context) {
         let owed = self.window.messages() + self.queue.as_ref().map_or(0, |queue| queue.len());
-        self.count_drops(DropReason::Disconnected, owed, cx);
+        self.count_drops(DropReason::Disconnected, owed + self.gauge.recorded() as usize, cx);
+        if let Some(stored) = &self.stored {
+            cx.pen.write(&Record::SessionEnd(stored.key));
+        }
         self.drops.finish(Some((self.id, &self.client_id)), cx);
         cx.timers.clear(Timer::Session(self.id), &mut self.alarm);
     }

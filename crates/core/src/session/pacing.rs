@@ -103,7 +103,11 @@ impl Session {
         self.window.shrink();
         let pace = if self.queue.is_some() { self.pace_of_queue(cx) } else { self.pace_without_queue() };
         let is_hoarding = pace <= Pace::Busy && self.window.weight() > allowance(cx);
-        self.set_pace(if is_hoarding { Pace::Lagging } else { pace }, cx);
+        let pace = if is_hoarding { Pace::Lagging } else { pace };
+        if pace == Pace::Lagging && self.pace != pace && self.stored.is_none() && cx.broker.journal.is_some() {
+            cx.lagging.push(self.id);
+        }
+        self.set_pace(pace, cx);
         self.recharge(cx);
         cx.raise_rank(self.rank());
     }
@@ -112,7 +116,9 @@ impl Session {
     fn pace_without_queue(&self) -> Pace {
         match self.connection {
             None => Pace::Offline,
-            Some(_) if self.window.vacancies() > 0 => Pace::Ready,
+            Some(_) if self.window.vacancies() > 0 && self.stored.as_ref().is_none_or(|stored| stored.is_empty()) => {
+                Pace::Ready
+            }
             Some(_) => Pace::Busy,
         }
     }

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Weak;
 
 use weir_codec::{PacketId, QoS};
+use weir_store::Seq;
 
 use super::chunks::Chunks;
 use super::pacing::Pacing;
@@ -19,14 +20,17 @@ use crate::{Instant, Priority};
 
 /// What one entry of a lane is charged. It is more than the entry takes, so that the next chunk is paid for
 /// by the time that it is allocated, even when every session needs one at once.
-pub const ENTRY_COST: usize = 56;
+pub const ENTRY_COST: usize = 72;
 const _: () = assert!(size_of::<Entry>() * 7 / 4 <= ENTRY_COST);
 
 /// One session's copy of a message.
+#[derive(Clone)]
 pub struct Delivery {
     pub message: Message,
     pub qos: QoS,
     pub retain: bool,
+    /// Where it is recorded for the session, if it is.
+    pub lane: Option<weir_store::Lane>,
     /// 0 for none.
     subscription_id: u32,
     #[expect(clippy::box_collection, reason = "rare, and one word keeps every entry small")]
@@ -37,12 +41,23 @@ impl Delivery {
     #[inline]
     pub fn new(message: Message, qos: QoS, retain: bool, copy: &[Recipient]) -> Self {
         if let [only] = copy {
-            return Self { message, qos, retain, subscription_id: only.subscription_id, more_ids: None };
+            return Self { message, qos, retain, lane: None, subscription_id: only.subscription_id, more_ids: None };
         }
         let mut ids = Recipient::subscription_ids(copy);
         let subscription_id = ids.next().unwrap_or(0);
         let more_ids = ids.next().map(|second| Box::new(std::iter::once(second).chain(ids).collect()));
-        Self { message, qos, retain, subscription_id, more_ids }
+        Self { message, qos, retain, lane: None, subscription_id, more_ids }
+    }
+
+    #[inline]
+    pub fn recorded_in(self, lane: Option<weir_store::Lane>) -> Self {
+        Self { lane, ..self }
+    }
+
+    /// Its number in the journal, if it is recorded for the session, or else 0.
+    #[inline]
+    pub fn seq(&self) -> Seq {
+        self.lane.map_or(0, |_| self.message.envelope().seq)
     }
 
     #[inline]
@@ -85,6 +100,8 @@ impl Growth {
 
 struct Entry {
     serial: u64,
+    /// The newest of the recorded messages that came before it.
+    floor: Seq,
     delivery: Delivery,
 }
 
@@ -116,11 +133,18 @@ pub struct Replay {
     pub cursor: Cursor,
     pub recipient: Recipient,
     pub cost: usize,
+    /// As for an entry.
+    pub floor: Seq,
+    /// What the cursor has passed and has not been queued, because some of it must be read from the disk.
+    pub found: VecDeque<Message>,
+    pub is_fetching: bool,
 }
 
 pub enum Head {
     Message(Lane),
     Replay,
+    /// The next in the session's tail of this index, which may have to be read first.
+    Recorded(usize),
 }
 
 /// Sums over the entries.
@@ -221,10 +245,10 @@ impl Queue {
     }
 
     #[inline]
-    pub fn push(&mut self, delivery: Delivery) -> Growth {
+    pub fn push(&mut self, delivery: Delivery, floor: Seq) -> Growth {
         let (serial, growth) = (self.next_serial, Growth::of(self.weight_of(Lane::of(&delivery)), &delivery));
         self.next_serial += 1;
-        self.admit(&delivery).push_back(Entry { serial, delivery });
+        self.admit(&delivery).push_back(Entry { serial, floor, delivery });
         growth
     }
 
@@ -240,8 +264,28 @@ impl Queue {
 
     /// Puts what the replay at the head has found just ahead of it.
     pub fn push_replayed(&mut self, delivery: Delivery) {
-        let serial = self.replays.front().map_or(0, |(serial, _)| *serial);
-        self.admit(&delivery).push_front(Entry { serial, delivery });
+        let (serial, floor) = self.replays.front().map_or((0, 0), |(serial, replay)| (*serial, replay.floor));
+        self.admit(&delivery).push_front(Entry { serial, floor, delivery });
+    }
+
+    /// Puts what was read in the place of its stubs. One that is no longer there has been replaced since.
+    pub fn take_retained(&mut self, seqs: &[Seq], read: &[Delivery]) {
+        let Some(replay) = self.replay() else { return };
+        replay.is_fetching = false;
+        replay.found.retain_mut(|message| {
+            let seq = message.envelope().seq;
+            let whole = read.iter().find(|whole| whole.message.envelope().seq == seq);
+            whole.inspect(|whole| *message = whole.message.clone()).is_some()
+                || !(message.envelope().is_stub && seqs.contains(&seq))
+        });
+    }
+
+    /// The newest of the recorded messages that came before `head`.
+    pub fn floor_of(&self, head: &Head) -> Seq {
+        match head {
+            Head::Message(lane) => self.lanes[*lane as usize].front().map_or(0, |entry| entry.floor),
+            _ => self.replays.front().map_or(0, |(_, replay)| replay.floor),
+        }
     }
 
     pub fn end_replay(&mut self) {

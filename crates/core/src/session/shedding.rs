@@ -14,6 +14,8 @@ pub enum Class {
     Low,
     /// QoS 0 for a client that is lagging.
     Stale,
+    /// Copies of what is on disk, which nobody misses.
+    Cached,
 }
 
 /// The session that ranks highest is shed first: by class, then the oldest for `low` and the largest
@@ -31,7 +33,7 @@ impl Rank {
     }
 
     pub fn class(self) -> Option<Class> {
-        [Class::Stale, Class::Low, Class::Normal].into_iter().find(|class| self.is_within(*class))
+        [Class::Cached, Class::Stale, Class::Low, Class::Normal].into_iter().find(|class| self.is_within(*class))
     }
 
     pub fn is_within(self, reach: Class) -> bool {
@@ -42,6 +44,9 @@ impl Rank {
 impl Session {
     #[inline]
     fn first_to_go(&self) -> Option<(Class, u64)> {
+        if self.recorded_weight() > 0 {
+            return Some((Class::Cached, self.recorded_weight() as u64));
+        }
         let queued = |lane| self.queue.as_ref().map_or(0, |queue| queue.weight_of(lane));
         let fleeting = queued(Lane::Fleeting);
         if fleeting > 0 && self.pace == Pace::Lagging {
@@ -66,6 +71,10 @@ impl Session {
     pub fn shed_one(&mut self, cx: &mut Context) -> usize {
         let (reason, shed) = match self.first_to_go() {
             None => return 0,
+            Some((Class::Cached, weight)) => {
+                self.unload();
+                return weight as usize;
+            }
             Some((Class::Stale, _)) => (DropReason::SlowReader, self.pop_oldest([Lane::Fleeting])),
             Some((Class::Low, _)) => (DropReason::ShedLow, self.take_oldest([Lane::Low], Priority::Low)),
             Some((Class::Normal, _)) => {

@@ -1,10 +1,12 @@
 //! A session's subscriptions. Their options live in the routes; the session keeps only their filters.
 
+use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use hashbrown::HashTable;
-use weir_codec::{Reason, RetainHandling, SubscribeOptions, SubscriptionFilter};
+use weir_codec::{Reason, RetainHandling, SubscribeOptions, SubscriptionFilter, Version};
+use weir_store::Record;
 
 use super::Session;
 use super::queue::Replay;
@@ -57,10 +59,33 @@ impl Session {
         subscription_id: u32,
         cx: &mut Context,
     ) -> Result<(), &'static str> {
-        let (text, hasher) = (filter.as_bytes(), &cx.hasher);
-        let known = self.subscriptions.filters.find(hasher.hash_one(text), |known| **known == *text).cloned();
-        let is_new = known.is_none();
+        let is_new = self.find(filter, cx).is_none();
         self.check_limits(filter, is_new, cx)?;
+        let wants_retained = match options.retain_handling {
+            _ if filter.group.is_some() => false,
+            RetainHandling::Always => true,
+            RetainHandling::IfNew => is_new,
+            RetainHandling::Never => false,
+        };
+        self.route(filter, options, subscription_id, wants_retained, cx);
+        let (filter, options) = (filter.as_bytes(), options.encode(Version::V5));
+        self.record(cx, |session| Record::Subscribe { session, filter, options, subscription_id });
+        Ok(())
+    }
+
+    fn find(&self, filter: SubscriptionFilter<'_>, cx: &Context) -> Option<&Arc<[u8]>> {
+        self.subscriptions.filters.find(cx.hasher.hash_one(filter.as_bytes()), |known| **known == *filter.as_bytes())
+    }
+
+    pub fn route(
+        &mut self,
+        filter: SubscriptionFilter<'_>,
+        options: SubscribeOptions,
+        subscription_id: u32,
+        wants_retained: bool,
+        cx: &mut Context,
+    ) {
+        let (text, hasher, known) = (filter.as_bytes(), &cx.hasher, self.find(filter, cx).cloned());
         let text = known.unwrap_or_else(|| {
             let (text, filters) = (Arc::<[u8]>::from(text), &mut self.subscriptions.filters);
             filters.insert_unique(hasher.hash_one(&*text), Arc::clone(&text), |text| hasher.hash_one(&**text));
@@ -69,25 +94,25 @@ impl Session {
             text
         });
 
-        let SubscribeOptions { qos, no_local, retain_as_published, retain_handling } = options;
-        let address = self.address(cx);
-        let recipient = Recipient { address, qos, retain_as_published, subscription_id, is_overlap: false };
-        let wants_retained = match retain_handling {
-            _ if filter.group.is_some() => false,
-            RetainHandling::Always => true,
-            RetainHandling::IfNew => is_new,
-            RetainHandling::Never => false,
-        };
+        let SubscribeOptions { qos, no_local, retain_as_published, .. } = options;
+        let recipient = Recipient { qos, retain_as_published, ..Recipient::new(self.address(cx), subscription_id) };
         // Publishers retain under the read lock, so each message is either replayed or routed, never both.
         let mut routes = cx.broker.routes_mut();
         routes.insert(filter, Subscriber { recipient, no_local, gauge: Arc::clone(&self.gauge) });
         if wants_retained && let Some(cursor) = cx.broker.retained().cursor(filter.filter) {
-            let replay = Replay { filter: Arc::downgrade(&text), cursor, recipient, cost: replay_cost(filter) };
+            let replay = Replay {
+                filter: Arc::downgrade(&text),
+                cursor,
+                recipient,
+                cost: replay_cost(filter),
+                floor: self.floor(false),
+                found: VecDeque::new(),
+                is_fetching: false,
+            };
             self.queue.get_or_insert_default().push_replay(replay);
         }
         drop(routes);
         self.recharge(cx);
-        Ok(())
     }
 
     fn check_limits(&self, filter: SubscriptionFilter<'_>, is_new: bool, cx: &Context) -> Result<(), &'static str> {
@@ -100,6 +125,11 @@ impl Session {
             Err("it has reached max_subscriptions")
         } else if self.subscriptions.cost + replays + growth > settings.memory_limit / SHARE_OF_BUDGET {
             Err("its subscriptions take an eighth of memory_limit")
+        } else if is_new
+            && self.lasting_key().is_some()
+            && cx.broker.journal.as_ref().is_some_and(|it| it.is_impaired() || it.is_swamped())
+        {
+            Err("the store cannot take it")
         } else if !cx.account.has_room(growth, tier) {
             Err("there is no room within memory_limit")
         } else {
@@ -115,6 +145,7 @@ impl Session {
         entry.remove();
         shrink_if_sparse(filters, |text| hasher.hash_one(&**text));
         self.unroute(filter, cx);
+        self.record(cx, |session| Record::Unsubscribe { session, filter: text });
         self.recharge(cx);
         Reason::SUCCESS
     }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use weir_codec::{AckKind, PacketId, QoS};
+use weir_store::Seq;
 
 use super::queue::{Delivery, Growth};
 use crate::Priority;
@@ -25,12 +26,37 @@ struct Slot {
     serial: u64,
     awaits: AckKind,
     delivery: Option<Delivery>,
+    /// Where the journal has its message, or 0.
+    seq: Seq,
+}
+
+impl Slot {
+    fn is_unloaded(&self) -> bool {
+        self.seq != 0 && self.delivery.is_none() && self.awaits != AckKind::PubComp
+    }
+}
+
+/// What a restored exchange awaits until its message has been read, and so its QoS is known.
+const EITHER: AckKind = AckKind::PubRel;
+const RECORDED: usize = 3;
+const LOADED_AT_ONCE: usize = 256;
+
+#[inline]
+fn kind_of(delivery: &Delivery) -> usize {
+    if delivery.lane.is_some() { RECORDED } else { delivery.message.priority() as usize }
+}
+
+#[inline]
+fn first_ack(delivery: &Delivery) -> AckKind {
+    if delivery.qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck }
 }
 
 /// What must be sent again after a reconnect [MQTT-4.4.0-1].
 pub enum Repeat<'a> {
     Publish(PacketId, &'a Delivery),
     Release(PacketId),
+    /// These messages must be read first.
+    Load(Vec<Seq>),
 }
 
 /// An acknowledgement of the wrong kind for its exchange.
@@ -39,8 +65,8 @@ pub struct OutOfTurn;
 /// Sums over the messages held.
 #[derive(Default)]
 struct Totals {
-    /// By [`Priority`].
-    weights: [usize; 3],
+    /// By [`Priority`], and then those that are recorded.
+    weights: [usize; 4],
     payload_bytes: usize,
     extra_cost: usize,
 }
@@ -48,7 +74,7 @@ struct Totals {
 impl Totals {
     #[inline]
     fn apply(&mut self, delivery: &Delivery, change: impl Fn(&mut usize, usize)) {
-        change(&mut self.weights[delivery.message.priority() as usize], delivery.weight());
+        change(&mut self.weights[kind_of(delivery)], delivery.weight());
         change(&mut self.payload_bytes, delivery.message.payload_len());
         change(&mut self.extra_cost, delivery.extra_cost());
     }
@@ -88,11 +114,21 @@ impl Window {
 
     #[inline]
     pub fn weight(&self) -> usize {
-        self.totals.weights.iter().sum()
+        self.totals.weights[..RECORDED].iter().sum()
+    }
+
+    #[inline]
+    pub fn recorded_weight(&self) -> usize {
+        self.totals.weights[RECORDED]
+    }
+
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.slots.capacity()
     }
 
     pub fn messages(&self) -> usize {
-        self.slots.iter().filter(|slot| slot.delivery.is_some()).count()
+        self.slots.iter().filter(|slot| slot.delivery.is_some() || slot.is_unloaded()).count()
     }
 
     /// How many more exchanges the peer would take.
@@ -143,14 +179,14 @@ impl Window {
     /// Records a message that has been sent with [`Self::next_id`].
     #[inline]
     pub fn push(&mut self, delivery: Delivery) -> Growth {
-        let mut growth = Growth::of(self.weight_of(delivery.message.priority()), &delivery);
+        let mut growth = Growth::of(self.totals.weights[kind_of(&delivery)], &delivery);
         if self.slots.len() == self.slots.capacity() {
             self.slots.reserve_exact(self.slots.len().max(FIRST_CAPACITY));
             growth = Growth::Notable;
         }
         self.totals.apply(&delivery, |total, part| *total += part);
-        let awaits = if delivery.qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck };
-        self.slots.push_back(Slot { serial: self.next_serial, awaits, delivery: Some(delivery) });
+        let (awaits, seq) = (first_ack(&delivery), delivery.seq());
+        self.slots.push_back(Slot { serial: self.next_serial, awaits, delivery: Some(delivery), seq });
         self.next_serial += 1;
         self.sent += 1;
         if self.vacancies() == 0 { Growth::Notable } else { growth }
@@ -201,7 +237,8 @@ impl Window {
         let Some(at) = self.position(id) else { return Ok(false) };
         let slot = &mut self.slots[at];
         let is_over = match (slot.awaits, kind) {
-            (AckKind::PubRec | AckKind::PubComp, AckKind::PubRec) if !is_failure => false,
+            (AckKind::PubRec | AckKind::PubComp | EITHER, AckKind::PubRec) if !is_failure => false,
+            (EITHER, AckKind::PubAck | AckKind::PubRec) => true,
             (awaited, kind) if awaited == kind => true,
             _ => return Err(OutOfTurn),
         };
@@ -229,6 +266,10 @@ impl Window {
     pub fn next_repeat(&self) -> Option<Repeat<'_>> {
         let slot = self.slots.get(self.sent)?;
         match &slot.delivery {
+            None if slot.is_unloaded() => {
+                let unloaded = self.slots.range(self.sent..).take(LOADED_AT_ONCE).filter(|slot| slot.is_unloaded());
+                Some(Repeat::Load(unloaded.map(|slot| slot.seq).collect()))
+            }
             None => Some(Repeat::Release(id_of(slot.serial))),
             Some(delivery) => (self.sent < self.limit.into()).then(|| Repeat::Publish(id_of(slot.serial), delivery)),
         }
@@ -256,7 +297,7 @@ impl Window {
     pub fn rewind(&mut self) -> usize {
         let mut lost = 0;
         self.slots.retain_mut(|slot| {
-            if slot.delivery.is_some() || slot.awaits == AckKind::PubComp {
+            if slot.delivery.is_some() || slot.seq != 0 || slot.awaits == AckKind::PubComp {
                 return true;
             }
             lost += 1;
@@ -266,11 +307,48 @@ impl Window {
         lost
     }
 
+    /// Lets go of the messages that can be read back.
+    pub fn unload(&mut self) {
+        if self.recorded_weight() > 0 {
+            self.slots.iter_mut().filter(|slot| slot.seq != 0).for_each(|slot| _ = self.totals.take(slot));
+        }
+    }
+
+    /// Takes what was found of the messages numbered `seqs`, and says how many were not.
+    pub fn reload(&mut self, seqs: &[Seq], found: Vec<Delivery>) -> usize {
+        let mut lost = 0;
+        for slot in self
+            .slots
+            .range_mut(self.sent..)
+            .take(LOADED_AT_ONCE)
+            .filter(|it| it.is_unloaded() && seqs.contains(&it.seq))
+        {
+            let fits =
+                |it: &&Delivery| it.qos != QoS::AtMostOnce && (slot.awaits == EITHER || slot.awaits == first_ack(it));
+            match found.iter().filter(|it| it.seq() == slot.seq).find(fits) {
+                Some(delivery) => {
+                    self.totals.apply(delivery, |total, part| *total += part);
+                    (slot.awaits, slot.delivery) = (first_ack(delivery), Some(delivery.clone()));
+                }
+                None => (slot.awaits, lost) = (AckKind::PubComp, lost + 1),
+            }
+        }
+        lost
+    }
+
+    /// Adds an exchange from before the start. With `seq` 0, only PUBREL is owed.
+    pub fn restore(&mut self, id: PacketId, seq: Seq) {
+        let serial = self.next_serial + (u64::from(id.get()) - 1 + IDS - self.next_serial % IDS) % IDS;
+        let awaits = if seq == 0 { AckKind::PubComp } else { EITHER };
+        self.slots.push_back(Slot { serial, awaits, delivery: None, seq });
+        self.next_serial = serial + 1;
+    }
+
     /// Lets go of the oldest `low` or `normal` message, and says whether it is lost for certain.
     pub fn shed(&mut self, priority: Priority) -> Option<(Delivery, bool)> {
         let from = &mut self.shed_from[priority as usize];
         let start = self.slots.partition_point(|slot| slot.serial < *from);
-        let is_wanted = |slot: &Slot| slot.delivery.as_ref().is_some_and(|it| it.message.priority() == priority);
+        let is_wanted = |slot: &Slot| slot.delivery.as_ref().is_some_and(|it| kind_of(it) == priority as usize);
         let at = start + self.slots.range(start..).position(is_wanted)?;
         *from = self.slots[at].serial;
         let delivery = self.totals.take(&mut self.slots[at])?;

@@ -20,6 +20,8 @@ pub(super) enum Admission {
     Granted,
     /// It is routed, but does not fit among the retained messages.
     LiveOnly,
+    /// It is QoS 0, and is routed, but the journal cannot take it.
+    Unrecorded,
     /// It clears a retained message, but there is no room to route it.
     ClearOnly,
     /// It is a QoS 2 message that was routed before.
@@ -43,12 +45,19 @@ enum Retention {
     DoesNotFit,
 }
 
+/// Whether only the name of a retained message stays in memory.
+pub(super) fn is_stubbed(content: &Content<'_>, cx: &Context) -> bool {
+    let (broker, len) = (&cx.broker, content.len() - content.topic.as_bytes().len());
+    broker.journal.is_some() && (len > 16 << 10 || (len > 64 && broker.retained_bytes() > broker.retained_room() / 8))
+}
+
 fn retention(content: &Content<'_>, cx: &Context) -> Retention {
     if !content.envelope.retain {
         return Retention::Unchanged;
     }
     let broker = &cx.broker;
-    let (old, new) = (broker.retained().cost_of(content.topic), content.cost() + INDEX_COST);
+    let kept = if is_stubbed(content, cx) { content.stub() } else { *content };
+    let (old, new) = (broker.retained().cost_of(content.topic), kept.cost() + INDEX_COST);
     // A full store still lets its values vary in length.
     let room = broker.retained_room() + old.map_or(0, |_| broker.settings.memory_limit / 50);
     match old {

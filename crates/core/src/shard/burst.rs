@@ -82,13 +82,7 @@ impl Shard {
 
     /// For the recipients that are on another shard, or cannot take the packets as they are. It empties the list.
     fn dispatch_singly(&mut self, mut packets: &[u8], topic: TopicName<'_>, version: Version, to: &mut Vec<Recipient>) {
-        let envelope = Envelope {
-            qos: QoS::AtMostOnce,
-            retain: false,
-            is_unbidden: false,
-            received: self.cx.now,
-            lifetime_secs: None,
-        };
+        let envelope = Envelope::new(QoS::AtMostOnce, false, self.cx.now, None);
         self.audience.swap(to);
         while let Some((packet, payload)) = follower(packets, topic, version) {
             let content = Content { envelope, topic, properties: Properties::default(), payload };

@@ -97,7 +97,7 @@ impl Shard {
     }
 
     fn publish_will(&mut self, id: SessionId) {
-        let Some(will) = self.sessions[id].will.take() else { return };
+        let Some(will) = self.sessions[id].cancel_will(&mut self.cx) else { return };
         let mut content = will.message.content();
         content.envelope.received = self.cx.now;
         if sys::clients_may_publish(content.topic) {
@@ -121,11 +121,15 @@ impl Shard {
         self.cx.broker.clients.give(1);
     }
 
-    /// Publishes the wills of connected clients, as Mosquitto does before it stops.
+    /// Publishes the wills of connected clients, as Mosquitto does before it stops. One that the journal
+    /// keeps goes on waiting out its delay.
     pub fn begin_shutdown(&mut self, io: &mut impl Io) {
         let sessions: Vec<SessionId> = self.sessions.values().map(|session| session.id).collect();
         for id in sessions {
-            self.publish_will(id);
+            let session = &self.sessions[id];
+            if session.lasting_key().is_none() || session.will.as_ref().is_some_and(|will| will.delay_secs == 0) {
+                self.publish_will(id);
+            }
             if self.wants_flush() {
                 self.flush(io);
             }
@@ -147,12 +151,16 @@ impl Shard {
         }
         let sessions: Vec<SessionId> = self.sessions.values().map(|session| session.id).collect();
         for id in sessions {
-            self.end_session(id);
+            match self.sessions[id].lasting_key() {
+                Some(_) => self.sessions[id].suspend(&mut self.cx),
+                None => self.end_session(id),
+            }
             if self.wants_flush() {
                 self.flush(io);
             }
         }
         self.flush(io);
+        self.write_retained(true);
         self.drops.finish(None, &mut self.cx);
         self.flush(io);
         self.tidy();

@@ -11,7 +11,7 @@ use weir_codec::{
 use super::Shard;
 use super::intake::Stop;
 use crate::budget::{Tier, block};
-use crate::connection::{ConnectionId, Ending, Pause, Phase, Terms};
+use crate::connection::{Barrier, ConnectionId, Ending, Pause, Phase, Terms};
 use crate::message::{Content, Envelope, Message, SortedProperties};
 use crate::session::{Class, NEVER_EXPIRES, Session, SessionId, Will};
 use crate::stats::Stat;
@@ -115,12 +115,19 @@ impl Shard {
         if is_new_kind && !self.find_room(Session::cost(client_id), Session::tier(expiry_secs), Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for another session)"));
         }
+        if is_new_kind
+            && expiry_secs > 0
+            && self.cx.broker.journal.as_ref().is_some_and(|it| it.is_impaired() || it.is_swamped())
+        {
+            return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "the store cannot take another session"));
+        }
         if old.is_some() {
             self.cx.broker.clients.take(usize::from(resumed.is_none()));
         } else if !self.cx.broker.clients.try_take(1) {
             return Err(Ending::refusal(Reason::SERVER_BUSY, "global_max_clients exceeded"));
         }
 
+        let discards_stored = resumed.is_none() && old.is_some_and(|old| self.sessions[old].lasting_key().is_some());
         if let Some(old) = old {
             self.take_over(old, resumed.is_some());
         }
@@ -131,8 +138,20 @@ impl Shard {
         (session.expiry_secs, session.will) = (expiry_secs, will);
         cx.stats[Stat::SessionsConnected] += 1;
         connection.review_by(connection.keepalive_deadline(), cx);
-        _ = connection.send(&connack, cx);
         session.attach(connection, cx);
+        if resumed.is_some() {
+            session.record_head(cx);
+        } else if expiry_secs > 0 {
+            session.enter_journal(cx);
+        }
+        if resumed.is_some() || session.will.is_some() {
+            session.record_will(cx);
+        }
+        // The old session must not come back after a crash, with identifiers that the client has forgotten.
+        if discards_stored && cx.broker.journal.as_ref().is_some_and(|journal| !journal.is_impaired()) {
+            connection.hold(Barrier::ConnAck, cx);
+        }
+        _ = connection.send(&connack, cx);
         session.pump(connection, cx);
         Ok(())
     }
@@ -151,7 +170,7 @@ impl Shard {
         }
     }
 
-    fn create_session(&mut self, client_id: &str) -> SessionId {
+    pub(super) fn create_session(&mut self, client_id: &str) -> SessionId {
         let id = self.sessions.insert(|id| Session::new(id, client_id, &self.cx));
         let hash = |id: &SessionId| self.cx.hasher.hash_one(&*self.sessions[*id].client_id);
         self.by_client_id.insert_unique(hash(&id), id, hash);
@@ -163,7 +182,7 @@ impl Shard {
         let mut scratch = Vec::new();
         let sorted = SortedProperties::new(will.properties, &mut scratch);
         let (qos, retain, received, lifetime_secs) = (will.qos, will.retain, self.cx.now, sorted.lifetime_secs);
-        let envelope = Envelope { qos, retain, is_unbidden: true, received, lifetime_secs };
+        let envelope = Envelope { is_unbidden: true, ..Envelope::new(qos, retain, received, lifetime_secs) };
         let content = Content { envelope, topic: will.topic, properties: sorted.forwarded, payload: will.payload };
         let outlives_session = !connect.clean_start && asked_expiry(connect) == 0;
         let delay_secs = self.cx.settings().cap_expiry(sorted.will_delay_secs);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use weir_codec::Reason;
+use weir_store::Record;
 
 use super::{Io, Shard};
 use crate::Instant;
@@ -24,7 +25,7 @@ const SLOWEST_ARRIVAL: usize = 16;
 const LONGEST_STUCK_WRITE: Duration = Duration::from_secs(15);
 /// Timers past this many wait for the next turn, so that a crowd timing out does not hold up traffic.
 const TIMERS_PER_TURN: usize = 1024;
-const RETAINED_EXPIRIES_PER_SWEEP: usize = 100_000;
+const RETAINED_EXPIRIES_PER_SWEEP: usize = 10_000;
 
 impl Shard {
     /// Says whether any fired.
@@ -42,6 +43,7 @@ impl Shard {
                 Timer::DropReport(Some(id)) => self.sessions[id].report_drops(&mut self.cx),
                 Timer::Retry(pause) => self.retry(pause, io),
                 Timer::MessageExpiry => self.sweep(),
+                Timer::Retained => self.write_retained(false),
                 Timer::Tidy => self.tidy(),
                 Timer::Status => self.review_status(),
                 Timer::Sys => self.refresh_sys(),
@@ -79,9 +81,10 @@ impl Shard {
     fn sweep(&mut self) {
         let cx = &mut self.cx;
         cx.timers.clear(Timer::MessageExpiry, &mut cx.expiry_alarm);
-        let (expired, mut next) = cx
-            .broker
-            .edit_retained(|retained| (retained.expire(cx.now, RETAINED_EXPIRIES_PER_SWEEP), retained.next_expiry()));
+        let forget = |seq| cx.pen.write(&Record::Retained { seq, len: 0 });
+        let (expired, mut next) = cx.broker.edit_retained(|retained| {
+            (retained.expire(cx.now, RETAINED_EXPIRIES_PER_SWEEP, forget), retained.next_expiry())
+        });
         self.drops.count(None, DropReason::Expired, expired, cx);
         let mut looked_at = 0;
         for session in self.sessions.values_mut() {

@@ -15,6 +15,8 @@ impl Shard {
         // Mail first: whoever hears an acknowledgement may rely on its message being ahead of later ones.
         self.post_mail(io);
         self.hand_over(io);
+        self.release_held();
+        self.end_epoch(io);
         let mut dirty = std::mem::replace(&mut self.cx.buffers.dirty, std::mem::take(&mut self.flushing));
         self.cx.buffers.begin_flush();
         dirty.drain(..).for_each(|id| self.flush_one(id, io));
@@ -30,19 +32,28 @@ impl Shard {
         let Some(connection) = self.connections.get_mut(id) else { return };
         let cx = &mut self.cx;
         connection.output.is_listed = false;
-        if connection.output.flow == Flow::Open && connection.output.unwritten() > 0 {
+        if connection.output.flow == Flow::Open && connection.output.sendable() > 0 {
             write(connection, cx, io);
         }
+        let is_held = connection.output.flow == Flow::Open && connection.output.is_held();
         if connection.phase == Phase::Closed {
-            return self.remove_connection(id, io);
+            let is_worth_waiting = is_held && cx.broker.journal.as_ref().is_some_and(|journal| !journal.is_impaired());
+            if !is_worth_waiting {
+                self.remove_connection(id, io);
+            }
+            return;
         }
         let lost = match connection.output.flow {
             Flow::Blocked => return cx.buffers.shrink(&mut connection.output, &cx.account),
             Flow::Broken => connection.output.unwritten_qos0(),
             Flow::Open => 0,
         };
-        cx.buffers.recycle(connection.output.reset());
-        if connection.pause.take_if(|pause| *pause == Pause::Replies).is_some() {
+        if is_held {
+            connection.output.forget_written();
+        } else {
+            cx.buffers.recycle(connection.output.reset());
+        }
+        if !connection.is_clogged(cx) && connection.pause.take_if(|pause| *pause == Pause::Replies).is_some() {
             io.resume(id);
         }
         if let Some(session) = connection.session() {
@@ -76,7 +87,7 @@ fn write(connection: &mut Connection, cx: &mut Context, io: &mut impl Io) {
             return io.resume(id);
         }
     }
-    if connection.output.unwritten() > 0 {
+    if connection.output.sendable() > 0 {
         connection.output.flow = Flow::Blocked;
         if connection.output.loan.is_some() {
             connection.review_by(cx.now + PROGRESS_INTERVAL, cx);

@@ -14,7 +14,9 @@ mod intake;
 mod post;
 mod publish;
 mod reception;
+mod record;
 mod requests;
+mod restore;
 mod room;
 mod routing;
 mod upkeep;
@@ -28,6 +30,7 @@ use hashbrown::HashTable;
 use intake::Paused;
 use post::Post;
 pub use reception::Newcomer;
+pub(crate) use restore::restore;
 use upkeep::Upkeep;
 
 use crate::connection::{Connection, ConnectionId, Pause};
@@ -36,6 +39,7 @@ use crate::drops::Drops;
 use crate::routes::Audience;
 use crate::session::{Session, SessionId};
 use crate::slab::Slab;
+use crate::time::Alarm;
 use crate::{Broker, Instant, LogKind, ShardId};
 
 /// Everything that a shard does to the world.
@@ -50,6 +54,8 @@ pub trait Io {
     fn hand_over(&mut self, connection: ConnectionId, shard: ShardId, newcomer: Newcomer);
     /// Has another shard take a turn.
     fn wake(&mut self, shard: ShardId);
+    /// Has the [`crate::Scribe`] do a round of work.
+    fn wake_scribe(&mut self);
     fn log(&mut self, kind: LogKind, line: String);
 }
 
@@ -72,6 +78,9 @@ pub struct Shard {
     scratch: Vec<u8>,
     /// Takes turns with `Buffers::dirty`.
     flushing: Vec<ConnectionId>,
+    /// For the addressees of a message on its way to the journal.
+    addressees: Vec<u8>,
+    retained_alarm: Alarm,
     assigned_ids: u64,
 }
 
@@ -91,6 +100,8 @@ impl Shard {
             drops: Drops::default(),
             scratch: Vec::new(),
             flushing: Vec::new(),
+            addressees: Vec::new(),
+            retained_alarm: Alarm::default(),
             assigned_ids: 0,
             cx,
         }
@@ -131,7 +142,8 @@ impl Shard {
 
     /// When the next turn is due, if no socket and no other shard calls for one sooner.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let has_work = !self.cx.buffers.dirty.is_empty() || self.paused.has_any(Pause::Turn);
+        let has_work =
+            !self.cx.buffers.dirty.is_empty() || self.paused.has_any(Pause::Turn) || self.cx.pen.has_business();
         if has_work { Some(self.cx.now) } else { self.cx.timers.next_deadline() }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
+use super::admission::must_be_stored;
 use super::{Io, Shard};
 use crate::ShardId;
 use crate::connection::{Connection, ConnectionId};
@@ -76,6 +77,17 @@ fn deliver(
 }
 
 impl Shard {
+    /// Dispatches, having made a copy if the message needs one of its own.
+    #[inline]
+    pub(super) fn dispatch_stored(&mut self, parcel: &mut Parcel<'_>) {
+        if !self.audience.recipients().is_empty() {
+            if must_be_stored(&parcel.content, &self.cx) {
+                parcel.store(&mut self.cx);
+            }
+            self.dispatch(parcel);
+        }
+    }
+
     /// Sends `parcel` to the audience that has been gathered.
     #[inline]
     pub(super) fn dispatch(&mut self, parcel: &mut Parcel<'_>) {
@@ -121,6 +133,12 @@ impl Shard {
 
     #[inline]
     pub(super) fn post_mail(&mut self, io: &mut impl Io) {
+        self.post_batches();
+        self.post.to_wake.drain(..).for_each(|shard| io.wake(shard));
+    }
+
+    #[inline]
+    pub(super) fn post_batches(&mut self) {
         let (post, cx) = (&mut self.post, &self.cx);
         if std::mem::take(&mut post.weight) > 0 {
             post.has_buffers = true;
@@ -137,7 +155,6 @@ impl Shard {
                 }
             }
         }
-        post.to_wake.drain(..).for_each(|shard| io.wake(shard));
     }
 
     #[inline]
@@ -159,6 +176,7 @@ impl Shard {
             }
         });
         self.drops.count(None, DropReason::Disconnected, orphans, &mut self.cx);
+        requests.reports.into_iter().for_each(|report| self.take_report(report));
         requests.needs.into_iter().for_each(|need| self.meet(need));
         for shard in requests.waiting {
             broker.outpost(shard).is_recalled.store(true, Release);

@@ -8,10 +8,12 @@ use weir_codec::{Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, 
 use super::Shard;
 use super::admission::{Admission, must_be_stored};
 use super::intake::{Stop, next_header};
+use super::record::Entry;
 use super::room::Room;
 use crate::budget::{Charge, Tier};
-use crate::connection::{ConnectionId, Ending, Pause};
+use crate::connection::{Barrier, ConnectionId, Ending, Pause};
 use crate::drops::DropReason;
+use crate::journal::Journal;
 use crate::log::Summary;
 use crate::message::{Content, Envelope, MAX_COPIED_LEN, Parcel, SortedProperties, Verbatim};
 use crate::routes::{Address, Routes};
@@ -28,6 +30,7 @@ struct Run<'a> {
     version: Version,
     max_qos: QoS,
     routes: &'a Routes,
+    journal: Option<&'a Journal>,
     /// Whether a plain QoS 0 packet may be forwarded as it is.
     is_verbatim: bool,
     /// Whether the publisher can be asked to wait for a reader.
@@ -47,14 +50,18 @@ impl Shard {
             return Err(Stop::Pause(Pause::Shard));
         }
         let (broker, connection) = (Arc::clone(&self.cx.broker), &self.connections[id]);
+        let settings = &broker.settings;
+        let may_store_qos0 =
+            settings.upgrade_outgoing_qos || (settings.queue_qos0_messages && broker.journal.is_some());
         let run = Run {
             connection: id,
             publisher: Address { shard: self.cx.shard, session },
             version: connection.terms.version,
             max_qos: broker.settings.listeners[usize::from(connection.peer.listener)].max_qos,
             routes: &broker.routes(),
+            journal: broker.journal.as_deref(),
             may_stall: connection.stall_debt.has_credit(self.cx.now),
-            is_verbatim: !broker.settings.upgrade_outgoing_qos && !self.cx.log.kinds.contains(LogKind::Debug),
+            is_verbatim: !(may_store_qos0 || self.cx.log.kinds.contains(LogKind::Debug)),
         };
         self.audience.forget();
         let mut scratch = std::mem::take(&mut self.scratch);
@@ -112,13 +119,7 @@ impl Shard {
         let topic = aliased.as_deref().map(TopicName::trusted).or(publish.topic);
         let Publish { qos, retain, packet_id, payload, .. } = publish;
         let content = Content {
-            envelope: Envelope {
-                qos,
-                retain,
-                is_unbidden: false,
-                received: self.cx.now,
-                lifetime_secs: sorted.lifetime_secs,
-            },
+            envelope: Envelope::new(qos, retain, self.cx.now, sorted.lifetime_secs),
             topic: topic.expect("a PUBLISH without a topic has an alias"),
             properties: sorted.forwarded,
             payload,
@@ -213,9 +214,32 @@ impl Shard {
                 Admission::Refused(DropReason::Refused | DropReason::NoRoom) if self.may_soon_fit(run, content) => {
                     Err(Pause::Intake)
                 }
+                admission @ (Admission::Granted | Admission::LiveOnly) => match run.journal {
+                    Some(journal) => self.judge_for_disk(journal, run, content, admission),
+                    None => Ok(admission),
+                },
                 admission => Ok(admission),
             }
         }
+    }
+
+    #[inline]
+    fn judge_for_disk(
+        &mut self,
+        journal: &Journal,
+        run: &Run<'_>,
+        content: &Content<'_>,
+        admission: Admission,
+    ) -> Result<Admission, Pause> {
+        let qos = content.envelope.qos;
+        let has_origin = qos == QoS::ExactlyOnce && self.sessions[run.publisher.session].lasting_key().is_some();
+        Ok(match self.admit_to_disk(journal, content, run.routes, run.publisher, has_origin)? {
+            true => admission,
+            false if content.envelope.retain && content.payload.is_empty() => Admission::ClearOnly,
+            false if qos == QoS::AtMostOnce => Admission::Unrecorded,
+            false if content.envelope.retain => Admission::Refused(DropReason::RetainedRefused),
+            false => Admission::Refused(DropReason::Refused),
+        })
     }
 
     /// What a large message lacks may be held only by others on their way to a socket or another shard.
@@ -238,13 +262,13 @@ impl Shard {
         let qos = content.envelope.qos;
         let reason = match admission {
             Admission::Repeated => Reason::SUCCESS,
+            Admission::Refused(reason) => self.refuse(session, reason),
             Admission::ClearOnly => {
-                self.retain(&mut parcel, true, Some(session));
                 self.count_drop(Some(session), DropReason::NoRoom);
+                self.audience.clear();
                 Reason::SUCCESS
             }
-            Admission::Refused(reason) => self.refuse(session, reason),
-            Admission::Granted | Admission::LiveOnly => {
+            Admission::Granted | Admission::LiveOnly | Admission::Unrecorded => {
                 if !self.audience.is_for(content.topic) {
                     self.gather(run.routes, content.topic, Some(run.publisher));
                 }
@@ -252,24 +276,30 @@ impl Shard {
                 if is_unheard { Reason::NO_MATCHING_SUBSCRIBERS } else { Reason::SUCCESS }
             }
         };
+        let is_routed = !matches!(admission, Admission::Repeated | Admission::Refused(_));
+        let mut entry = Entry::default();
         if let Some(id) = packet_id {
+            if qos == QoS::ExactlyOnce && is_routed {
+                self.sessions[session].expect_release(id, &self.cx);
+                entry.origin = self.sessions[session].lasting_key().map(|key| (key, id));
+            }
+            // A repeat may follow its original before that is safe.
+            let is_promise = match admission {
+                _ if run.journal.is_none() => false,
+                Admission::Refused(_) => false,
+                Admission::Repeated => true,
+                _ => content.envelope.retain || entry.origin.is_some() || self.audience.has_lasting(),
+            };
+            if is_promise {
+                let barrier = if qos == QoS::AtLeastOnce { Barrier::PubAck } else { Barrier::PubRec };
+                self.connections[run.connection].hold(barrier, &mut self.cx);
+            }
             self.answer(run.connection, session, qos, id, reason)?;
         }
-        if !matches!(admission, Admission::Granted | Admission::LiveOnly) {
-            return Ok(());
-        }
-
-        if let Some(id) = packet_id.filter(|_| qos == QoS::ExactlyOnce) {
-            self.sessions[session].expect_release(id, &self.cx);
-        }
-        if content.envelope.retain {
-            self.retain(&mut parcel, admission == Admission::Granted, Some(session));
-        }
-        if !self.audience.recipients().is_empty() {
-            if must_be_stored(&content, &self.cx) {
-                parcel.store(&mut self.cx);
-            }
-            self.dispatch(&mut parcel);
+        if is_routed {
+            entry.keeps = self.keeps(&content, admission == Admission::Granted, Some(session));
+            let is_plain = parcel.verbatim.is_some() || admission == Admission::Unrecorded;
+            self.route(&mut parcel, entry, run.journal.filter(|_| !is_plain));
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use weir_codec::{
 use super::Shard;
 use super::intake::{Stop, next_header};
 use crate::Instant;
-use crate::connection::{ConnectionId, Ending, Pause, TooLarge};
+use crate::connection::{Barrier, ConnectionId, Ending, Pause, TooLarge};
 use crate::session::{Class, Session, SessionId};
 use crate::stats::Stat;
 
@@ -110,6 +110,7 @@ impl Shard {
             log!(self.cx, Notice, "Client {client_id:.200} [{address}] may not subscribe to {filter:.200}: {limit}.");
         }
         let outcomes = Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
+        self.hold_for_subscriptions(id, session);
         self.reply(id, session, &Packet::SubAck(outcomes))?;
         self.sessions[session].pump(&mut self.connections[id], &mut self.cx);
         Ok(())
@@ -129,7 +130,16 @@ impl Shard {
             reasons.push(session.unsubscribe(filter, cx).0);
         }
         let outcomes = Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
+        self.hold_for_subscriptions(id, session);
         self.reply(id, session, &Packet::UnsubAck(outcomes))
+    }
+
+    /// An impaired journal takes no new subscription, and a client that repeats its old ones must not wait.
+    fn hold_for_subscriptions(&mut self, id: ConnectionId, session: SessionId) {
+        let is_working = self.cx.broker.journal.as_ref().is_some_and(|journal| !journal.is_impaired());
+        if is_working && self.sessions[session].lasting_key().is_some() {
+            self.connections[id].hold(Barrier::SubAck, &mut self.cx);
+        }
     }
 
     fn disconnect(&mut self, session: SessionId, notice: Notice<'_>) -> Box<Ending> {
@@ -141,7 +151,7 @@ impl Shard {
             session.expiry_secs = self.cx.settings().cap_expiry(secs);
         }
         if notice.reason == Reason::SUCCESS {
-            session.will = None; // [MQTT-3.14.4-3]
+            session.cancel_will(&mut self.cx); // [MQTT-3.14.4-3]
         }
         self.cx.stats[Stat::PacketsReceived] += 1;
         Ending::silent("")

@@ -119,8 +119,12 @@ impl Shard {
             freed += session.shed_one(&mut self.cx);
             session.settle(&mut self.cx);
             highest.0 = session.rank();
+            // What it needs next may have gone, and it asks for that when it is pumped.
+            if let Some(connection) = session.connection.filter(|_| floor == Class::Cached) {
+                self.cx.buffers.mark_dirty(&mut self.connections[connection]);
+            }
         }
-        if floor.is_some_and(|class| class != Class::Stale) {
+        if floor.is_some_and(|class| class < Class::Stale) {
             self.cx.broker.status.note_overflow(self.cx.now);
         }
         self.cx.set_rank(backlogs.peek().map_or(Rank::NONE, |(rank, _)| *rank));

@@ -3,55 +3,82 @@
 use std::sync::Arc;
 
 use weir_codec::TopicName;
+use weir_store::Record;
 
 use super::Shard;
 use super::admission::{fits_retained, lingers};
+use super::record::Entry;
 use crate::budget::Tier;
 use crate::drops::DropReason;
-use crate::message::{Content, Message, Parcel};
+use crate::journal::Journal;
+use crate::message::{Content, Parcel};
 use crate::routes::{Address, Routes};
 use crate::session::{ENTRY_COST, SessionId};
 
 impl Shard {
     #[inline]
     pub(super) fn gather(&mut self, routes: &Routes, topic: TopicName<'_>, publisher: Option<Address>) {
-        self.audience.gather(routes, topic, publisher, !self.cx.settings().allow_duplicate_messages);
+        self.audience.gather(
+            routes,
+            topic,
+            publisher,
+            !self.cx.settings().allow_duplicate_messages,
+            self.cx.broker.journal.is_some(),
+        );
+    }
+
+    /// Retains a message and sends it to the audience that has been gathered, by way of the journal if one
+    /// is given.
+    #[inline]
+    pub(super) fn route(&mut self, parcel: &mut Parcel<'_>, entry: Entry, journal: Option<&Journal>) {
+        if let Some(journal) = journal {
+            return self.route_through_journal(journal, parcel, entry);
+        }
+        if let Some(keeps) = entry.keeps {
+            self.retain_in_memory(parcel, keeps);
+        }
+        self.dispatch_stored(parcel);
     }
 
     /// One that does not fit still removes the old value, which is no longer true [MQTT-3.3.1-5].
-    pub(super) fn retain(&mut self, parcel: &mut Parcel<'_>, fits: bool, publisher: Option<SessionId>) {
-        let content = parcel.content;
-        if content.payload.is_empty() || !fits {
-            self.cx.broker.edit_retained(|retained| retained.remove(content.topic));
-        } else {
-            let message = parcel.store(&mut self.cx).clone();
-            self.cx.broker.edit_retained(|retained| retained.insert(message, &self.cx.account));
-            self.cx.sweep_after(content.envelope.expires());
-        }
-        if !fits && !content.payload.is_empty() {
+    pub(super) fn keeps(&mut self, content: &Content<'_>, fits: bool, publisher: Option<SessionId>) -> Option<bool> {
+        if content.envelope.retain && !fits && !content.payload.is_empty() {
             self.count_drop(publisher, DropReason::RetainedRefused);
         }
+        content.envelope.retain.then_some(fits && !content.payload.is_empty())
+    }
+
+    fn retain_in_memory(&mut self, parcel: &mut Parcel<'_>, keeps: bool) {
+        let message = keeps.then(|| parcel.store(&mut self.cx).clone());
+        let seq = self.cx.broker.edit_retained(|retained| {
+            let seq = retained.remove(parcel.content.topic);
+            message.into_iter().for_each(|message| retained.insert(message, &self.cx.account));
+            seq
+        });
+        if seq != 0 {
+            self.cx.pen.write(&Record::Retained { seq, len: 0 });
+        }
+        self.cx.sweep_after(parcel.content.envelope.expires());
     }
 
     /// Publishes a will, or a message of the broker's own. There is nobody to refuse or to keep waiting.
     pub(super) fn publish_unbidden(&mut self, content: &Content<'_>, publisher: Option<SessionId>) {
         let broker = Arc::clone(&self.cx.broker);
-        let message = Message::new(content, &mut self.cx);
-        let (mut parcel, routes) = (Parcel::from_stored(&message), broker.routes());
-        if content.envelope.retain {
-            self.retain(&mut parcel, publisher.is_none() || fits_retained(content, &self.cx), publisher);
-        }
+        let (routes, reach) = (broker.routes(), self.reach_of(broker.priority_of(content.topic)));
+        let keeps = self.keeps(content, publisher.is_none() || fits_retained(content, &self.cx), publisher);
         let address = publisher.map(|session| Address { shard: self.cx.shard, session });
         if !self.cx.account.has_room(0, Tier::Backlog) && lingers(content, &routes, address, &self.cx) {
-            self.find_room(0, Tier::Backlog, self.reach_of(message.priority()));
+            self.find_room(0, Tier::Backlog, reach);
         }
         self.gather(&routes, content.topic, address);
         let cost = self.audience.recipients().len() * 2 * ENTRY_COST;
-        if cost == 0 || self.find_room(cost, Tier::Reserve, self.reach_of(message.priority())) {
-            self.dispatch(&mut parcel);
-        } else {
+        if cost > 0 && !self.find_room(cost, Tier::Reserve, reach) {
             self.count_drop(publisher, DropReason::NoRoom);
+            self.audience.clear();
         }
+        let (mut parcel, journal) =
+            (Parcel { content: *content, verbatim: None, stored: None }, self.journal_for(content));
+        self.route(&mut parcel, Entry { keeps, origin: None }, journal.as_deref());
         self.audience.forget();
     }
 

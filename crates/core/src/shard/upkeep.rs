@@ -112,8 +112,7 @@ impl Shard {
     }
 
     fn publish_own(&mut self, topic: &str, payload: &str, retain: bool) {
-        let envelope =
-            Envelope { qos: QoS::ExactlyOnce, retain, is_unbidden: true, received: self.cx.now, lifetime_secs: None };
+        let envelope = Envelope { is_unbidden: true, ..Envelope::new(QoS::ExactlyOnce, retain, self.cx.now, None) };
         let topic = TopicName::trusted(topic.as_bytes());
         let content = Content { envelope, topic, properties: Properties::default(), payload: payload.as_bytes() };
         self.publish_unbidden(&content, None);
@@ -126,7 +125,7 @@ impl Shard {
         cx.spares.clear();
         self.post.release_buffers(cx);
         (self.audience, self.flushing) = (Audience::default(), Vec::new());
-        (self.scratch, cx.scratch) = (Vec::new(), Vec::new());
+        (self.scratch, self.addressees, cx.scratch) = Default::default();
         cx.account.settle();
         if cx.broker.budget.has_receded() {
             cx.broker.budget.trim();

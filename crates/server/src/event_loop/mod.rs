@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, OnceLock};
 use std::time::Duration;
 
 use mio::net::TcpStream;
@@ -33,6 +33,7 @@ type Arrival = (TcpStream, Newcomer);
 pub struct Fleet {
     broker: Arc<Broker>,
     pub logger: Arc<Logger>,
+    pub scribe: OnceLock<std::thread::Thread>,
     /// By shard. A channel is bounded by the budget, which each arrival is charged to.
     doors: Vec<(Waker, Sender<Arrival>)>,
     started: std::time::Instant,
@@ -47,7 +48,7 @@ pub fn prepare(
     mut acceptor: Acceptor,
     signals: Signals,
     logger: &Arc<Logger>,
-) -> io::Result<Vec<EventLoop>> {
+) -> io::Result<(Arc<Fleet>, Vec<EventLoop>)> {
     let (mut doors, mut ends) = (Vec::new(), Vec::new());
     for _ in &shards {
         let (poll, (sender, receiver)) = (Poll::new()?, mpsc::channel());
@@ -58,7 +59,15 @@ pub fn prepare(
     signals.register(ends[0].0.registry(), SIGNALS)?;
     let (logger, started, wills_published) =
         (Arc::clone(logger), std::time::Instant::now(), Barrier::new(shards.len()));
-    let fleet = Arc::new(Fleet { broker, logger, doors, started, is_stopping: false.into(), wills_published });
+    let fleet = Arc::new(Fleet {
+        broker,
+        logger,
+        scribe: OnceLock::new(),
+        doors,
+        started,
+        is_stopping: false.into(),
+        wills_published,
+    });
     let (mut acceptor, mut signals) = (Some(acceptor), Some(signals));
     let event_loop = |(shard, (poll, arrivals))| EventLoop {
         shard,
@@ -68,7 +77,8 @@ pub fn prepare(
         arrivals,
         fleet: Arc::clone(&fleet),
     };
-    Ok(shards.into_iter().zip(ends).map(event_loop).collect())
+    let loops = shards.into_iter().zip(ends).map(event_loop).collect();
+    Ok((fleet, loops))
 }
 
 impl Fleet {
@@ -77,12 +87,12 @@ impl Fleet {
         (0..self.doors.len()).for_each(|shard| self.wake(shard));
     }
 
-    fn wake(&self, shard: usize) {
+    pub fn wake(&self, shard: usize) {
         self.doors[shard].0.wake().expect("an eventfd takes any number of wakes");
     }
 
-    fn now(&self) -> Instant {
-        Instant::START + self.started.elapsed()
+    pub fn now(&self) -> Instant {
+        self.broker.started + self.started.elapsed()
     }
 }
 

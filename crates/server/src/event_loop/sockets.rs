@@ -173,6 +173,10 @@ impl Io for Sockets {
         self.fleet.wake(shard.index());
     }
 
+    fn wake_scribe(&mut self) {
+        self.fleet.scribe.get().inspect(|scribe| scribe.unpark());
+    }
+
     fn log(&mut self, kind: LogKind, line: String) {
         self.fleet.logger.log(kind, &line);
         if self.fleet.logger.has_topic && kind != LogKind::Debug {

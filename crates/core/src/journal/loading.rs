@@ -1,0 +1,134 @@
+//! Brings messages back from the disk for a session.
+
+use std::io;
+
+use weir_codec::{Properties, QoS, TopicName};
+use weir_store::{Batch, Disk, Lane, Seq, SessionKey, Store};
+
+use crate::Instant;
+use crate::budget::Tier;
+use crate::context::Context;
+use crate::message::{Content, Envelope, Message};
+use crate::routes::{Address, Recipient};
+use crate::session::{Delivery, ENTRY_COST, outgoing_qos};
+
+/// About what a message takes in memory beyond its frame's length.
+const OVERHEAD: usize = 128 + ENTRY_COST;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    /// What follows this message in the critical lane, or in the other two.
+    Backlog { is_critical: bool, after: Seq },
+    /// The messages of exchanges that must be repeated.
+    Repeats(Vec<Seq>),
+    /// Retained messages, for this subscription.
+    Retained(Vec<Seq>, Recipient),
+}
+
+pub struct Fetch {
+    pub address: Address,
+    pub key: SessionKey,
+    pub wanted: Wanted,
+    pub most_bytes: usize,
+}
+
+pub struct Fetched {
+    pub address: Address,
+    /// A list of numbers is cut to those that were looked for.
+    pub wanted: Wanted,
+    pub deliveries: Vec<Delivery>,
+    /// A backlog has no others up to this one.
+    pub through: Seq,
+}
+
+fn qos_of(level: u8) -> QoS {
+    QoS::from_level(level).unwrap_or(QoS::ExactlyOnce)
+}
+
+pub fn content_of<'a>(message: &weir_store::Message<'a>) -> Content<'a> {
+    let weir_store::Message { seq, retain, lifetime_secs, payload, .. } = *message;
+    let (qos, received) = (qos_of(message.qos), Instant(message.received));
+    let envelope = Envelope { qos, retain, is_unbidden: false, is_stub: false, seq, received, lifetime_secs };
+    Content {
+        envelope,
+        topic: TopicName::trusted(message.topic),
+        properties: Properties::trusted(message.properties),
+        payload,
+    }
+}
+
+impl Fetch {
+    /// Returns `None` if it must wait, for memory or for its messages to be written. Otherwise also says how
+    /// many messages were damaged.
+    pub fn serve<D: Disk>(&self, store: &mut Store<D>, cx: &mut Context) -> io::Result<Option<(Fetched, usize)>> {
+        let mut fetched =
+            Fetched { address: self.address, wanted: self.wanted.clone(), deliveries: Vec::new(), through: 0 };
+        let most_bytes = if cx.account.has_room(2 * self.most_bytes, Tier::Backlog) { self.most_bytes } else { 0 };
+        let mut damaged = 0;
+        match &self.wanted {
+            Wanted::Backlog { after, .. } if *after >= store.state().last_seq => return Ok(None),
+            Wanted::Backlog { is_critical, after } => {
+                let lanes: &[Lane] = if *is_critical { &[Lane::Critical] } else { &[Lane::Low, Lane::Normal] };
+                let batch = store.next_in(self.key, lanes, *after, most_bytes, OVERHEAD)?;
+                let Some(lost) = self.load(&batch, store, &mut fetched.deliveries, cx)? else { return Ok(None) };
+                (fetched.through, damaged) = (batch.through, lost);
+            }
+            Wanted::Repeats(seqs) | Wanted::Retained(seqs, _) => {
+                let (mut count, mut bytes) = (0, 0);
+                while let Some(&seq) =
+                    seqs.get(count).filter(|seq| **seq <= store.state().last_seq && bytes <= most_bytes)
+                {
+                    let batch = store.find(seq)?;
+                    if self.load(&batch, store, &mut fetched.deliveries, cx)?.is_none() {
+                        break;
+                    }
+                    (count, bytes) = (count + 1, bytes + batch.bytes() + OVERHEAD);
+                }
+                match &mut fetched.wanted {
+                    Wanted::Repeats(seqs) | Wanted::Retained(seqs, _) if count > 0 => seqs.truncate(count),
+                    _ => return Ok(None),
+                }
+            }
+        }
+        Ok(Some((fetched, damaged)))
+    }
+
+    fn load<D: Disk>(
+        &self,
+        batch: &Batch,
+        store: &mut Store<D>,
+        into: &mut Vec<Delivery>,
+        cx: &mut Context,
+    ) -> io::Result<Option<usize>> {
+        if !cx.account.has_room(2 * batch.bytes() + OVERHEAD * batch.len(), Tier::Client) {
+            cx.broker.note_contention(cx.now);
+            return Ok(None);
+        }
+        let (_read_buffer, mut copies) = (cx.account.charge(batch.bytes()), Vec::new());
+        let visit = |stored: &weir_store::Message<'_>| {
+            let message = Message::new(&content_of(stored), cx);
+            let published = qos_of(stored.qos);
+            if let Wanted::Retained(_, recipient) = self.wanted {
+                return into.push(Delivery::new(
+                    message,
+                    outgoing_qos(published, recipient.qos, cx),
+                    true,
+                    &[recipient],
+                ));
+            }
+            copies.clear();
+            copies.extend(stored.addressees().filter(|it| it.session == self.key).map(|it| Recipient {
+                qos: qos_of(it.qos),
+                retain_as_published: it.retain_as_published,
+                is_overlap: it.is_overlap,
+                ..Recipient::new(self.address, it.subscription_id)
+            }));
+            for copy in Recipient::copies(&copies) {
+                let (qos, retain) =
+                    (outgoing_qos(published, copy[0].qos, cx), stored.retain && copy[0].retain_as_published);
+                into.push(Delivery::new(message.clone(), qos, retain, copy).recorded_in(Some(stored.lane)));
+            }
+        };
+        store.load(batch, visit).map(Some)
+    }
+}

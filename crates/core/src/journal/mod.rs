@@ -1,0 +1,182 @@
+//! Where the shards and the [`Scribe`] meet. Shards add records to the open group and ask for reads. The
+//! scribe takes the group, writes it, and says how far it has got.
+
+mod loading;
+mod pen;
+mod scribe;
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
+
+use weir_store::{Counters, Group, Lane, Seq, SessionKey, State};
+
+pub use loading::{Fetch, Fetched, Wanted, content_of};
+pub use pen::Pen;
+pub use scribe::{Scribe, ScribeIo};
+
+use crate::broker::unpoisoned;
+use crate::session::{Class, SessionId};
+use crate::{Instant, Priority};
+
+/// How full the disk's allowance may be for a backlog, and for a message that its readers will soon take.
+/// The rest is for checkpoints and compaction.
+const BACKLOG_PERCENT: u64 = 80;
+const PASSING_PERCENT: u64 = 88;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct JournalSettings {
+    pub disk_limit: u64,
+    /// How long what has been acknowledged may stay unsynced. `None` is not at all.
+    pub sync_interval: Option<Duration>,
+}
+
+pub fn lane_of(priority: Priority) -> Lane {
+    Lane::ALL[priority as usize]
+}
+
+/// What the scribe tells a shard.
+pub enum Report {
+    Fetched(Fetched),
+    /// With the client id.
+    Shed(Box<[u8]>, weir_store::Shed),
+    /// Messages that the session was owed could not be read.
+    Damaged(SessionId, usize),
+}
+
+/// What the scribe has not taken yet.
+#[derive(Default)]
+pub struct Open {
+    pub group: Group,
+    /// Messages are numbered and routed under this lock, so that each session gets them in that order.
+    pub last_seq: Seq,
+    /// Counts the requests to make all records so far safe.
+    ticket: u64,
+    fetches: Vec<Fetch>,
+    /// The most valuable kind of backlog that may be shed for the publishers that wait for room.
+    need: Option<Class>,
+    /// The largest of their messages.
+    needed_bytes: u64,
+    /// Until then, shedding this far is known not to help.
+    exhausted: Option<(Class, Instant)>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Figures {
+    pub counters: Counters,
+    /// The messages that the scribe has ever put in memory, and their payload bytes.
+    pub loaded: (u64, u64),
+}
+
+pub enum Verdict {
+    Room,
+    /// The scribe will recall the shard.
+    Wait,
+    Full,
+}
+
+pub struct Journal {
+    pub settings: JournalSettings,
+    open: Mutex<Open>,
+    last_session: AtomicU64,
+    /// The last ticket whose records are safe.
+    committed: AtomicU64,
+    /// Bytes that have been handed in and not written.
+    backlog: AtomicUsize,
+    most_backlog: usize,
+    disk_used: AtomicU64,
+    /// Writes fail, or the disk has no more than its reserve left.
+    is_impaired: AtomicBool,
+    /// By shard: it waits for the scribe, and must be woken.
+    is_awaited: Box<[AtomicBool]>,
+    figures: Mutex<Figures>,
+}
+
+impl Journal {
+    pub fn new(settings: JournalSettings, state: &State, memory_limit: usize, shards: usize) -> Self {
+        Self {
+            settings,
+            open: Mutex::new(Open { last_seq: state.last_seq, ..Open::default() }),
+            last_session: state.last_session.into(),
+            committed: 0.into(),
+            backlog: 0.into(),
+            most_backlog: (memory_limit / 64)
+                .min(4 << 20)
+                .min(usize::try_from(settings.disk_limit / 64).unwrap_or(usize::MAX)),
+            disk_used: 0.into(),
+            is_impaired: false.into(),
+            is_awaited: (0..shards).map(|_| false.into()).collect(),
+            figures: Mutex::default(),
+        }
+    }
+
+    /// It may be locked while the routes are. A mailbox or the retained messages may be locked while it is.
+    pub fn open(&self) -> MutexGuard<'_, Open> {
+        unpoisoned(self.open.lock())
+    }
+
+    pub fn new_key(&self) -> SessionKey {
+        self.last_session.fetch_add(1, Relaxed) + 1
+    }
+
+    pub fn is_impaired(&self) -> bool {
+        self.is_impaired.load(Relaxed)
+    }
+
+    fn committed(&self) -> u64 {
+        self.committed.load(SeqCst)
+    }
+
+    pub fn figures(&self) -> Figures {
+        *unpoisoned(self.figures.lock())
+    }
+
+    pub fn disk_used(&self) -> u64 {
+        self.disk_used.load(Relaxed)
+    }
+
+    pub fn disk_room(&self) -> u64 {
+        self.settings.disk_limit / 100 * BACKLOG_PERCENT
+    }
+
+    /// Whether it is too far behind, or too full, for records that nobody can be refused.
+    pub fn is_swamped(&self) -> bool {
+        self.backlog.load(Relaxed) > 4 * self.most_backlog
+            || self.disk_used() > self.settings.disk_limit / 100 * PASSING_PERCENT
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.backlog.load(Relaxed) > 0
+    }
+
+    /// Whether a record of this size can be taken without a closer look.
+    #[inline]
+    pub fn is_at_ease(&self, bytes: usize) -> bool {
+        let backlog = self.backlog.load(Relaxed) + bytes;
+        backlog <= self.most_backlog && self.disk_used() + backlog as u64 <= self.disk_room() && !self.is_impaired()
+    }
+
+    /// `lingers` says whether the message would stay, and is asked only when that matters.
+    #[inline]
+    pub fn judge(&self, bytes: usize, reach: Class, now: Instant, lingers: impl FnOnce() -> bool) -> Verdict {
+        let backlog = self.backlog.load(Relaxed);
+        let needed = self.disk_used() + (backlog + bytes) as u64;
+        if self.is_impaired() || bytes as u64 > self.disk_room() / 2 {
+            return Verdict::Full;
+        } else if backlog > 0 && backlog + bytes > self.most_backlog {
+            return Verdict::Wait;
+        } else if needed <= self.disk_room()
+            || (needed <= self.settings.disk_limit / 100 * PASSING_PERCENT && !lingers())
+        {
+            return Verdict::Room;
+        }
+        let mut open = self.open();
+        if open.exhausted.is_some_and(|(tried, until)| tried <= reach && now < until) {
+            return Verdict::Full;
+        }
+        open.need = Some(open.need.map_or(reach, |other| other.min(reach)));
+        open.needed_bytes = open.needed_bytes.max(bytes as u64);
+        Verdict::Wait
+    }
+}

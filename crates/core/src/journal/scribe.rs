@@ -1,0 +1,331 @@
+//! Does the journal's work, on a thread of its own: commits, reads, and making room.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use weir_store::{Disk, Group, Name, Store, Time, Urgency};
+
+use super::{Fetch, Figures, Journal, Report};
+use crate::broker::unpoisoned;
+use crate::budget::Charge;
+use crate::context::Context;
+use crate::session::Class;
+use crate::{Broker, Instant, LogKind, ShardId};
+
+/// Records that nothing waits for are synced this much later, if nothing else has caused a sync.
+const LAZY_SYNC: Duration = Duration::from_secs(5);
+const RETRY_AFTER_FAILURE: Duration = Duration::from_millis(500);
+const RETRY_FETCH: Duration = Duration::from_millis(5);
+const TIDY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long publishers are refused before the scribe looks for room again.
+const EXHAUSTION: Duration = Duration::from_millis(250);
+/// So that a crowd of returning clients does not hold up commits.
+const FETCHES_PER_ROUND: usize = 16;
+const RETAINED_ENTRY_COST: usize = 32;
+
+pub trait ScribeIo {
+    fn wake(&mut self, shard: ShardId);
+    fn log(&mut self, kind: LogKind, line: String);
+}
+
+pub struct Scribe<D> {
+    store: Store<D>,
+    journal: Arc<Journal>,
+    cx: Context,
+    /// Taken from the shards, and not written yet.
+    group: Group,
+    ticket: u64,
+    fetches: VecDeque<Fetch>,
+    need: Option<(Class, u64)>,
+    sync_due: Instant,
+    tidy_due: Instant,
+    last_append: Instant,
+    /// When to try again, while writes fail.
+    retry_due: Option<Instant>,
+    has_reserve: bool,
+    /// What the store had written when the free space was last looked at, and when that was.
+    looked: (u64, Instant),
+    is_short_of_space: bool,
+    charge: Charge,
+}
+
+impl<D: Disk> Scribe<D> {
+    pub(crate) fn new(store: Store<D>, broker: Arc<Broker>) -> Self {
+        let journal = Arc::clone(broker.journal.as_ref().expect("a broker with a store has a journal"));
+        let cx = Context::new(ShardId::FIRST, broker);
+        journal.disk_used.store(store.disk_bytes(), Relaxed);
+        Self {
+            store,
+            journal,
+            group: Group::default(),
+            ticket: 0,
+            fetches: VecDeque::new(),
+            need: None,
+            sync_due: Instant::NEVER,
+            tidy_due: cx.now,
+            last_append: cx.now,
+            retry_due: None,
+            has_reserve: false,
+            looked: (0, Instant::START),
+            is_short_of_space: false,
+            charge: cx.account.charge(0),
+            cx,
+        }
+    }
+
+    pub fn store(&mut self) -> &mut Store<D> {
+        &mut self.store
+    }
+
+    pub fn into_store(self) -> Store<D> {
+        self.store
+    }
+
+    /// Does a round of work, and says when the next is due if no shard asks for one sooner.
+    pub fn work(&mut self, now: Instant, wall_millis: u64, io: &mut impl ScribeIo) -> Option<Instant> {
+        self.cx.now = self.cx.now.max(now);
+        self.store.set_time(Time { own: self.cx.now.0, wall: wall_millis });
+        let may_write = self.retry_due.is_none_or(|due| due <= now);
+        self.take_business();
+        if may_write {
+            let result = self.commit();
+            self.note(result, io);
+        }
+        self.share(io);
+        let has_more_reads = self.serve_fetches(io);
+        if may_write && (self.need.is_some() || self.tidy_due <= now) {
+            match self.make_room(io) {
+                // Compaction can do without space that commits cannot, so its failure impairs nothing.
+                Err(error) if self.retry_due.is_none() => self.put_off_tidying(&error, io),
+                _ => {}
+            }
+            self.share(io);
+        }
+
+        let reads = (!self.fetches.is_empty()).then(|| if has_more_reads { now } else { now + RETRY_FETCH });
+        let watch = self.is_short_of_space.then_some(now + RETRY_AFTER_FAILURE);
+        let writes = match self.retry_due {
+            Some(due) => due,
+            None if self.need.is_some() || !self.group.is_empty() => now,
+            None => self.sync_due.min(self.tidy_due),
+        };
+        [reads, watch, Some(writes)].into_iter().flatten().min().filter(|due| *due != Instant::NEVER)
+    }
+
+    /// Writes and syncs all that is left.
+    pub fn finish(&mut self, now: Instant, wall_millis: u64) -> io::Result<()> {
+        self.store.set_time(Time { own: self.cx.now.max(now).0, wall: wall_millis });
+        for _ in 0..2 {
+            self.take_business();
+            self.append()?;
+        }
+        self.store.sync()?;
+        // Only a mark, by which damage to the last records can be told from a torn write.
+        self.store.append(&mut self.group)?;
+        self.store.sync()
+    }
+
+    fn take_business(&mut self) {
+        let mut open = self.journal.open();
+        if self.group.is_empty() {
+            std::mem::swap(&mut self.group, &mut open.group);
+            self.ticket = open.ticket;
+        }
+        self.fetches.extend(open.fetches.drain(..));
+        if let Some(reach) = open.need.take() {
+            let bytes = std::mem::take(&mut open.needed_bytes);
+            self.need = Some(self.need.map_or((reach, bytes), |(other, most)| (other.min(reach), most.max(bytes))));
+        }
+    }
+
+    fn append(&mut self) -> io::Result<()> {
+        let (len, now) = (self.group.len(), self.cx.now);
+        if len > 0 {
+            self.store.append(&mut self.group)?;
+            self.journal.disk_used.store(self.store.disk_bytes(), Relaxed);
+            self.journal.backlog.fetch_sub(len, Relaxed);
+            self.sync_due = self.sync_due.min(now + self.journal.settings.sync_interval.unwrap_or(LAZY_SYNC));
+            (self.tidy_due, self.last_append) = (self.tidy_due.min(now + TIDY_INTERVAL), now);
+            if self.group.capacity() > 2 * self.journal.most_backlog {
+                self.group = Group::default();
+            }
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self) -> io::Result<()> {
+        self.append()?;
+        let is_awaited = self.ticket > self.journal.committed() && self.journal.settings.sync_interval.is_none();
+        if is_awaited || self.sync_due <= self.cx.now || self.retry_due.is_some() {
+            self.store.sync()?;
+            self.sync_due = Instant::NEVER;
+        }
+        self.journal.committed.store(self.ticket, SeqCst);
+        Ok(())
+    }
+
+    fn note(&mut self, result: io::Result<()>, io: &mut impl ScribeIo) {
+        let now = self.cx.now;
+        match result {
+            Ok(()) => self.retry_due = None,
+            Err(error) if is_full(&error) && std::mem::take(&mut self.has_reserve) => {
+                _ = self.store.disk().remove(Name::Reserve);
+                (self.retry_due, self.is_short_of_space) = (Some(now), true);
+            }
+            Err(error) => {
+                if self.retry_due.replace(now + RETRY_AFTER_FAILURE).is_none_or(|due| due + RETRY_AFTER_FAILURE < now) {
+                    io.log(LogKind::Error, format!("Error: cannot write to the store: {error}."));
+                }
+            }
+        }
+        self.watch_space();
+        let is_impaired = self.retry_due.is_some() || self.is_short_of_space;
+        match (self.journal.is_impaired.swap(is_impaired, Relaxed), is_impaired) {
+            (false, true) => {
+                let cause = if self.is_short_of_space { "its disk is full" } else { "it cannot be written" };
+                io.log(LogKind::Error, format!("Error: refusing what needs the store, because {cause}."));
+            }
+            (true, false) => io.log(LogKind::Warning, "The store takes messages again.".into()),
+            _ => return,
+        }
+        io.wake(ShardId::FIRST);
+    }
+
+    /// Stops taking messages while there is still room to record what frees space.
+    fn watch_space(&mut self) {
+        let (written, now) = (self.store.counters().bytes_written, self.cx.now);
+        let margin = (self.journal.settings.disk_limit / 32).min(4 << 20);
+        if written - self.looked.0 < margin / 4
+            && now - self.looked.1 < RETRY_AFTER_FAILURE
+            && self.looked.1 != Instant::START
+        {
+            return;
+        }
+        self.looked = (written, now);
+        let disk = self.store.disk();
+        let Ok(free) = disk.free_bytes() else { return };
+        self.is_short_of_space = free < if self.is_short_of_space { 3 * margin } else { margin };
+        if self.is_short_of_space {
+            self.tidy_due = self.tidy_due.min(now + TIDY_INTERVAL);
+        } else if !self.has_reserve {
+            // A file system that cannot allocate does without.
+            _ = disk.create(Name::Reserve).and_then(|()| disk.allocate(Name::Reserve, margin));
+            self.has_reserve = true;
+        }
+    }
+
+    /// Says whether it stopped with reads that could be made at once.
+    fn serve_fetches(&mut self, io: &mut impl ScribeIo) -> bool {
+        let mut served = 0;
+        for _ in 0..self.fetches.len() {
+            let Some(fetch) = self.fetches.pop_front() else { break };
+            // A read that fails for any reason but damage is tried again.
+            let Ok(Some((fetched, damaged))) = fetch.serve(&mut self.store, &mut self.cx) else {
+                self.fetches.push_back(fetch);
+                continue;
+            };
+            if damaged > 0 {
+                self.report(fetch.address.shard, Report::Damaged(fetch.address.session, damaged), io);
+                self.tidy_due = self.cx.now;
+            }
+            self.report(fetch.address.shard, Report::Fetched(fetched), io);
+            served += 1;
+            if served == FETCHES_PER_ROUND {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn report(&self, shard: ShardId, report: Report, io: &mut impl ScribeIo) {
+        if self.cx.broker.outpost(shard).mailbox.report(report) {
+            io.wake(shard);
+        }
+    }
+
+    fn make_room(&mut self, io: &mut impl ScribeIo) -> io::Result<()> {
+        let (now, used, room) = (self.cx.now, self.store.disk_bytes(), self.journal.disk_room());
+        self.need.take_if(|(_, bytes)| used + *bytes + self.journal.most_backlog as u64 <= room);
+        let is_quiet = now - self.last_append >= TIDY_INTERVAL;
+        let urgency = match self.need {
+            None if !self.is_short_of_space && used < room / 10 * 9 => {
+                if is_quiet {
+                    Urgency::Quiet
+                } else {
+                    Urgency::Busy
+                }
+            }
+            _ => Urgency::Pressed,
+        };
+        self.tidy_due = now;
+        if self.store.tidy(urgency)? {
+            return Ok(());
+        }
+        self.tidy_due = if is_quiet { Instant::NEVER } else { now + TIDY_INTERVAL };
+        let Some((reach, _)) = self.need else { return Ok(()) };
+        self.cx.broker.status.note_overflow(now);
+        io.wake(ShardId::FIRST);
+        let mut freed = 0;
+        while freed < room / 64
+            && let Some(shed) = self.store.shed(reach == Class::Normal)?
+        {
+            freed += shed.bytes;
+            let before = self.group.len();
+            self.group.push(&shed.record());
+            self.journal.backlog.fetch_add(self.group.len() - before, Relaxed);
+            let client_id = self.store.state().sessions.get(&shed.session).map_or(&[][..], |it| &it.client_id);
+            let (home, client_id) = (self.cx.broker.home_of(&String::from_utf8_lossy(client_id)), client_id.into());
+            self.report(home, Report::Shed(client_id, shed), io);
+        }
+        if freed == 0 {
+            self.give_up(reach);
+        }
+        Ok(())
+    }
+
+    fn give_up(&mut self, reach: Class) {
+        self.need = None;
+        self.journal.open().exhausted = Some((reach, self.cx.now + EXHAUSTION));
+    }
+
+    fn put_off_tidying(&mut self, error: &io::Error, io: &mut impl ScribeIo) {
+        if is_full(error) && std::mem::take(&mut self.has_reserve) {
+            _ = self.store.disk().remove(Name::Reserve);
+            return;
+        }
+        if !self.journal.is_impaired() {
+            io.log(LogKind::Warning, format!("Warning: cannot compact the store: {error}."));
+        }
+        self.tidy_due = self.cx.now + 10 * TIDY_INTERVAL;
+        self.give_up(Class::Normal);
+    }
+
+    /// Tells the shards how things stand.
+    fn share(&mut self, io: &mut impl ScribeIo) {
+        let (journal, cx) = (&self.journal, &self.cx);
+        for name in self.store.take_damaged() {
+            io.log(
+                LogKind::Error,
+                format!("Error: {name} in the store is damaged. It is set aside, and the rest of it salvaged."),
+            );
+        }
+        let groups = self.group.capacity() + journal.open().group.capacity();
+        let state = self.store.index_bytes() + self.store.state().retained.len() * RETAINED_ENTRY_COST;
+        self.charge.resize(groups + state, &cx.account);
+        *unpoisoned(journal.figures.lock()) = Figures { counters: self.store.counters(), loaded: cx.account.stored() };
+        let has_shrunk = journal.disk_used.swap(self.store.disk_bytes(), Relaxed) > self.store.disk_bytes();
+        for shard in cx.broker.shard_ids() {
+            if journal.is_awaited[shard.index()].swap(false, SeqCst) || (has_shrunk && shard == ShardId::FIRST) {
+                cx.broker.outpost(shard).is_recalled.store(true, Release);
+                io.wake(shard);
+            }
+        }
+    }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}

@@ -1,0 +1,87 @@
+//! What publishers on any shard can see of a session.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use weir_store::SessionKey;
+
+use crate::Settings;
+
+/// How a session is coping with its messages, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pace {
+    /// The next message would leave at once.
+    Ready,
+    /// The next message would wait its turn.
+    Busy,
+    /// It is far behind but reading well, so its publishers wait a moment.
+    Congested,
+    /// It has stopped reading or acknowledging, or is too slow to be waited for.
+    Lagging,
+    Offline,
+}
+
+pub struct Gauge {
+    pace: AtomicU8,
+    /// Twice its key in the journal, plus one if it outlasts the broker.
+    key: AtomicU64,
+    /// The messages that are recorded for it and have not been sent, and their payload bytes.
+    recorded: [AtomicU64; 2],
+}
+
+impl Gauge {
+    pub fn new(pace: Pace) -> Self {
+        Self { pace: AtomicU8::new(pace as u8), key: AtomicU64::new(0), recorded: Default::default() }
+    }
+
+    pub fn get(&self) -> Pace {
+        [Pace::Ready, Pace::Busy, Pace::Congested, Pace::Lagging, Pace::Offline][usize::from(self.pace.load(Relaxed))]
+    }
+
+    pub fn set(&self, pace: Pace) {
+        self.pace.store(pace as u8, Relaxed);
+    }
+
+    /// The key is 0 for a session that is not in the journal.
+    #[inline]
+    pub fn key(&self) -> (SessionKey, bool) {
+        let word = self.key.load(Acquire);
+        (word >> 1, word & 1 != 0)
+    }
+
+    pub fn set_key(&self, key: SessionKey, is_lasting: bool) {
+        self.key.store(key << 1 | u64::from(is_lasting), Release);
+    }
+
+    pub fn recorded(&self) -> u64 {
+        self.recorded[0].load(Relaxed)
+    }
+
+    /// Counts one more message, unless a configured limit forbids it.
+    #[inline]
+    pub fn note_recorded(&self, payload_len: usize, settings: &Settings) -> bool {
+        let reaches =
+            |limit: Option<usize>, count: &AtomicU64| limit.is_some_and(|most| count.load(Relaxed) >= most as u64);
+        let is_full = reaches(settings.max_queued_messages, &self.recorded[0])
+            || reaches(settings.max_queued_bytes, &self.recorded[1]);
+        let is_taken = !is_full || self.get() == Pace::Ready;
+        if is_taken {
+            self.add_recorded(1, payload_len as u64);
+        }
+        is_taken
+    }
+
+    #[inline]
+    pub fn add_recorded(&self, count: u64, payload_bytes: u64) {
+        self.recorded[0].fetch_add(count, Relaxed);
+        self.recorded[1].fetch_add(payload_bytes, Relaxed);
+    }
+
+    /// Some sizes are estimates, so the figures stop at zero, and the bytes go with the last message.
+    #[inline]
+    pub fn note_taken(&self, count: u64, payload_bytes: u64) {
+        let lower = |own: &AtomicU64, by: u64| own.fetch_update(Relaxed, Relaxed, |own| Some(own.saturating_sub(by)));
+        let is_last = lower(&self.recorded[0], count).is_ok_and(|before| before <= count);
+        _ = lower(&self.recorded[1], if is_last { u64::MAX } else { payload_bytes });
+    }
+}

@@ -1,0 +1,292 @@
+//! The part of a session that is in the journal.
+//!
+//! Its recorded messages are all on disk, and only the next few of a connected client are also in memory.
+//! They arrive in the order of their numbers, so one number for each lane says what has been sent.
+
+use std::collections::VecDeque;
+
+use weir_codec::{PacketId, QoS};
+use weir_store::{Lane, Record, Seq, SessionKey, SessionRecord};
+
+use super::queue::Delivery;
+use super::{Session, Will};
+use crate::Instant;
+use crate::budget::{Tier, block};
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::journal::{Fetch, Fetched, Wanted, lane_of};
+use crate::message::Parcel;
+use crate::routes::Recipient;
+
+/// The session's entry in the store's own state, and each exchange's or identifier's.
+const MIRROR_COST: usize = 512;
+pub const MIRROR_ENTRY_COST: usize = 48;
+
+/// The `critical` messages, or the others.
+#[derive(Default)]
+pub struct Tail {
+    pub entries: VecDeque<Delivery>,
+    weight: usize,
+    /// Everything up to this has been in `entries`.
+    loaded: Seq,
+    /// The newest. Those after `loaded` are only on disk.
+    pub last: Seq,
+    is_fetching: bool,
+}
+
+impl Tail {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty() && self.loaded >= self.last
+    }
+
+    /// Whether one of its messages came before something that was queued when `floor` was its newest.
+    #[inline]
+    pub fn precedes(&self, floor: Seq) -> bool {
+        self.entries.front().map_or(self.loaded < self.last.min(floor), |next| next.seq() <= floor)
+    }
+
+    fn push(&mut self, delivery: Delivery) {
+        self.weight += delivery.weight();
+        self.entries.push_back(delivery);
+    }
+
+    pub fn pop(&mut self) -> Option<Delivery> {
+        let delivery = self.entries.pop_front().inspect(|delivery| self.weight -= delivery.weight());
+        if self.entries.is_empty() {
+            self.entries = VecDeque::new();
+        }
+        delivery
+    }
+
+    fn unload(&mut self) {
+        self.loaded = self.entries.front().map_or(self.loaded, |next| next.seq() - 1);
+        (self.entries, self.weight) = (VecDeque::new(), 0);
+    }
+}
+
+pub struct Stored {
+    pub key: SessionKey,
+    /// The others, then the `critical`.
+    pub tails: [Tail; 2],
+    pub is_fetching_repeats: bool,
+}
+
+impl Stored {
+    pub fn new(key: SessionKey) -> Box<Self> {
+        Box::new(Self { key, tails: Default::default(), is_fetching_repeats: false })
+    }
+
+    pub fn weight(&self) -> usize {
+        self.tails[0].weight + self.tails[1].weight
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.tails.iter().all(Tail::is_empty)
+    }
+
+    pub fn overhead(&self) -> usize {
+        let entries = self.tails[0].entries.capacity() + self.tails[1].entries.capacity();
+        block(size_of::<Self>()) + MIRROR_COST + entries * size_of::<Delivery>()
+    }
+}
+
+/// How much of a backlog is kept at hand.
+fn head_weight(cx: &Context) -> usize {
+    (cx.settings().memory_limit / 64).min(1 << 20)
+}
+
+impl Session {
+    /// Its key, if what it is promised must outlast the broker.
+    #[inline]
+    pub fn lasting_key(&self) -> Option<SessionKey> {
+        self.stored.as_ref().map(|stored| stored.key).filter(|_| self.expiry_secs > 0)
+    }
+
+    /// Records a lasting session's promise, and says whether it is one.
+    #[inline]
+    pub fn record<'a>(&self, cx: &mut Context, record: impl FnOnce(SessionKey) -> Record<'a>) -> bool {
+        self.lasting_key().inspect(|key| cx.pen.write(&record(*key))).is_some()
+    }
+
+    fn head_record(&self, key: SessionKey) -> Record<'_> {
+        let disconnected = self.connection.is_none().then_some(self.disconnected.0);
+        Record::Session(
+            key,
+            SessionRecord { client_id: self.client_id.as_bytes(), expiry_secs: self.expiry_secs, disconnected },
+        )
+    }
+
+    /// After it has connected or disconnected.
+    pub fn record_head(&self, cx: &mut Context) {
+        if let Some(stored) = &self.stored {
+            cx.pen.write(&self.head_record(stored.key));
+            self.gauge.set_key(stored.key, self.expiry_secs > 0);
+        }
+    }
+
+    /// Only a will with a delay outlasts the broker.
+    pub fn record_will(&self, cx: &mut Context) {
+        let will = self.will.as_ref().filter(|will| will.delay_secs > 0);
+        let will =
+            will.map(|will| (will.delay_secs, will.message.content().to_record(lane_of(will.message.priority()))));
+        self.record(cx, |key| Record::Will(key, will));
+    }
+
+    pub fn cancel_will(&mut self, cx: &mut Context) -> Option<Box<Will>> {
+        let will = self.will.take();
+        if will.as_ref().is_some_and(|will| will.delay_secs > 0) {
+            self.record_will(cx);
+        }
+        will
+    }
+
+    /// From now on its messages are recorded. The caller must not hold the journal's lock.
+    pub fn enter_journal(&mut self, cx: &mut Context) {
+        let Some(journal) = cx.broker.journal.as_ref().filter(|_| self.stored.is_none()) else { return };
+        let key = journal.new_key();
+        // Ahead of any message that another shard records for it.
+        cx.pen.hand_in(journal, &mut journal.open(), Some(&self.head_record(key)));
+        self.stored = Some(Stored::new(key));
+        self.gauge.set_key(key, self.expiry_secs > 0);
+        self.recharge(cx);
+    }
+
+    /// Takes a message that was recorded for it, and could not be sent at once.
+    pub(super) fn keep_recorded(
+        &mut self,
+        parcel: &mut Parcel<'_>,
+        qos: QoS,
+        retain: bool,
+        copy: &[Recipient],
+        cx: &mut Context,
+    ) {
+        let (seq, lane) = (parcel.content.envelope.seq, lane_of(cx.broker.priority_of(parcel.content.topic)));
+        let Some(stored) = self.stored.as_mut().filter(|stored| stored.key == copy[0].key) else { return };
+        let tail = &mut stored.tails[usize::from(lane == Lane::Critical)];
+        let is_at_hand = tail.loaded >= tail.last;
+        let has_room = self.connection.is_some()
+            && tail.weight < head_weight(cx)
+            && cx.account.has_room(parcel.content.cost(), Tier::Backlog);
+        if is_at_hand && (has_room || tail.loaded == seq) {
+            tail.push(Delivery::new(parcel.store(cx).clone(), qos, retain, copy).recorded_in(Some(lane)));
+            tail.loaded = seq;
+        } else if is_at_hand {
+            tail.loaded = seq - 1;
+        }
+        tail.last = seq;
+        self.settle(cx);
+    }
+
+    /// Records that a message has gone, or been dropped. `id` is that of the exchange that it began.
+    #[inline]
+    pub(super) fn note_gone(&self, delivery: &Delivery, id: Option<PacketId>, cx: &mut Context) {
+        let Some(session) = self.stored.as_ref().map(|stored| stored.key) else { return };
+        let (lane, seq) = (delivery.lane, delivery.seq());
+        if lane.is_some() {
+            self.gauge.note_taken(1, delivery.message.payload_len() as u64);
+        }
+        match (id, lane) {
+            // The client will hold a QoS 2 identifier, whether or not the message is in the journal.
+            (Some(id), _) if lane.is_some() || delivery.qos == QoS::ExactlyOnce => {
+                cx.pen.write(&Record::Sent { session, id: id.get(), seq, lane });
+            }
+            (_, Some(lane)) => cx.pen.write(&Record::Taken { session, lane, seq }),
+            _ => {}
+        }
+    }
+
+    /// Takes up where the store left off. `backlogs` are as [`weir_store::Store::backlog`] gives them.
+    pub fn restore(
+        &mut self,
+        key: SessionKey,
+        kept: &weir_store::Session,
+        backlogs: [(u64, u64, Seq); 3],
+        disconnected: Instant,
+        cx: &mut Context,
+    ) {
+        let mut stored = Stored::new(key);
+        for (lane, (count, payload_bytes, last)) in Lane::ALL.into_iter().zip(backlogs) {
+            let tail = &mut stored.tails[usize::from(lane == Lane::Critical)];
+            tail.last = tail.last.max(last);
+            self.gauge.add_recorded(count, payload_bytes);
+        }
+        for (id, exchange) in kept.exchanges() {
+            PacketId::new(id).into_iter().for_each(|id| self.window.restore(id, exchange.seq));
+        }
+        (self.stored, self.disconnected) = (Some(stored), disconnected);
+        self.gauge.set_key(key, true);
+        self.settle(cx);
+    }
+
+    /// Asks for more of its backlog before what is at hand runs out.
+    pub(super) fn prefetch(&mut self, cx: &mut Context) {
+        let (address, most_bytes) = (self.address(cx), head_weight(cx) / 2);
+        let Some(stored) = &mut self.stored else { return };
+        for (tail, is_critical) in stored.tails.iter_mut().zip([false, true]) {
+            if tail.loaded < tail.last && tail.weight <= most_bytes && !std::mem::replace(&mut tail.is_fetching, true) {
+                let wanted = Wanted::Backlog { is_critical, after: tail.loaded };
+                cx.pen.fetches.push(Fetch { address, key: stored.key, wanted, most_bytes });
+            }
+        }
+    }
+
+    pub(super) fn fetch(&self, wanted: Wanted, cx: &mut Context) {
+        let (key, most_bytes) = (self.stored.as_ref().map_or(0, |stored| stored.key), head_weight(cx) / 2);
+        cx.pen.fetches.push(Fetch { address: self.address(cx), key, wanted, most_bytes });
+    }
+
+    /// The caller pumps afterwards.
+    pub fn take_fetched(&mut self, fetched: Fetched, cx: &mut Context) {
+        let Fetched { wanted, deliveries, through, .. } = fetched;
+        let is_online = self.connection.is_some();
+        match (wanted, &mut self.stored) {
+            (Wanted::Backlog { is_critical, after }, Some(stored)) => {
+                let tail = &mut stored.tails[usize::from(is_critical)];
+                tail.is_fetching = false;
+                // It may have been unloaded since it asked.
+                if is_online && tail.loaded == after {
+                    let last = tail.last;
+                    deliveries.into_iter().filter(|it| it.seq() <= last).for_each(|delivery| tail.push(delivery));
+                    tail.loaded = through.min(last);
+                }
+            }
+            (Wanted::Repeats(seqs), Some(stored)) => {
+                stored.is_fetching_repeats = false;
+                if is_online {
+                    let lost = self.window.reload(&seqs, deliveries);
+                    self.count_drops(DropReason::Damaged, lost, cx);
+                }
+            }
+            (Wanted::Retained(seqs, _), _) => {
+                self.queue.iter_mut().for_each(|queue| queue.take_retained(&seqs, &deliveries))
+            }
+            (_, None) => {}
+        }
+        self.settle(cx);
+    }
+
+    /// The scribe has shed a lane's oldest messages from the disk.
+    pub fn take_shed(&mut self, shed: weir_store::Shed, cx: &mut Context) {
+        let Some(stored) = self.stored.as_mut().filter(|stored| stored.key == shed.session) else { return };
+        stored.tails[usize::from(shed.lane == Lane::Critical)].unload();
+        self.gauge.note_taken(shed.count as u64, shed.bytes);
+        self.count_drops(if shed.lane == Lane::Low { DropReason::ShedLow } else { DropReason::Shed }, shed.count, cx);
+        self.settle(cx);
+    }
+
+    /// What [`Self::unload`] would free.
+    #[inline]
+    pub(super) fn recorded_weight(&self) -> usize {
+        self.stored.as_ref().map_or(0, |stored| stored.weight() + self.window.recorded_weight())
+    }
+
+    /// Lets go of every message that can be read back.
+    pub(super) fn unload(&mut self) {
+        if let Some(stored) = &mut self.stored {
+            stored.tails.iter_mut().for_each(Tail::unload);
+            self.window.unload();
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Puts messages in the journal, and acts on what the scribe reports.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weir_codec::{PacketId, QoS};
+use weir_store::{Addressee, Record, SessionKey};
+
+use super::admission::{is_stubbed, lingers};
+use super::{Io, Shard};
+use crate::budget::Tier;
+use crate::connection::Pause;
+use crate::drops::DropReason;
+use crate::journal::{Journal, Report, Verdict, lane_of};
+use crate::message::{Content, MAX_COPIED_LEN, Message, Parcel};
+use crate::routes::{Address, Recipient, Routes, Storage};
+use crate::session::{SessionId, outgoing_qos};
+use crate::sys;
+use crate::time::Timer;
+
+/// How long a retained value at QoS 0 may wait for a newer one before it is written.
+const COALESCING: Duration = Duration::from_secs(5);
+
+/// A client with no more messages than this waiting is keeping up.
+const SHORT_BACKLOG: u64 = 64;
+
+/// What a message changes in the journal.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Entry {
+    /// `Some(false)` removes the topic's retained message.
+    pub keeps: Option<bool>,
+    pub origin: Option<(SessionKey, PacketId)>,
+}
+
+impl Shard {
+    /// Whether a message that memory has room for may also be recorded, if it has to be.
+    pub(super) fn admit_to_disk(
+        &mut self,
+        journal: &Journal,
+        content: &Content<'_>,
+        routes: &Routes,
+        publisher: Address,
+        is_recorded_anyway: bool,
+    ) -> Result<bool, Pause> {
+        let (cx, is_kept) = (&self.cx, content.envelope.retain && !content.payload.is_empty());
+        let is_acknowledged = content.envelope.qos != QoS::AtMostOnce || cx.settings().upgrade_outgoing_qos;
+        if !(is_acknowledged || is_kept || cx.settings().queue_qos0_messages) {
+            return Ok(true);
+        }
+        let is_recorded =
+            || is_kept || is_recorded_anyway || routes.any_gauge(content.topic, |gauge| gauge.key().0 != 0);
+        let lingers = || {
+            is_kept
+                || lingers(content, routes, Some(publisher), cx)
+                || routes.any_gauge(content.topic, |gauge| gauge.recorded() > SHORT_BACKLOG)
+        };
+        if !journal.is_at_ease(content.len()) && !is_recorded() {
+            return Ok(true);
+        }
+        // The open group holds a copy until it is written.
+        let is_cramped = content.len() > MAX_COPIED_LEN && !cx.account.has_room(content.len(), Tier::Client);
+        match journal.judge(content.len(), self.reach_of(cx.broker.priority_of(content.topic)), cx.now, lingers) {
+            Verdict::Room if !is_cramped || !is_recorded() => Ok(true),
+            Verdict::Wait => {
+                self.cx.pen.await_scribe(journal, self.cx.shard);
+                Err(Pause::Shard)
+            }
+            _ => {
+                cx.broker.status.note_overflow(cx.now);
+                Ok(false)
+            }
+        }
+    }
+
+    /// Marks the recipients that the message is recorded for, and lists them.
+    fn list_addressees(&mut self, content: &Content<'_>, list: &mut Vec<u8>) {
+        let (cx, settings) = (&self.cx, self.cx.settings());
+        self.audience.for_each_stored(|copy, gauge| {
+            let (key, is_lasting) = gauge.key();
+            let is_acknowledged = outgoing_qos(content.envelope.qos, copy[0].qos, cx) != QoS::AtMostOnce;
+            let storage = if !(is_acknowledged || (is_lasting && settings.queue_qos0_messages)) {
+                Storage::Memory
+            } else if gauge.note_recorded(content.payload.len(), settings) {
+                Storage::Disk
+            } else {
+                Storage::OverLimit
+            };
+            for recipient in copy {
+                (recipient.storage, recipient.key) = (storage, key);
+                if storage == Storage::Disk {
+                    let Recipient { qos, retain_as_published, is_overlap, subscription_id, .. } = *recipient;
+                    Addressee { session: key, qos: qos as u8, retain_as_published, is_overlap, subscription_id }
+                        .encode(list);
+                }
+            }
+        });
+    }
+
+    /// Records, retains and dispatches a message whose audience has been gathered.
+    pub(super) fn route_through_journal(&mut self, journal: &Journal, parcel: &mut Parcel<'_>, entry: Entry) {
+        let (content, mut list) = (parcel.content, std::mem::take(&mut self.addressees));
+        list.clear();
+        self.list_addressees(&content, &mut list);
+        if list.is_empty() && entry.keeps.is_none() && entry.origin.is_none() {
+            self.addressees = list;
+            return self.dispatch_stored(parcel);
+        }
+
+        let mut open = journal.open();
+        // Whatever has a lower number is in the mail by now, and must be delivered first.
+        self.collect_mail();
+        let old = entry.keeps.and_then(|_| self.cx.broker.retained().on_disk(content.topic));
+        let may_wait = content.envelope.qos == QoS::AtMostOnce && list.is_empty() && old.is_some();
+        if entry.keeps == Some(true) && may_wait && !is_stubbed(&content, &self.cx) {
+            let message = parcel.store(&mut self.cx).clone();
+            self.cx.broker.edit_retained(|retained| retained.insert_unwritten(message, &self.cx.account));
+            self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, self.cx.now + COALESCING);
+        } else {
+            open.last_seq += 1;
+            parcel.content.envelope.seq = open.last_seq;
+            parcel.stored = None;
+            let is_needed = !list.is_empty() || entry.keeps == Some(true);
+            let record = weir_store::Message {
+                is_kept: entry.keeps == Some(true),
+                displaces: old.unwrap_or(0),
+                origin: entry.origin.map(|(key, id)| (key, id.get())),
+                addressees: &list,
+                payload: if is_needed { content.payload } else { &[] },
+                ..parcel.content.to_record(lane_of(self.cx.broker.priority_of(content.topic)))
+            };
+            self.cx.pen.hand_in(journal, &mut open, Some(&Record::Message(record)));
+            self.cx.buffers.spend(content.len());
+            match entry.keeps {
+                Some(true) => self.keep_written(parcel),
+                Some(false) => self.cx.broker.edit_retained(|retained| _ = retained.remove(content.topic)),
+                None => {}
+            }
+        }
+        if entry.keeps.is_some() {
+            self.cx.sweep_after(content.envelope.expires());
+        }
+        self.dispatch_stored(parcel);
+        self.post_batches();
+        drop(open);
+        self.addressees = list;
+    }
+
+    pub(super) fn keep_written(&mut self, parcel: &mut Parcel<'_>) {
+        let message = match is_stubbed(&parcel.content, &self.cx) {
+            true => Message::new(&parcel.content.stub(), &mut self.cx),
+            false => parcel.store(&mut self.cx).clone(),
+        };
+        self.cx.broker.edit_retained(|retained| retained.insert(message, &self.cx.account));
+    }
+
+    /// Writes the retained values that have been waiting for a newer one.
+    pub(super) fn write_retained(&mut self, is_last_chance: bool) {
+        self.cx.timers.clear(Timer::Retained, &mut self.retained_alarm);
+        let Some(journal) = self.cx.broker.journal.clone() else { return };
+        let mut open = journal.open();
+        while let Some((message, displaces)) = self.cx.broker.edit_retained(|retained| retained.next_unwritten()) {
+            if !is_last_chance && (journal.is_impaired() || !journal.is_at_ease(0)) && journal.has_backlog() {
+                return self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, self.cx.now + COALESCING / 100);
+            }
+            open.last_seq += 1;
+            let seq = open.last_seq;
+            let record = weir_store::Message {
+                seq,
+                is_kept: true,
+                displaces,
+                ..message.content().to_record(lane_of(message.priority()))
+            };
+            self.cx.pen.hand_in(&journal, &mut open, Some(&Record::Message(record)));
+            self.cx.broker.edit_retained(|retained| retained.note_written(&message, seq));
+        }
+    }
+
+    /// The journal, if a will or a message of the broker's own belongs in it.
+    pub(super) fn journal_for(&self, content: &Content<'_>) -> Option<Arc<Journal>> {
+        let journal = self.cx.broker.journal.as_ref();
+        journal.filter(|journal| sys::clients_may_publish(content.topic) && !journal.is_swamped()).cloned()
+    }
+
+    pub(super) fn take_report(&mut self, report: Report) {
+        let id = match &report {
+            Report::Fetched(fetched) => Some(fetched.address.session),
+            Report::Damaged(id, _) => Some(*id),
+            Report::Shed(client_id, _) => self.session_of(&String::from_utf8_lossy(client_id)),
+        };
+        let Some(session) = id.and_then(|id| self.sessions.get_mut(id)) else { return };
+        match report {
+            Report::Fetched(fetched) => session.take_fetched(fetched, &mut self.cx),
+            Report::Damaged(_, count) => session.count_drops(DropReason::Damaged, count, &mut self.cx),
+            Report::Shed(_, shed) => session.take_shed(shed, &mut self.cx),
+        }
+        if let Some(connection) = session.connection {
+            session.pump(&mut self.connections[connection], &mut self.cx);
+        }
+    }
+
+    /// Has the connections whose records have become safe written to.
+    #[inline]
+    pub(super) fn release_held(&mut self) {
+        let cx = &mut self.cx;
+        if cx.pen.is_waiting() && cx.broker.journal.as_ref().is_some_and(|journal| cx.pen.catch_up(journal, cx.shard)) {
+            let safe_epoch = cx.pen.safe_epoch;
+            cx.pen.held.retain(|id| {
+                let Some(connection) = self.connections.get_mut(*id) else { return false };
+                if connection.output.release(safe_epoch) {
+                    cx.buffers.mark_dirty(connection);
+                }
+                connection.output.is_held()
+            });
+        }
+    }
+
+    /// Gives the scribe this turn's records and requests.
+    #[inline]
+    pub(super) fn end_epoch(&mut self, io: &mut impl Io) {
+        let lagging: Vec<SessionId> = std::mem::take(&mut self.cx.lagging);
+        for id in lagging {
+            self.sessions.get_mut(id).into_iter().for_each(|session| session.enter_journal(&mut self.cx));
+        }
+        let cx = &mut self.cx;
+        if let Some(journal) = cx.broker.journal.as_ref().filter(|_| cx.pen.has_business()) {
+            cx.pen.end_epoch(journal, cx.shard);
+            cx.pen.must_wake = false;
+            io.wake_scribe();
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Gives the shards what the store held when the broker started.
+
+use std::io;
+
+use weir_codec::{PacketId, SubscribeOptions, SubscriptionFilter, Version};
+use weir_store::{Disk, Lane, Record, SessionKey, Store};
+
+use super::Shard;
+use crate::Instant;
+use crate::journal::content_of;
+use crate::message::{Message, Parcel};
+use crate::session::Will;
+
+pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io::Result<()> {
+    let retained: Vec<_> = store.state().retained.keys().copied().collect();
+    for seq in retained {
+        let (batch, first, mut is_found) = (store.find(seq)?, &mut shards[0], false);
+        store.load(&batch, |message| {
+            is_found = true;
+            let content = content_of(message);
+            // Only damage to a record can have left a topic with two.
+            if let Some(older) = first.cx.broker.retained().on_disk(content.topic) {
+                first.cx.pen.write(&Record::Retained { seq: older, len: 0 });
+            }
+            first.keep_written(&mut Parcel { content, verbatim: None, stored: None });
+            first.cx.sweep_after(content.envelope.expires());
+        })?;
+        if !is_found {
+            first.cx.pen.write(&Record::Retained { seq, len: 0 });
+        }
+    }
+    let keys: Vec<SessionKey> = store.state().sessions.keys().copied().collect();
+    for key in keys {
+        let backlogs =
+            [store.backlog(key, Lane::Low)?, store.backlog(key, Lane::Normal)?, store.backlog(key, Lane::Critical)?];
+        let kept = &store.state().sessions[&key];
+        let client_id = String::from_utf8_lossy(&kept.client_id);
+        let shard = &mut shards[shards[0].cx.broker.home_of(&client_id).index()];
+        if kept.expiry_secs == 0 {
+            shard.cx.pen.write(&Record::SessionEnd(key));
+        } else {
+            shard.restore_session(key, &client_id, kept, backlogs);
+        }
+    }
+    Ok(())
+}
+
+impl Shard {
+    fn restore_session(
+        &mut self,
+        key: SessionKey,
+        client_id: &str,
+        kept: &weir_store::Session,
+        backlogs: [(u64, u64, u64); 3],
+    ) {
+        if let Some(older) = self.session_of(client_id) {
+            self.sessions[older].will = None;
+            self.end_session(older);
+        }
+        self.cx.broker.clients.take(1);
+        let id = self.create_session(client_id);
+        let (session, cx) = (&mut self.sessions[id], &mut self.cx);
+        session.expiry_secs = cx.settings().cap_expiry(kept.expiry_secs);
+        for (filter, (options, subscription_id)) in &kept.subscriptions {
+            if let (Ok(filter), Ok(options)) =
+                (SubscriptionFilter::parse(filter), SubscribeOptions::decode(*options, Version::V5))
+            {
+                session.route(filter, options, *subscription_id, false, cx);
+            }
+        }
+        kept.inbound.iter().filter_map(|id| PacketId::new(*id)).for_each(|id| session.inbound.insert(id));
+        session.will = kept.will().map(|(delay_secs, will)| {
+            let mut content = content_of(&will);
+            content.envelope.is_unbidden = true;
+            Box::new(Will { message: Message::new(&content, cx), delay_secs, outlives_session: false })
+        });
+        // One that was connected at a crash has been away for no longer than the broker knows.
+        session.restore(key, kept, backlogs, kept.disconnected.map_or(cx.now, Instant), cx);
+        if kept.disconnected.is_none() {
+            session.record_head(cx);
+        }
+        session.review_by(session.expires().min(session.will_due()), cx);
+    }
+}

@@ -1,0 +1,123 @@
+//! Opens the store, runs its scribe on a thread, and inspects it offline.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread::{self, JoinHandle};
+use std::time::SystemTime;
+
+use weir_config::{DEFAULT_STORE, MIN_DISK_LIMIT, Storage};
+use weir_core::{JournalSettings, LogKind, Scribe, ScribeIo, ShardId};
+use weir_store::{Disk, Folder, Lane, Options, Store};
+
+use crate::event_loop::Fleet;
+use crate::logger::Logger;
+use crate::process;
+
+pub fn wall_millis() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
+}
+
+pub fn complaint(folder: &Path, error: impl std::fmt::Display) -> String {
+    format!("cannot open the store {}: {error}", folder.display())
+}
+
+pub fn recover(
+    mut folder: Folder,
+    storage: &Storage,
+    (memory_limit, seed): (usize, u64),
+    logger: &Logger,
+) -> Result<(Store<Folder>, JournalSettings), Box<dyn std::error::Error>> {
+    let available = folder.list()?.iter().map(|(_, len)| len).sum::<u64>() + folder.free_bytes()?;
+    let disk_limit = storage.disk_limit.unwrap_or((available / 10 * 9).max(MIN_DISK_LIMIT));
+    let (mut store, findings) = Store::read(folder, Options::within(disk_limit, memory_limit, seed))?;
+    store.mend(&findings)?;
+    if findings.torn_bytes > 0 {
+        logger.log(
+            LogKind::Warning,
+            &format!("Warning: cut a torn tail of {} bytes from the store.", findings.torn_bytes),
+        );
+    }
+    let (state, path) = (store.state(), storage.folder.display());
+    let (sessions, retained, bytes) = (state.sessions.len(), state.retained.len(), store.disk_bytes());
+    let line =
+        format!("Store {path}: {sessions} sessions, {retained} retained messages, {bytes} of {disk_limit} bytes.");
+    logger.log(LogKind::Information, &line);
+    Ok((store, JournalSettings { disk_limit, sync_interval: storage.sync_interval }))
+}
+
+struct Effects(Arc<Fleet>);
+
+impl ScribeIo for Effects {
+    fn wake(&mut self, shard: ShardId) {
+        self.0.wake(shard.index());
+    }
+
+    fn log(&mut self, kind: LogKind, line: String) {
+        self.0.logger.log(kind, &line);
+    }
+}
+
+pub struct ScribeThread {
+    handle: JoinHandle<std::io::Result<()>>,
+    is_stopping: Arc<AtomicBool>,
+}
+
+impl ScribeThread {
+    pub fn start(mut scribe: Scribe<Folder>, fleet: &Arc<Fleet>) -> Result<Self, String> {
+        let is_stopping = Arc::new(AtomicBool::new(false));
+        let (must_stop, mut effects) = (Arc::clone(&is_stopping), Effects(Arc::clone(fleet)));
+        let handle = process::spawn("scribe".into(), move || {
+            while !must_stop.load(Acquire) {
+                match scribe.work(effects.0.now(), wall_millis(), &mut effects) {
+                    Some(due) => thread::park_timeout(due - effects.0.now()),
+                    None => thread::park(),
+                }
+            }
+            scribe.finish(effects.0.now(), wall_millis())
+        })?;
+        _ = fleet.scribe.set(handle.thread().clone());
+        Ok(Self { handle, is_stopping })
+    }
+
+    /// To be called once the shards have stopped.
+    pub fn finish(self) -> Result<(), String> {
+        self.is_stopping.store(true, Release);
+        self.handle.thread().unpark();
+        let result = self.handle.join().map_err(|_| "the store's thread failed")?;
+        result.map_err(|error| format!("cannot write the store's last records: {error}"))
+    }
+}
+
+/// Prints what a store holds, having read all of it, and says whether it is whole.
+pub fn check(path: &Path) -> Result<bool, String> {
+    let inner = path.join(DEFAULT_STORE);
+    let path = if inner.is_dir() { &inner } else { path };
+    inspect(path, &mut std::io::stdout()).map_err(|error| complaint(path, error))
+}
+
+fn inspect(path: &Path, out: &mut impl Write) -> Result<bool, Box<dyn std::error::Error>> {
+    let mut folder = Folder::open_read_only(path)?;
+    if folder.list()?.is_empty() {
+        return Err("there is no store there".into());
+    }
+    let (mut store, findings) = Store::read(folder, Options::within(u64::MAX, usize::MAX, 0))?;
+    store.verify()?;
+    let (keys, mut queued): (Vec<u64>, u64) = (store.state().sessions.keys().copied().collect(), 0);
+    for (key, lane) in keys.iter().flat_map(|key| Lane::ALL.map(|lane| (*key, lane))) {
+        queued += store.backlog(key, lane)?.0;
+    }
+    let sessions = || store.state().sessions.values();
+    writeln!(out, "bytes: {}", store.disk_bytes())?;
+    writeln!(out, "sessions: {}", keys.len())?;
+    writeln!(out, "subscriptions: {}", sessions().map(|session| session.subscriptions.len()).sum::<usize>())?;
+    writeln!(out, "queued messages: {queued}")?;
+    writeln!(out, "messages in flight: {}", sessions().map(|session| session.exchanges().len()).sum::<usize>())?;
+    writeln!(out, "retained messages: {}", store.state().retained.len())?;
+    writeln!(out, "torn bytes: {}", findings.torn_bytes)?;
+    writeln!(out, "damaged ranges: {}", store.counters().damaged_ranges)?;
+    store.take_damaged().iter().try_for_each(|name| writeln!(out, "damaged file: {name}"))?;
+    Ok(store.counters().damaged_ranges == 0)
+}

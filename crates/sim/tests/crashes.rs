@@ -1,0 +1,131 @@
+//! The journal through crashes, power cuts, and disks that fill or fail.
+
+mod seeds;
+
+use std::collections::BTreeSet;
+use std::panic::catch_unwind;
+use std::time::Duration;
+
+use fastrand::Rng;
+use seeds::seeds;
+use weir_codec::QoS;
+use weir_core::{Barrier, JournalSettings, OverflowPolicy, Settings};
+use weir_sim::{SimulatedDisk, Storage, World, settings};
+use weir_store::{Name, Options, Store};
+
+const MEMORY_LIMIT: usize = 6 << 20;
+const ROOMY: u64 = 1 << 30;
+
+/// A safeguard that a run does without.
+#[derive(Clone, Copy, Debug)]
+enum Without {
+    Nothing,
+    Barrier(Barrier),
+    /// The syncs of the files, or with `None` of the folder, that this picks.
+    Sync(fn(Option<Name>) -> bool),
+}
+
+/// Returns the log.
+fn run(seed: u64, without: Without) -> Vec<String> {
+    let mut rng = Rng::with_seed(!seed);
+    let (is_cramped, has_disk_faults, is_shedding) = (rng.u8(..4) == 0, rng.u8(..3) == 0, rng.u8(..4) == 0);
+    let disk_limit = if is_cramped { 256 << 10 } else { 4 << 20 };
+    let sync_interval = (rng.u8(..5) == 0).then_some(Duration::from_secs(5));
+    let options = Options { segment_bytes: 8 << 10 << rng.u8(..2), segment_entries: 50 << rng.u8(..5), seed };
+    let disk = SimulatedDisk::new(seed, ROOMY);
+    let overflow_policy = if is_shedding { OverflowPolicy::Shed } else { OverflowPolicy::Refuse };
+    let mut settings = Settings { overflow_policy, sys_interval: None, ..settings(MEMORY_LIMIT) };
+    match without {
+        Without::Nothing => {}
+        Without::Barrier(barrier) => settings.removed_barrier = Some(barrier),
+        Without::Sync(picks) => disk.medium().ignores = Some(picks),
+    }
+    let storage = Storage { disk: disk.clone(), journal: JournalSettings { disk_limit, sync_interval }, options };
+    let mut world = World::new(seed, settings, Some(storage));
+    match rng.u8(..8) {
+        0 => world.crash(),
+        1 => {
+            world.discard_session(1);
+            world.crash();
+            world.settle();
+        }
+        _ => {}
+    }
+
+    for _ in 0..2500 {
+        world.step(if is_cramped { 20_000 } else { 2000 });
+        let used = disk.medium().used();
+        match rng.u16(..1000) {
+            0 => world.crash(),
+            1..3 => disk.medium().fuse = Some(rng.u32(..30)),
+            3 if has_disk_faults => disk.medium().capacity = used + rng.u64(..20_000),
+            4 if has_disk_faults => disk.medium().is_failing = true,
+            5..12 => repair(&disk),
+            _ => {}
+        }
+        assert!(world.broker.memory_used() <= MEMORY_LIMIT && used <= disk_limit, "it is over a limit");
+    }
+    repair(&disk);
+    disk.medium().fuse = None;
+    world.settle();
+
+    let devices = std::mem::take(&mut world.devices);
+    let log = world.shut_down();
+    assert!(!log.iter().any(|line| line.contains("damaged")), "a crash is taken for damage");
+    // One that was refused may be sent again after its successors.
+    let is_ordered = !is_cramped && !has_disk_faults;
+    for (publisher, received) in devices.iter().flat_map(|reader| devices.iter().zip(&reader.received)) {
+        let mut seen = BTreeSet::new();
+        let firsts: Vec<u32> = received.iter().copied().filter(|number| seen.insert(*number)).collect();
+        assert!((is_cramped && is_shedding) || publisher.accepted.iter().all(|number| seen.contains(number)), "lost");
+        assert!(publisher.qos == QoS::AtLeastOnce || firsts.len() == received.len(), "repeated");
+        assert!(!is_ordered || firsts.is_sorted(), "out of order");
+    }
+
+    let (mut store, _) = Store::read(disk, options).unwrap();
+    let mut retained = vec![None; devices.len()];
+    for seq in store.state().retained.keys().copied().collect::<Vec<_>>() {
+        let batch = store.find(seq).unwrap();
+        let note = |it: &weir_store::Message<'_>| {
+            let number = u32::from_be_bytes(it.payload[..4].try_into().unwrap());
+            assert_eq!(retained[usize::from(it.topic[5] - b'0')].replace(number), None, "retained twice");
+        };
+        assert_eq!(store.load(&batch, note).unwrap(), 0);
+    }
+    for (device, kept) in devices.iter().zip(retained) {
+        assert!(kept >= device.retained || (!is_ordered && kept.is_some()), "a retained message is lost");
+    }
+    log
+}
+
+fn repair(disk: &SimulatedDisk) {
+    let mut medium = disk.medium();
+    (medium.capacity, medium.is_failing) = (ROOMY, false);
+}
+
+#[test]
+fn what_was_acknowledged_survives() {
+    let (mut runs, mut met) = (0, [("its disk is full", 0), ("cannot be written", 0), ("refused", 0), (" shed ", 0)]);
+    for seed in seeds(300) {
+        let log = catch_unwind(|| run(seed, Without::Nothing)).unwrap_or_else(|_| panic!("seed {seed} fails"));
+        met.iter_mut().for_each(|(text, count)| *count += usize::from(log.iter().any(|line| line.contains(*text))));
+        runs += 1;
+    }
+    assert!(met.iter().all(|(_, count)| *count >= runs / 100), "some faults are hardly ever met: {met:?}");
+}
+
+#[test]
+fn the_simulation_notices_each_missing_barrier_and_sync() {
+    use Barrier::{ConnAck, PubAck, PubComp, PubRec, PubRel, Publish, SubAck};
+    let syncs: [fn(Option<Name>) -> bool; 4] = [
+        |name| matches!(name, Some(Name::Segment(_))),
+        |name| name == Some(Name::Draft),
+        |name| name == Some(Name::Compacted),
+        |name| name.is_none(),
+    ];
+    let barriers = [ConnAck, SubAck, PubAck, PubRec, PubComp, Publish, PubRel].map(Without::Barrier);
+    for (number, without) in barriers.into_iter().chain(syncs.map(Without::Sync)).enumerate() {
+        let first_failure = (0..300).find(|seed| catch_unwind(|| run(*seed, without)).is_err());
+        assert!(first_failure.is_some(), "nothing fails without safeguard {number}, {without:?}");
+    }
+}
