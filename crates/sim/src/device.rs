@@ -1,6 +1,7 @@
 //! A correct client with a lasting session. It publishes numbered messages and notes the numbers it gets.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::fmt;
 
 use weir_codec::{
     Ack, AckKind, Connect, Header, Packet, PacketId, Properties, Property, PropertyId, Publish, QoS, Reason, Subscribe,
@@ -44,6 +45,14 @@ pub struct Device {
     is_subscribed: bool,
     input: Vec<u8>,
     output: Vec<u8>,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { index, is_connected, unreleased, .. } = self;
+        let waiting = self.unacknowledged.len();
+        write!(f, "device{index}: connected {is_connected}, {waiting} unacknowledged, unreleased {unreleased:?}")
+    }
 }
 
 impl Device {

@@ -168,7 +168,8 @@ impl World {
                 return;
             }
         }
-        panic!("the world does not settle:\n{}", self.network.last_log_lines().join("\n"));
+        let busy: Vec<String> = self.devices.iter().filter(|it| !it.is_idle()).map(Device::to_string).collect();
+        panic!("the world does not settle: {busy:?}\n{}", self.network.last_log_lines().join("\n"));
     }
 
     /// Runs until nothing is left to do.

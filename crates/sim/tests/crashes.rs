@@ -71,7 +71,7 @@ fn run(seed: u64, without: Without) -> Vec<String> {
 
     let devices = std::mem::take(&mut world.devices);
     let log = world.shut_down();
-    assert!(!log.iter().any(|line| line.contains("damaged")), "a crash is taken for damage");
+    assert_eq!(log.iter().find(|line| line.contains("damaged")), None, "a crash is taken for damage");
     // One that was refused may be sent again after its successors.
     let is_ordered = !is_cramped && !has_disk_faults;
     for (publisher, received) in devices.iter().flat_map(|reader| devices.iter().zip(&reader.received)) {

@@ -132,15 +132,7 @@ impl<D: Disk> Store<D> {
         self.write(Name::Draft, 0, &bytes)?;
         self.publish(Name::Draft, Name::Segment(number))?;
         let index = Index::InMemory(Builder::default());
-        self.segments.push(Segment {
-            number,
-            covers: number,
-            salt,
-            len: BLOCK,
-            index,
-            is_open: true,
-            is_damaged: false,
-        });
+        self.segments.push(Segment { is_open: true, ..Segment::new(number, Header::new(salt, number), BLOCK, index) });
         self.synced_len = BLOCK;
         Ok(())
     }

@@ -71,7 +71,8 @@ impl<D: Disk> Store<D> {
                 need.bytes += extent.part_after(taken(extent.queue), extent.share);
                 need.entries += 6 + 2 * extent.part_after(taken(extent.queue), extent.count);
             }
-            Need { bytes: need.bytes.min(segment.len), ..need }
+            let overhead = *segment.overhead.get_or_insert(segment.len.saturating_sub(need.bytes));
+            Need { bytes: if need.bytes == 0 { 0 } else { (need.bytes + overhead).min(segment.len) }, ..need }
         };
         self.segments.iter_mut().map(need_of).collect()
     }
@@ -227,7 +228,7 @@ impl<D: Disk> Store<D> {
         self.sync_file(Name::Compacted)?;
         self.disk.rename(Name::Compacted, Name::Segment(number))?;
         let (salt, len, index) = (job.salt, job.len, Index::Written(extents));
-        let merged = Segment { number, covers, salt, len, index, is_open: false, is_damaged: false };
+        let merged = Segment { overhead: None, ..Segment::new(number, Header::new(salt, covers), len, index) };
         let absorbed: Vec<Name> = self.segments.splice(sources, [merged]).skip(1).map(|it| it.name()).collect();
         self.counters.syncs += 1;
         self.disk.sync_folder()?;

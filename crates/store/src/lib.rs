@@ -140,6 +140,14 @@ impl<D: Disk> Store<D> {
     }
 
     fn note_damage(&mut self, segment: usize) {
+        eprintln!(
+            "DBG {} seg {} of {} cp {:?} len {}",
+            std::panic::Location::caller(),
+            self.segments[segment].number,
+            self.segments.len(),
+            self.checkpoint,
+            self.segments[segment].len
+        );
         let segment = &mut self.segments[segment];
         self.counters.damaged_ranges += 1;
         if !std::mem::replace(&mut segment.is_damaged, true) {

@@ -77,19 +77,11 @@ impl<D: Disk> Store<D> {
             files.pop();
             store.read_checkpoint(number, len, header, &mut findings)?;
         }
-        for (name, len, Header { salt, covers, .. }) in files {
+        for (name, len, header) in files {
             match name {
                 Name::Segment(number) if store.segments.last().is_none_or(|last| last.covers < number) => {
                     let index = Index::Written(Vec::new());
-                    store.segments.push(Segment {
-                        number,
-                        covers,
-                        salt,
-                        len,
-                        index,
-                        is_open: false,
-                        is_damaged: false,
-                    });
+                    store.segments.push(Segment::new(number, header, len, index));
                 }
                 _ => findings.leftovers.push(name),
             }

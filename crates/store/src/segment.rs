@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::frame::{self, FIRST_FRAME, FRAME_HEAD, Found, Scanner};
+use crate::frame::{self, FIRST_FRAME, FRAME_HEAD, Found, Header, Scanner};
 use crate::index::{self, Builder, ENTRIES_PER_FRAME, Entry, Extent, Queue, TRAILER_LEN};
 use crate::{Disk, Name, Record, Seq};
 
@@ -22,9 +22,15 @@ pub struct Segment {
     pub index: Index,
     pub is_open: bool,
     pub is_damaged: bool,
+    /// What compaction left beyond the estimate of what is needed. `None` until that has been looked at.
+    pub overhead: Option<u64>,
 }
 
 impl Segment {
+    pub fn new(number: u64, Header { salt, covers, .. }: Header, len: u64, index: Index) -> Self {
+        Self { number, covers, salt, len, index, is_open: false, is_damaged: false, overhead: Some(0) }
+    }
+
     pub fn name(&self) -> Name {
         Name::Segment(self.number)
     }

@@ -42,6 +42,8 @@ pub struct Scribe<D> {
     need: Option<(Class, u64)>,
     sync_due: Instant,
     tidy_due: Instant,
+    /// What the store had written when it was last tidied.
+    tidied: u64,
     last_append: Instant,
     /// When to try again, while writes fail.
     retry_due: Option<Instant>,
@@ -66,6 +68,7 @@ impl<D: Disk> Scribe<D> {
             need: None,
             sync_due: Instant::NEVER,
             tidy_due: cx.now,
+            tidied: 0,
             last_append: cx.now,
             retry_due: None,
             has_reserve: false,
@@ -89,14 +92,16 @@ impl<D: Disk> Scribe<D> {
         self.cx.now = self.cx.now.max(now);
         self.store.set_time(Time { own: self.cx.now.0, wall: wall_millis });
         let may_write = self.retry_due.is_none_or(|due| due <= now);
-        self.take_business();
+        let has_taken_all = self.take_business();
         if may_write {
             let result = self.commit();
             self.note(result, io);
         }
         self.share(io);
         let has_more_reads = self.serve_fetches(io);
-        if may_write && (self.need.is_some() || self.tidy_due <= now) {
+        let has_grown =
+            self.store.counters().bytes_written - self.tidied > (self.journal.settings.disk_limit / 128).min(8 << 20);
+        if may_write && (self.need.is_some() || self.tidy_due <= now || has_grown) {
             match self.make_room(io) {
                 // Compaction can do without space that commits cannot, so its failure impairs nothing.
                 Err(error) if self.retry_due.is_none() => self.put_off_tidying(&error, io),
@@ -109,7 +114,7 @@ impl<D: Disk> Scribe<D> {
         let watch = self.is_short_of_space.then_some(now + RETRY_AFTER_FAILURE);
         let writes = match self.retry_due {
             Some(due) => due,
-            None if self.need.is_some() || !self.group.is_empty() => now,
+            None if self.need.is_some() || !self.group.is_empty() || !has_taken_all => now,
             None => self.sync_due.min(self.tidy_due),
         };
         [reads, watch, Some(writes)].into_iter().flatten().min().filter(|due| *due != Instant::NEVER)
@@ -128,9 +133,10 @@ impl<D: Disk> Scribe<D> {
         self.store.sync()
     }
 
-    fn take_business(&mut self) {
-        let mut open = self.journal.open();
-        if self.group.is_empty() {
+    /// Says whether it took the open group, which has to wait for any earlier one to be written.
+    fn take_business(&mut self) -> bool {
+        let (mut open, is_free) = (self.journal.open(), self.group.is_empty());
+        if is_free {
             std::mem::swap(&mut self.group, &mut open.group);
             self.ticket = open.ticket;
         }
@@ -139,6 +145,7 @@ impl<D: Disk> Scribe<D> {
             let bytes = std::mem::take(&mut open.needed_bytes);
             self.need = Some(self.need.map_or((reach, bytes), |(other, most)| (other.min(reach), most.max(bytes))));
         }
+        is_free
     }
 
     fn append(&mut self) -> io::Result<()> {
@@ -261,8 +268,12 @@ impl<D: Disk> Scribe<D> {
             _ => Urgency::Pressed,
         };
         self.tidy_due = now;
-        if self.store.tidy(urgency)? {
-            return Ok(());
+        self.tidied = self.store.counters().bytes_written;
+        while self.store.tidy(urgency)? {
+            // Records that cannot be refused must wait, rather than take the store past its limit.
+            if self.store.disk_bytes() <= room + room / 20 {
+                return Ok(());
+            }
         }
         self.tidy_due = if is_quiet { Instant::NEVER } else { now + TIDY_INTERVAL };
         let Some((reach, _)) = self.need else { return Ok(()) };
