@@ -23,6 +23,7 @@ pub enum Stat {
     SessionsConnected,
     Subscriptions,
     SharedSubscriptions,
+    QueuedOnDisk,
     PacketsUnsent,
     BytesUnsent,
 }

@@ -92,6 +92,7 @@ impl SysTree {
             let disk = [
                 ("limit", journal.settings.disk_limit),
                 ("used", journal.disk_used()),
+                ("queued", stats[Stat::QueuedOnDisk]),
                 ("written", counters.bytes_written),
                 ("syncs", counters.syncs),
                 ("damaged", counters.damaged_ranges),

@@ -161,7 +161,7 @@ impl World {
     /// Runs without faults, and panics if `is_done` never holds.
     fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) {
         for step in 0..STEPS_TO_SETTLE {
-            self.now = self.now + Duration::from_millis(2);
+            self.now = self.now + Duration::from_millis(4);
             self.advance(step % DEVICES);
             self.network.widen(step % DEVICES);
             if is_done(self) {
@@ -179,7 +179,7 @@ impl World {
         self.run_until(|world| {
             let is_quiet = world.network.is_idle() && world.devices.iter().all(Device::is_idle);
             quiet = if is_quiet { quiet + 1 } else { 0 };
-            quiet > 400
+            quiet > 200
         });
     }
 

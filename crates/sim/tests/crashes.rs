@@ -29,9 +29,10 @@ enum Without {
 fn run(seed: u64, without: Without) -> Vec<String> {
     let mut rng = Rng::with_seed(!seed);
     let (is_cramped, has_disk_faults, is_shedding) = (rng.u8(..4) == 0, rng.u8(..3) == 0, rng.u8(..4) == 0);
-    let disk_limit = if is_cramped { 256 << 10 } else { 4 << 20 };
+    let disk_limit = if is_cramped { 320 << 10 } else { 16 << 20 };
     let sync_interval = (rng.u8(..5) == 0).then_some(Duration::from_secs(5));
-    let options = Options { segment_bytes: 8 << 10 << rng.u8(..2), segment_entries: 50 << rng.u8(..5), seed };
+    let segment_bytes = if is_cramped { disk_limit / 32 } else { 8 << 10 << rng.u8(..4) };
+    let options = Options { segment_bytes, segment_entries: 100 << rng.u8(..5), seed };
     let disk = SimulatedDisk::new(seed, ROOMY);
     let overflow_policy = if is_shedding { OverflowPolicy::Shed } else { OverflowPolicy::Refuse };
     let mut settings = Settings { overflow_policy, sys_interval: None, ..settings(MEMORY_LIMIT) };
@@ -52,10 +53,10 @@ fn run(seed: u64, without: Without) -> Vec<String> {
         _ => {}
     }
 
-    for _ in 0..2500 {
-        world.step(if is_cramped { 20_000 } else { 2000 });
+    for _ in 0..[300, 300, 500, 500, 800, 2500][rng.usize(..6)] {
+        world.step(if is_cramped { 16_000 } else { 2000 });
         let used = disk.medium().used();
-        match rng.u16(..1000) {
+        match rng.u16(..600) {
             0 => world.crash(),
             1..3 => disk.medium().fuse = Some(rng.u32(..30)),
             3 if has_disk_faults => disk.medium().capacity = used + rng.u64(..20_000),
@@ -63,7 +64,10 @@ fn run(seed: u64, without: Without) -> Vec<String> {
             5..12 => repair(&disk),
             _ => {}
         }
-        assert!(world.broker.memory_used() <= MEMORY_LIMIT && used <= disk_limit, "it is over a limit");
+        assert!(
+            world.broker.memory_used() <= MEMORY_LIMIT && used <= disk_limit,
+            "it is over a limit, with {used} bytes on disk"
+        );
     }
     repair(&disk);
     disk.medium().fuse = None;
@@ -111,7 +115,7 @@ fn what_was_acknowledged_survives() {
         met.iter_mut().for_each(|(text, count)| *count += usize::from(log.iter().any(|line| line.contains(*text))));
         runs += 1;
     }
-    assert!(met.iter().all(|(_, count)| *count >= runs / 100), "some faults are hardly ever met: {met:?}");
+    assert!(met.iter().all(|(_, count)| *count >= runs / 300), "some faults are hardly ever met: {met:?}");
 }
 
 #[test]

@@ -62,6 +62,8 @@ pub struct Extent {
     pub payload_bytes: u32,
     /// Its share of the segment: each message's bytes are split between those who are owed it.
     pub share: u32,
+    /// When the last of its messages to expire does.
+    pub expires: u64,
     /// Where its entries are, once they have been written.
     pub entries_offset: u32,
 }
@@ -92,6 +94,7 @@ impl Extent {
                 count,
                 payload_bytes: r.number()?,
                 share: r.number()?,
+                expires: r.optional()?.unwrap_or(u64::MAX),
                 entries_offset: r.number()?,
             })
         }))
@@ -125,15 +128,25 @@ impl Builder {
         let sessions =
             || message.addressees().filter(|it| !it.is_overlap).map(|it| it.session).filter(|it| is_owed(*it));
         let share = len.div_ceil(sessions().count().max(1) as u32) + 2 * ENTRY_LEN as u32;
+        let expires = message.lifetime_secs.map_or(u64::MAX, |secs| message.received + u64::from(secs) * 1000 + 1);
         let entry = Entry { seq: message.seq, offset: offset as u32, len };
         for queue in sessions().map(|session| Queue::new(session, message.lane)).chain([Queue::ALL]) {
-            let empty =
-                Extent { queue, first: entry.seq, last: 0, count: 0, payload_bytes: 0, share: 0, entries_offset: 0 };
+            let empty = Extent {
+                queue,
+                first: entry.seq,
+                last: 0,
+                count: 0,
+                payload_bytes: 0,
+                share: 0,
+                expires: 0,
+                entries_offset: 0,
+            };
             let (extent, entries) = self.queues.entry(queue).or_insert((empty, Vec::new()));
             if extent.last < entry.seq {
                 (extent.last, extent.count) = (entry.seq, extent.count + 1);
                 extent.payload_bytes += message.payload.len() as u32;
                 extent.share = extent.share.saturating_add(share);
+                extent.expires = extent.expires.max(expires);
                 entries.push(entry);
                 self.entries += 1;
             }
@@ -171,7 +184,8 @@ impl Builder {
                 out.number(EXTENTS_TAG);
                 for it in extents {
                     out.number(it.queue.0).number(it.first).number(it.last).number(it.count);
-                    out.number(it.payload_bytes).number(it.share).number(it.entries_offset);
+                    out.number(it.payload_bytes).number(it.share);
+                    out.optional(Some(it.expires).filter(|expires| *expires != u64::MAX)).number(it.entries_offset);
                 }
             });
         }

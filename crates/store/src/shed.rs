@@ -1,9 +1,10 @@
-//! Chooses what gives way when the disk is full.
+//! Takes messages out of their lanes unread: those that give way when the disk is full, and those that have
+//! expired.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use crate::index::Queue;
+use crate::index::{Extent, Queue};
 use crate::{Disk, Lane, Record, Seq, SessionKey, Store};
 
 /// The oldest messages of a lane, all in one segment.
@@ -44,13 +45,33 @@ impl<D: Disk> Store<D> {
             let largest = sizes.into_iter().max_by_key(|(_, size)| *size).map(|(queue, _)| queue);
             victim = waiting(Lane::Normal).find(|(_, extent)| Some(extent.queue) == largest);
         }
-        let Some((at, &extent)) = victim else { return Ok(None) };
-        let after = taken(extent.queue);
+        victim.map(|(at, extent)| (at, *extent)).map(|(at, extent)| self.take_out(at, &extent)).transpose()
+    }
+
+    /// Does the same with offline sessions' oldest extents, where all of one has expired. Also says when that
+    /// may next be so.
+    pub fn expire(&mut self) -> io::Result<(Vec<Shed>, u64)> {
+        let (mut expired, mut next, mut blocked) = (Vec::new(), u64::MAX, BTreeSet::new());
+        for (at, segment) in self.segments.iter().enumerate() {
+            for extent in segment.extents().filter(|it| it.last > self.state.taken(it.queue.session(), it.queue.lane()))
+            {
+                let is_offline = self.state.sessions[&extent.queue.session()].disconnected.is_some();
+                if is_offline && extent.expires <= self.time.own && !blocked.contains(&extent.queue) {
+                    expired.push((at, *extent));
+                } else if is_offline && blocked.insert(extent.queue) {
+                    next = next.min(extent.expires);
+                }
+            }
+        }
+        Ok((expired.iter().map(|(at, extent)| self.take_out(*at, extent)).collect::<io::Result<_>>()?, next))
+    }
+
+    fn take_out(&mut self, at: usize, extent: &Extent) -> io::Result<Shed> {
+        let (session, lane) = (extent.queue.session(), extent.queue.lane());
+        let after = self.state.taken(session, lane);
         let count = self.entries(at, extent.queue, after, usize::MAX)?.len();
-        let (session, lane, bytes) =
-            (extent.queue.session(), extent.queue.lane(), extent.part_after(after, extent.share));
-        let shed = Shed { session, lane, through: extent.last, count, bytes };
+        let shed = Shed { session, lane, through: extent.last, count, bytes: extent.part_after(after, extent.share) };
         self.state.apply(&shed.record(), 0);
-        Ok(Some(shed))
+        Ok(shed)
     }
 }

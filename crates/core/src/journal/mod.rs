@@ -17,13 +17,16 @@ pub use pen::Pen;
 pub use scribe::{Scribe, ScribeIo};
 
 use crate::broker::unpoisoned;
+use crate::drops::DropReason;
 use crate::session::{Class, SessionId};
 use crate::{Instant, Priority};
 
 /// How full the disk's allowance may be for a backlog, and for a message that its readers will soon take.
 /// The rest is for checkpoints and compaction.
 const BACKLOG_PERCENT: u64 = 80;
-const PASSING_PERCENT: u64 = 88;
+const PASSING_PERCENT: u64 = 85;
+/// A message may take one part in this many, so that there is room to copy it.
+const LARGEST_SHARE: u64 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JournalSettings {
@@ -40,7 +43,7 @@ pub fn lane_of(priority: Priority) -> Lane {
 pub enum Report {
     Fetched(Fetched),
     /// With the client id.
-    Shed(Box<[u8]>, weir_store::Shed),
+    Shed(Box<str>, weir_store::Shed, DropReason),
     /// Messages that the session was owed could not be read.
     Damaged(SessionId, usize),
 }
@@ -162,7 +165,7 @@ impl Journal {
     pub fn judge(&self, bytes: usize, reach: Class, now: Instant, lingers: impl FnOnce() -> bool) -> Verdict {
         let backlog = self.backlog.load(Relaxed);
         let needed = self.disk_used() + (backlog + bytes) as u64;
-        if self.is_impaired() || bytes as u64 > self.disk_room() / 2 {
+        if self.is_impaired() || bytes as u64 > self.settings.disk_limit / LARGEST_SHARE {
             return Verdict::Full;
         } else if backlog > 0 && backlog + bytes > self.most_backlog {
             return Verdict::Wait;

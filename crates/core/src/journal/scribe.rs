@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::Duration;
 
-use weir_store::{Disk, Group, Name, Store, Time, Urgency};
+use weir_store::{Disk, Group, Lane, Name, Shed, Store, Time, Urgency};
 
 use super::{Fetch, Figures, Journal, Report};
 use crate::broker::unpoisoned;
 use crate::budget::Charge;
 use crate::context::Context;
+use crate::drops::DropReason;
 use crate::session::Class;
 use crate::{Broker, Instant, LogKind, ShardId};
 
@@ -204,7 +205,7 @@ impl<D: Disk> Scribe<D> {
     /// Stops taking messages while there is still room to record what frees space.
     fn watch_space(&mut self) {
         let (written, now) = (self.store.counters().bytes_written, self.cx.now);
-        let margin = (self.journal.settings.disk_limit / 32).min(4 << 20);
+        let margin = (self.journal.settings.disk_limit / 64).min(4 << 20);
         if written - self.looked.0 < margin / 4
             && now - self.looked.1 < RETRY_AFTER_FAILURE
             && self.looked.1 != Instant::START
@@ -275,7 +276,12 @@ impl<D: Disk> Scribe<D> {
                 return Ok(());
             }
         }
-        self.tidy_due = if is_quiet { Instant::NEVER } else { now + TIDY_INTERVAL };
+        let (expired, next_expiry) = self.store.expire()?;
+        if !expired.is_empty() {
+            expired.into_iter().for_each(|shed| self.announce(shed, DropReason::Expired, io));
+            return Ok(());
+        }
+        self.tidy_due = if is_quiet { Instant(next_expiry).max(now + TIDY_INTERVAL) } else { now + TIDY_INTERVAL };
         let Some((reach, _)) = self.need else { return Ok(()) };
         self.cx.broker.status.note_overflow(now);
         io.wake(ShardId::FIRST);
@@ -284,17 +290,21 @@ impl<D: Disk> Scribe<D> {
             && let Some(shed) = self.store.shed(reach == Class::Normal)?
         {
             freed += shed.bytes;
-            let before = self.group.len();
-            self.group.push(&shed.record());
-            self.journal.backlog.fetch_add(self.group.len() - before, Relaxed);
-            let client_id = self.store.state().sessions.get(&shed.session).map_or(&[][..], |it| &it.client_id);
-            let (home, client_id) = (self.cx.broker.home_of(&String::from_utf8_lossy(client_id)), client_id.into());
-            self.report(home, Report::Shed(client_id, shed), io);
+            self.announce(shed, if shed.lane == Lane::Low { DropReason::ShedLow } else { DropReason::Shed }, io);
         }
         if freed == 0 {
             self.give_up(reach);
         }
         Ok(())
+    }
+
+    fn announce(&mut self, shed: Shed, reason: DropReason, io: &mut impl ScribeIo) {
+        let before = self.group.len();
+        self.group.push(&shed.record());
+        self.journal.backlog.fetch_add(self.group.len() - before, Relaxed);
+        let client_id = self.store.state().sessions.get(&shed.session).map_or(&[][..], |it| &it.client_id);
+        let client_id: Box<str> = String::from_utf8_lossy(client_id).into();
+        self.report(self.cx.broker.home_of(&client_id), Report::Shed(client_id, shed, reason), io);
     }
 
     fn give_up(&mut self, reach: Class) {

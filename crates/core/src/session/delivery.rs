@@ -394,7 +394,7 @@ impl Session {
 
     #[inline]
     fn note_acknowledged(&self, id: PacketId, is_finished: bool, cx: &mut Context) {
-        if let Some(stored) = &self.stored {
+        if let Some(stored) = self.stored.as_ref().filter(|_| self.gauge.key().0 != 0) {
             let (session, id) = (stored.key, id.get());
             cx.pen.write(&if is_finished {
                 Record::Finished { session, id }

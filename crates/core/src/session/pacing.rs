@@ -104,9 +104,7 @@ impl Session {
         let pace = if self.queue.is_some() { self.pace_of_queue(cx) } else { self.pace_without_queue() };
         let is_hoarding = pace <= Pace::Busy && self.window.weight() > allowance(cx);
         let pace = if is_hoarding { Pace::Lagging } else { pace };
-        if pace == Pace::Lagging && self.pace != pace && self.stored.is_none() && cx.broker.journal.is_some() {
-            cx.lagging.push(self.id);
-        }
+        self.follow_pace(pace, cx);
         self.set_pace(pace, cx);
         self.recharge(cx);
         cx.raise_rank(self.rank());

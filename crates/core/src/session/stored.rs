@@ -16,7 +16,7 @@ use crate::context::Context;
 use crate::drops::DropReason;
 use crate::journal::{Fetch, Fetched, Wanted, lane_of};
 use crate::message::Parcel;
-use crate::routes::Recipient;
+use crate::routes::{Pace, Recipient};
 
 /// The session's entry in the store's own state, and each exchange's or identifier's.
 const MIRROR_COST: usize = 512;
@@ -142,6 +142,21 @@ impl Session {
         will
     }
 
+    /// A session that ends with its connection is recorded for only while it is behind.
+    #[inline]
+    pub(super) fn follow_pace(&mut self, pace: Pace, cx: &mut Context) {
+        match &self.stored {
+            None if pace == Pace::Lagging && self.pace != pace && cx.broker.journal.is_some() => {
+                cx.lagging.push(self.id)
+            }
+            Some(stored) if self.expiry_secs == 0 && pace == Pace::Lagging => self.gauge.set_key(stored.key, false),
+            Some(_) if self.expiry_secs == 0 && pace == Pace::Ready && self.window.capacity() == 0 => {
+                self.gauge.set_key(0, false)
+            }
+            _ => {}
+        }
+    }
+
     /// From now on its messages are recorded. The caller must not hold the journal's lock.
     pub fn enter_journal(&mut self, cx: &mut Context) {
         let Some(journal) = cx.broker.journal.as_ref().filter(|_| self.stored.is_none()) else { return };
@@ -183,13 +198,16 @@ impl Session {
     #[inline]
     pub(super) fn note_gone(&self, delivery: &Delivery, id: Option<PacketId>, cx: &mut Context) {
         let Some(session) = self.stored.as_ref().map(|stored| stored.key) else { return };
-        let (lane, seq) = (delivery.lane, delivery.seq());
+        let (lane, seq, is_lasting) = (delivery.lane, delivery.seq(), self.expiry_secs > 0);
         if lane.is_some() {
+            if self.gauge.key().0 == 0 {
+                self.gauge.set_key(session, is_lasting);
+            }
             self.gauge.note_taken(1, delivery.message.payload_len() as u64);
         }
         match (id, lane) {
             // The client will hold a QoS 2 identifier, whether or not the message is in the journal.
-            (Some(id), _) if lane.is_some() || delivery.qos == QoS::ExactlyOnce => {
+            (Some(id), _) if lane.is_some() || (is_lasting && delivery.qos == QoS::ExactlyOnce) => {
                 cx.pen.write(&Record::Sent { session, id: id.get(), seq, lane });
             }
             (_, Some(lane)) => cx.pen.write(&Record::Taken { session, lane, seq }),
@@ -270,13 +288,18 @@ impl Session {
         self.settle(cx);
     }
 
-    /// The scribe has shed a lane's oldest messages from the disk.
-    pub fn take_shed(&mut self, shed: weir_store::Shed, cx: &mut Context) {
+    /// The scribe has dropped a lane's oldest messages from the disk.
+    pub fn take_shed(&mut self, shed: weir_store::Shed, reason: DropReason, cx: &mut Context) {
         let Some(stored) = self.stored.as_mut().filter(|stored| stored.key == shed.session) else { return };
         stored.tails[usize::from(shed.lane == Lane::Critical)].unload();
         self.gauge.note_taken(shed.count as u64, shed.bytes);
-        self.count_drops(if shed.lane == Lane::Low { DropReason::ShedLow } else { DropReason::Shed }, shed.count, cx);
+        self.count_drops(reason, shed.count, cx);
         self.settle(cx);
+    }
+
+    /// How many recorded messages it has not been sent.
+    pub fn queued_on_disk(&self) -> u64 {
+        self.gauge.recorded()
     }
 
     /// What [`Self::unload`] would free.

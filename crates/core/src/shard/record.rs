@@ -78,7 +78,7 @@ impl Shard {
         self.audience.for_each_stored(|copy, gauge| {
             let (key, is_lasting) = gauge.key();
             let is_acknowledged = outgoing_qos(content.envelope.qos, copy[0].qos, cx) != QoS::AtMostOnce;
-            let storage = if !(is_acknowledged || (is_lasting && settings.queue_qos0_messages)) {
+            let storage = if key == 0 || !(is_acknowledged || (is_lasting && settings.queue_qos0_messages)) {
                 Storage::Memory
             } else if gauge.note_recorded(content.payload.len(), settings) {
                 Storage::Disk
@@ -185,13 +185,13 @@ impl Shard {
         let id = match &report {
             Report::Fetched(fetched) => Some(fetched.address.session),
             Report::Damaged(id, _) => Some(*id),
-            Report::Shed(client_id, _) => self.session_of(&String::from_utf8_lossy(client_id)),
+            Report::Shed(client_id, ..) => self.session_of(client_id),
         };
         let Some(session) = id.and_then(|id| self.sessions.get_mut(id)) else { return };
         match report {
             Report::Fetched(fetched) => session.take_fetched(fetched, &mut self.cx),
             Report::Damaged(_, count) => session.count_drops(DropReason::Damaged, count, &mut self.cx),
-            Report::Shed(_, shed) => session.take_shed(shed, &mut self.cx),
+            Report::Shed(_, shed, reason) => session.take_shed(shed, reason, &mut self.cx),
         }
         if let Some(connection) = session.connection {
             session.pump(&mut self.connections[connection], &mut self.cx);

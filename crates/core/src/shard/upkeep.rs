@@ -94,6 +94,7 @@ impl Shard {
         let outputs = || self.connections.values().map(|connection| &connection.output);
         cx.stats[Stat::PacketsUnsent] = outputs().map(|output| output.unwritten_packets().count() as u64).sum();
         cx.stats[Stat::BytesUnsent] = outputs().map(|output| output.unwritten() as u64).sum();
+        cx.stats[Stat::QueuedOnDisk] = self.sessions.values().map(|session| session.queued_on_disk()).sum();
         cx.spares.clear();
         cx.account.settle();
         self.share_stats();

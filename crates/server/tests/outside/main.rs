@@ -4,6 +4,8 @@
 #[expect(unused, reason = "these tests use only part of what they share with the wire tests")]
 mod support;
 
+mod disks;
+
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 

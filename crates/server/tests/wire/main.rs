@@ -6,12 +6,15 @@ mod support;
 
 mod connect;
 mod delivery;
+mod disk;
 mod limits;
 mod malformed;
 mod memory;
 mod overflow;
 mod process;
 mod properties;
+mod recovery;
+mod restart;
 mod retained;
 mod rumqttc_client;
 mod sessions;

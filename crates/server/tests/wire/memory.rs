@@ -187,7 +187,7 @@ fn a_backlog_that_leaves_the_heap_full_of_holes() {
 
 #[test]
 fn memory_returns_to_the_system_after_a_burst() {
-    on_any_shards("memory_limit 256MiB\nsys_interval 0", |weir| {
+    in_memory("memory_limit 256MiB\nsys_interval 0", |weir| {
         weir.leave_session("away", "a", 1);
         let (mut publisher, before) = (weir.client("publisher", 5), weir.status("RssAnon"));
         (0..6000).for_each(|number| publisher.publish(&numbered("a", number, 10_000, 1)));

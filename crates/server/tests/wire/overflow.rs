@@ -47,7 +47,7 @@ fn numbers(messages: &[Message], topic: &str) -> Vec<usize> {
 
 #[test]
 fn the_largest_backlog_loses_its_oldest_and_every_loss_is_counted() {
-    on_any_shards(SMALL, |weir| {
+    in_memory(SMALL, |weir| {
         let modest = ["m1", "m2", "m3"];
         modest.iter().for_each(|id| leave_session(weir, id, "little", 1));
         leave_session(weir, "abandoned", "much", 1);
@@ -63,7 +63,7 @@ fn the_largest_backlog_loses_its_oldest_and_every_loss_is_counted() {
 
 #[test]
 fn a_backlog_that_sessions_share_is_shed_evenly() {
-    on_any_shards(SMALL, |weir| {
+    in_memory(SMALL, |weir| {
         let ids = ["a", "b", "c", "d", "e", "f"];
         ids.iter().for_each(|id| leave_session(weir, id, "much", 1));
         flood(weir, "much", MANY);
@@ -76,7 +76,7 @@ fn a_backlog_that_sessions_share_is_shed_evenly() {
 #[test]
 fn refuse_turns_the_publisher_away_and_loses_nothing() {
     for level in [4, 5] {
-        on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+        in_memory(&format!("{SMALL}overflow_policy refuse"), |weir| {
             leave_session(weir, "away", "much", 1);
             let taken = fill(weir, "much", level);
             let mut bystander = weir.client("bystander", level).subscribed("live", 1);
@@ -91,7 +91,7 @@ fn refuse_turns_the_publisher_away_and_loses_nothing() {
 /// [MQTT-4.3.3-9]
 #[test]
 fn a_refused_qos_2_message_can_be_sent_again() {
-    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+    in_memory(&format!("{SMALL}overflow_policy refuse"), |weir| {
         leave_session(weir, "away", "much", 2);
         fill(weir, "much", 5);
         let (mut publisher, retried) = (weir.client("retrying", 5), numbered("much", 9, 20 * SIZE, 2));
@@ -105,7 +105,7 @@ fn a_refused_qos_2_message_can_be_sent_again() {
 #[test]
 fn low_goes_first_and_oldest_first_under_either_policy() {
     for policy in ["shed", "refuse"] {
-        on_any_shards(&format!("{SMALL}overflow_policy {policy}\ntopic_priority debug/# low"), |weir| {
+        in_memory(&format!("{SMALL}overflow_policy {policy}\ntopic_priority debug/# low"), |weir| {
             for (id, filter) in [("older", "debug/a"), ("newer", "debug/b"), ("normal", "data")] {
                 leave_session(weir, id, filter, 1);
             }
@@ -124,7 +124,7 @@ fn low_goes_first_and_oldest_first_under_either_policy() {
 
 #[test]
 fn critical_displaces_the_rest_overtakes_it_and_is_never_shed() {
-    on_any_shards(&format!("{SMALL}overflow_policy refuse\ntopic_priority site/alarm critical"), |weir| {
+    in_memory(&format!("{SMALL}overflow_policy refuse\ntopic_priority site/alarm critical"), |weir| {
         leave_session(weir, "away", "site/#", 1);
         fill(weir, "site/data", 5);
         flood(weir, "site/alarm", 200);
@@ -139,7 +139,7 @@ fn critical_displaces_the_rest_overtakes_it_and_is_never_shed() {
 
 #[test]
 fn the_status_warns_before_anything_is_refused_and_recovers() {
-    on_any_shards("memory_limit 8MiB\nsys_interval 0\noverflow_policy refuse", |weir| {
+    in_memory("memory_limit 8MiB\nsys_interval 0\noverflow_policy refuse", |weir| {
         let mut status = weir.client("watcher", 5).subscribed("$SYS/broker/status", 0);
         leave_session(weir, "away", "much", 1);
         fill(weir, "much", 5);
@@ -153,7 +153,7 @@ fn the_status_warns_before_anything_is_refused_and_recovers() {
 
 #[test]
 fn retained_messages_on_ever_new_topics_are_refused_and_clearing_always_works() {
-    on_any_shards(SMALL, |weir| {
+    in_memory(SMALL, |weir| {
         let state = |number: usize, qos| numbered(&format!("state/{number:04}"), number, SIZE, qos).retained();
         let mut publisher = weir.client("keeper", 5);
         let taken = (0..MANY).take_while(|number| publisher.offer(&state(*number, 1)) != Some(0x97)).count();
@@ -177,7 +177,7 @@ fn retained_messages_on_ever_new_topics_are_refused_and_clearing_always_works() 
 
 #[test]
 fn a_slower_reader_holds_its_publisher_back_and_loses_nothing() {
-    on_any_shards(SMALL, |weir| {
+    in_memory(SMALL, |weir| {
         let mut reader = weir.client("reader", 4).subscribed("a", 0);
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -197,7 +197,7 @@ fn a_slower_reader_holds_its_publisher_back_and_loses_nothing() {
 
 #[test]
 fn clients_that_never_acknowledge_do_not_take_the_room_kept_for_live_traffic() {
-    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+    in_memory(&format!("{SMALL}overflow_policy refuse"), |weir| {
         let mute = |id| weir.connect(&hello(id, 5).with(receive_maximum(65_535))).subscribed(id, 1);
         let _mutes = ["a", "b", "c"].map(|id| (mute(id), fill(weir, id, 5)));
         let mut bystander = weir.connect(&hello("bystander", 5).lasting()).subscribed("live", 1);
@@ -208,7 +208,7 @@ fn clients_that_never_acknowledge_do_not_take_the_room_kept_for_live_traffic() {
 
 #[test]
 fn a_refused_mqtt_3_client_gets_time_to_drain_its_own_backlog() {
-    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+    in_memory(&format!("{SMALL}overflow_policy refuse"), |weir| {
         leave_session(weir, "gateway", "much", 1);
         fill(weir, "much", 5);
         let mut gateway = weir.connect(&hello("gateway", 4).lasting());
@@ -222,7 +222,7 @@ fn a_refused_mqtt_3_client_gets_time_to_drain_its_own_backlog() {
 
 #[test]
 fn retained_updates_for_an_offline_session_cannot_shut_out_its_client() {
-    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+    in_memory(&format!("{SMALL}overflow_policy refuse"), |weir| {
         leave_session(weir, "away", "state", 1);
         let mut sensor = weir.client("sensor", 5);
         let taken = (0..MANY)
@@ -240,7 +240,7 @@ fn retained_updates_for_an_offline_session_cannot_shut_out_its_client() {
 #[test]
 fn wills_cannot_shut_out_other_clients_by_waiting_or_by_queueing() {
     for delay in [0, 3600] {
-        on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+        in_memory(&format!("{SMALL}overflow_policy refuse"), |weir| {
             leave_session(weir, "away", "will", 1);
             for number in 0..300 {
                 let will = message("will", vec![0; 60_000 >> (number / 30)], 1).with(u32_property(0x18, delay));
@@ -256,7 +256,7 @@ fn wills_cannot_shut_out_other_clients_by_waiting_or_by_queueing() {
 
 #[test]
 fn nothing_is_shed_for_a_message_that_cannot_fit() {
-    on_any_shards(&format!("{SMALL}topic_priority alarm critical"), |weir| {
+    in_memory(&format!("{SMALL}topic_priority alarm critical"), |weir| {
         leave_session(weir, "away", "+", 1);
         flood(weir, "alarm", 420);
         flood(weir, "data", 60);
@@ -267,7 +267,7 @@ fn nothing_is_shed_for_a_message_that_cannot_fit() {
 
 #[test]
 fn subscription_identifiers_count_towards_a_backlogs_size() {
-    on_any_shards(SMALL, |weir| {
+    in_memory(SMALL, |weir| {
         leave_session(weir, "innocent", "data", 1);
         flood(weir, "data", 200);
         let mut tagged = weir.connect(&hello("tagged", 5).lasting());
@@ -285,7 +285,7 @@ fn subscription_identifiers_count_towards_a_backlogs_size() {
 
 #[test]
 fn a_takeover_waits_for_what_a_paused_connection_had_sent() {
-    on_any_shards(SMALL, |weir| {
+    in_memory(SMALL, |weir| {
         let _deaf = weir.client("deaf", 4).subscribed("a", 0);
         let mut watcher = weir.client("watcher", 4).subscribed("b", 0);
         let mut old = weir.connect(&hello("device", 4).will(message("b", "will", 0)));
@@ -298,7 +298,7 @@ fn a_takeover_waits_for_what_a_paused_connection_had_sent() {
 
 #[test]
 fn a_message_too_large_to_read_in_is_refused_like_any_other() {
-    on_any_shards(&format!("{SMALL}overflow_policy refuse"), |weir| {
+    in_memory(&format!("{SMALL}overflow_policy refuse"), |weir| {
         leave_session(weir, "away", "much", 1);
         fill(weir, "much", 5);
         let mut camera = weir.client("camera", 5).subscribed("picture", 0);

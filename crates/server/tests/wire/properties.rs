@@ -32,7 +32,7 @@ fn properties_are_forwarded_unaltered_or_left_out_for_mqtt_3() {
 /// [MQTT-3.3.2-5] [MQTT-3.3.2-6] [MQTT-4.3.3-7] [MQTT-4.3.3-13]
 #[test]
 fn messages_expire_while_they_wait_but_not_once_they_are_sent() {
-    on_any_shards("sys_interval 1", |weir| {
+    in_memory("sys_interval 1", |weir| {
         weir.leave_session("away", "a", 1);
         let mut begun = weir.connect(&hello("begun", 5).lasting()).subscribed("b", 2);
         let mut publisher = weir.client("publisher", 5);

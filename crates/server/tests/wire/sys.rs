@@ -41,7 +41,7 @@ fn the_tree_has_mosquittos_topics_and_formats() {
 
 #[test]
 fn the_figures_add_up_over_all_shards() {
-    on_any_shards("sys_interval 1", |weir| {
+    in_memory("sys_interval 1", |weir| {
         (0..6).for_each(|number| weir.leave_session(&format!("away{number}"), "a", 1));
         let mut publisher = weir.client("publisher", 4).subscribed("$share/g/b", 0);
         publisher.send(&(0..7).flat_map(|_| message("c", [0; 10], 0).encode(4)).collect::<Vec<_>>());

@@ -2,7 +2,8 @@
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
-use std::path::Path;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -12,8 +13,10 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 
 /// Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(15);
 pub const WEIR: &str = env!("CARGO_BIN_EXE_weir");
+
+pub const STORED: &str = "persistence true\npersistence_location {dir}\n";
 
 pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
@@ -34,7 +37,8 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 pub struct Weir {
     pub port: u16,
     pub child: Child,
-    pub folder: TempDir,
+    pub folder: Arc<TempDir>,
+    is_ended: bool,
     log: Arc<Mutex<String>>,
 }
 
@@ -55,21 +59,59 @@ impl Weir {
         })
     }
 
+    /// With a store in its folder.
+    pub fn stored(config: &str) -> Self {
+        Self::start(&format!("{STORED}{config}"))
+    }
+
     /// Tries another port if a neighbouring test takes the first.
     pub fn launch(command: impl Fn(&Path, u16) -> Command) -> Self {
+        Self::launch_in(tempfile::tempdir().unwrap().into(), command)
+    }
+
+    fn launch_in(folder: Arc<TempDir>, command: impl Fn(&Path, u16) -> Command) -> Self {
         loop {
-            let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+            let port = free_port();
             let mut child = command(folder.path(), port).stderr(Stdio::piped()).spawn().unwrap();
             let (stderr, log) = (BufReader::new(child.stderr.take().unwrap()), Arc::<Mutex<String>>::default());
-            let weir = Self { port, child, folder, log: Arc::clone(&log) };
+            let weir = Self { port, child, folder: Arc::clone(&folder), is_ended: false, log: Arc::clone(&log) };
             std::thread::spawn(move || stderr.lines().for_each(|line| *log.lock().unwrap() += &(line.unwrap() + "\n")));
-            let has_begun = |log: &String| log.contains(" running") || log.contains("Error");
+            let has_begun = |log: &String| log.contains(" running") || log.starts_with("Error");
             let log = eventually("the start", || Some(weir.log()).filter(has_begun));
             if !log.contains("Address already in use") {
                 assert!(log.contains(" running"), "{log}");
                 return weir;
             }
         }
+    }
+
+    /// Ends it with `signal`, lets `meanwhile` at its store, and starts it again on another port.
+    pub fn restart_after(mut self, signal: Signal, meanwhile: impl FnOnce(&Path)) -> Self {
+        self.signal(signal);
+        let status = self.child.wait().unwrap();
+        assert!(status.success() || (signal == Signal::SIGKILL && status.signal() == Some(9)), "{status}");
+        self.is_ended = true;
+        meanwhile(&self.store());
+        let config = std::fs::read_to_string(self.folder.path().join("weir.conf")).unwrap();
+        Self::launch_in(Arc::clone(&self.folder), |folder, port| {
+            let config = config.replace(&format!("listener {}", self.port), &format!("listener {port}"));
+            std::fs::write(folder.join("weir.conf"), config).unwrap();
+            let mut command = Command::new(WEIR);
+            command.arg("-c").arg(folder.join("weir.conf"));
+            command
+        })
+    }
+
+    pub fn restart(self, signal: Signal) -> Self {
+        self.restart_after(signal, |_| {})
+    }
+
+    pub fn store(&self) -> PathBuf {
+        self.folder.path().join("mosquitto.db.weir")
+    }
+
+    pub fn store_bytes(&self) -> u64 {
+        self.store().read_dir().unwrap().filter_map(|file| file.ok()?.metadata().ok()).map(|file| file.len()).sum()
     }
 
     pub fn log(&self) -> String {
@@ -106,7 +148,7 @@ impl Drop for Weir {
             last.iter().rev().for_each(|line| eprintln!("  | {line}"));
         } else {
             assert!(!self.log().contains("panicked"), "{}", self.log());
-            assert!(early_end.is_none_or(|status| status.code().is_some()), "the broker crashed");
+            assert!(self.is_ended || early_end.is_none_or(|status| status.code().is_some()), "the broker crashed");
         }
     }
 }

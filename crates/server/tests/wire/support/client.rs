@@ -91,15 +91,15 @@ impl Client {
     /// The first byte and the body, or `None` once the broker has closed the connection.
     #[track_caller]
     pub fn packet(&mut self) -> Option<(u8, Vec<u8>)> {
-        let mut first = [0];
-        match self.stream.read(&mut first) {
-            Ok(0) => return None,
-            Err(error) if error.kind() == ErrorKind::ConnectionReset => return None,
-            other => other.expect("a packet in time"),
+        let mut read = |into: &mut [u8]| match self.stream.read_exact(into) {
+            Err(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof) => None,
+            other => other.map(Some).expect("a packet in time"),
         };
-        let mut body = vec![0; read_varint(|| self.stream.by_ref().bytes().next().unwrap().unwrap())];
-        self.stream.read_exact(&mut body).unwrap();
-        Some((first[0], body))
+        let mut byte = [0];
+        let first = read(&mut byte).map(|()| byte[0])?;
+        // A length that is cut short is ended, and its body then is not there.
+        let mut body = vec![0; read_varint(|| read(&mut byte).map_or(1, |()| byte[0]))];
+        read(&mut body).map(|()| (first, body))
     }
 
     #[track_caller]

@@ -7,8 +7,19 @@ pub use client::*;
 pub use packets::*;
 
 /// Runs `test` against a fresh broker with one shard, and against one with several.
+pub fn on_these_shards(config: &str, test: impl Fn(Weir) + Sync) {
+    side_by_side([1, 4], |shards| test(Weir::start(&format!("shards {shards}\n{config}"))));
+}
+
+/// The same, and against one with a store, which must make no difference.
 pub fn on_any_shards(config: &str, test: impl Fn(&Weir) + Sync) {
-    side_by_side([1, 4], |shards| test(&Weir::start(&format!("shards {shards}\n{config}"))));
+    let configs = ["shards 1\n".to_owned(), "shards 4\n".to_owned(), format!("shards 3\n{STORED}")];
+    side_by_side([0, 1, 2], |case| test(&Weir::start(&(configs[usize::from(case)].clone() + config))));
+}
+
+/// For what a store would change.
+pub fn in_memory(config: &str, test: impl Fn(&Weir) + Sync) {
+    on_these_shards(config, |weir| test(&weir));
 }
 
 /// The same, for each protocol level.

@@ -1,0 +1,111 @@
+//! Measures the journal: `cargo bench --bench storage [-- NAME...]`. The store goes in `TMPDIR`, which needs 12 GB.
+
+#[path = "../tests/wire/support/mod.rs"]
+#[expect(unused, reason = "it uses only part of what it shares with the wire tests")]
+mod support;
+
+use std::time::Instant;
+
+use nix::sys::signal::Signal::SIGKILL;
+use support::*;
+
+const CONFIG: &str = "memory_limit 32MiB\nshards 1\nsys_interval 1\n";
+
+fn main() {
+    let names: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let benchmarks: [(&str, fn()); 4] = [
+        ("large", || backlog(200_000, 50_000, 16)),
+        ("small", || backlog(20_000_000, 20, 4000)),
+        ("stream", stream),
+        ("trickle", || ["always", "5s"].into_iter().for_each(trickle)),
+    ];
+    for (name, run) in benchmarks.into_iter().filter(|(name, _)| names.is_empty() || names.iter().any(|it| it == name))
+    {
+        print!("{name}: ");
+        run();
+    }
+}
+
+/// Publishes at QoS 1 with at most `window` unacknowledged, topping up when half have been.
+fn pour(weir: &Weir, count: usize, size: usize, window: usize) {
+    let (mut publisher, mut acknowledged) = (weir.client("publisher", 4), 0);
+    for start in (0..count).step_by(window / 2) {
+        let end = count.min(start + window / 2);
+        publisher
+            .send(&(start..end).map(|number| numbered("a", number, size, 1).encode(4)).collect::<Vec<_>>().concat());
+        while acknowledged < if end == count { count } else { start } {
+            assert_eq!(publisher.packet().unwrap().0, PUBACK);
+            acknowledged += 1;
+        }
+    }
+}
+
+/// Checks every message, and acknowledges them `batch` at a time.
+fn drain(mut reader: Client, count: usize, batch: usize) {
+    let mut acks = Vec::new();
+    for number in 0..count {
+        let message = reader.message();
+        assert_eq!(message.number(), number);
+        acks.extend(ack(PUBACK, message.id));
+        if (number + 1).is_multiple_of(batch) {
+            reader.send(&std::mem::take(&mut acks));
+        }
+    }
+}
+
+fn backlog(count: usize, size: usize, window: usize) {
+    let weir = Weir::stored(CONFIG);
+    weir.leave_session("away", "a", 1);
+    let began = Instant::now();
+    pour(&weir, count, size, window);
+    let (fill, filling_peak, bytes) = (began.elapsed(), weir.status("VmHWM"), weir.store_bytes());
+
+    let began = Instant::now();
+    let weir = weir.restart(SIGKILL);
+    let reader = weir.connect(&hello("away", 5).lasting().with(receive_maximum(window as u16)));
+    let restart = began.elapsed();
+    drain(reader, count, window / 4);
+    let (drain, peak) = (began.elapsed() - restart, weir.status("VmHWM").max(filling_peak) >> 10);
+    println!(
+        "{count} of {size} bytes, {} MB on disk, fill {fill:.1?}, restart {restart:.2?}, drain {drain:.1?}, peak {peak} MiB",
+        bytes / 1_000_000
+    );
+}
+
+/// Bytes written and syncs, once `$SYS` has caught up.
+fn cost(weir: &Weir) -> [f64; 2] {
+    sleep_ms(1200);
+    ["written", "syncs"].map(|leaf| weir.sys(&format!("disk/{leaf}"), |_| true).parse().unwrap())
+}
+
+fn stream() {
+    const COUNT: usize = 200_000;
+    let weir = Weir::stored(CONFIG);
+    let reader = weir.connect(&hello("reader", 5).lasting().with(receive_maximum(100))).subscribed("a", 1);
+    std::thread::scope(|scope| {
+        scope.spawn(|| drain(reader, COUNT, 10));
+        pour(&weir, COUNT, 1000, 100);
+    });
+    let [written, syncs] = cost(&weir);
+    println!(
+        "{:.2} bytes written for each of payload, {:.0} messages a sync",
+        written / 1000.0 / COUNT as f64,
+        COUNT as f64 / syncs
+    );
+}
+
+fn trickle(sync: &str) {
+    const SECONDS: usize = 20;
+    let weir = Weir::stored(&format!("{CONFIG}persistence_sync {sync}"));
+    let (mut reader, mut publisher) =
+        (weir.connect(&hello("reader", 5).lasting()).subscribed("a", 1), weir.client("publisher", 5));
+    let before = cost(&weir);
+    for number in 0..SECONDS {
+        publisher.publish(&numbered("a", number, 100, 1));
+        reader.take();
+        sleep_ms(1000);
+    }
+    let after = cost(&weir);
+    let [bytes, syncs] = [0, 1].map(|at| (after[at] - before[at]) / SECONDS as f64);
+    println!("persistence_sync {sync}: {bytes:.0} bytes and {syncs:.2} syncs a message");
+}

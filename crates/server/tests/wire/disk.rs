@@ -1,0 +1,160 @@
+//! Backlogs on disk, and the limit on them.
+
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+
+use crate::support::*;
+
+const SIZE: usize = 10_000;
+
+fn stored(config: &str, test: impl Fn(Weir) + Sync) {
+    on_these_shards(&format!("{STORED}memory_limit 8MiB\nsys_interval 1\n{config}"), test);
+}
+
+/// Keeps 20 in flight. Returns how many were taken before the first refusal.
+pub fn pour(weir: &Weir, mut message: impl FnMut(usize) -> Message, count: usize) -> usize {
+    let mut publisher = weir.client("publisher", 5);
+    for start in (0..count).step_by(20) {
+        let numbers = start..count.min(start + 20);
+        publisher.send(&numbers.clone().flat_map(|number| message(number).encode(5)).collect::<Vec<_>>());
+        if let Some(refused) = numbers.into_iter().find(|_| publisher.packet().unwrap().1.get(2) == Some(&0x97)) {
+            return refused;
+        }
+    }
+    count
+}
+
+fn figure(weir: &Weir, leaf: &str) -> u64 {
+    let uptime = weir.sys("uptime", |_| true);
+    weir.sys("uptime", |later| later != uptime);
+    weir.sys(leaf, |_| true).parse().unwrap()
+}
+
+#[test]
+fn a_backlog_larger_than_memory_survives_a_restart_and_its_space_comes_back() {
+    stored("", |weir| {
+        weir.leave_session("away", "a", 1);
+        assert_eq!(pour(&weir, |number| numbered("a", number, SIZE, 1), 6000), 6000);
+        assert!(weir.status("VmHWM") < 16 << 10);
+        let weir = weir.restart(SIGKILL);
+        let mut back = weir.connect(&hello("away", 5).lasting());
+        (0..6000).for_each(|number| assert_eq!(back.take().number(), number));
+        assert!(weir.status("VmHWM") < 16 << 10);
+        eventually("space to come back", || (weir.store_bytes() < 6 << 20).then_some(()));
+        let weir = weir.restart(SIGKILL);
+        weir.connect(&hello("away", 5).lasting()).expect_nothing();
+    });
+}
+
+#[test]
+fn a_clean_session_that_stalls_has_its_backlog_on_disk_until_the_broker_ends() {
+    stored("", |weir| {
+        let mut stalled = weir.client("stalled", 4).subscribed("a", 1);
+        assert_eq!(pour(&weir, |number| numbered("a", number, SIZE, 1), 3000), 3000);
+        (0..3000).for_each(|number| assert_eq!(stalled.take().number(), number));
+        eventually("space to come back", || (weir.store_bytes() < 6 << 20).then_some(()));
+        let written = figure(&weir, "disk/written");
+        pour(&weir, |number| numbered("a", number, SIZE, 1), 10);
+        assert!(figure(&weir, "disk/written") - written < 2 * SIZE as u64, "it has caught up");
+        pour(&weir, |number| numbered("a", number, SIZE, 1), 1000);
+        let weir = weir.restart(SIGKILL);
+        assert!(!weir.connect(&hello("stalled", 4).lasting()).session_present);
+        eventually("space to come back", || (weir.store_bytes() < 6 << 20).then_some(()));
+    });
+}
+
+#[test]
+fn retained_payloads_may_be_larger_than_memory() {
+    stored("", |weir| {
+        assert_eq!(pour(&weir, |number| numbered(&format!("s/{number:04}"), number, SIZE, 1).retained(), 3000), 3000);
+        let weir = weir.restart(SIGKILL);
+        let mut reader = weir.client("reader", 5).subscribed("s/#", 1);
+        (0..3000).for_each(|number| assert_eq!(reader.take().number(), number));
+        assert!(weir.status("VmHWM") < 16 << 10);
+    });
+}
+
+#[test]
+fn a_forgotten_subscriber_to_everything_is_bounded_and_costs_the_others_nothing() {
+    stored("disk_limit 4MiB", |weir| {
+        weir.leave_session("forgotten", "#", 1);
+        weir.leave_session("modest", "rare", 1);
+        let topic = |number: usize| if number.is_multiple_of(50) { "rare" } else { "common" };
+        let observed = |number| {
+            assert!(number % 100 > 0 || weir.store_bytes() <= 4 << 20);
+            numbered(topic(number), number, SIZE, 1)
+        };
+        assert_eq!(pour(&weir, observed, 3000), 3000);
+        assert_ne!(weir.sys("status", |_| true), "ok");
+        let mut modest = weir.connect(&hello("modest", 5).lasting());
+        (0..3000).step_by(50).for_each(|number| assert_eq!(modest.take().number(), number));
+        let mut forgotten = weir.connect(&hello("forgotten", 5).lasting());
+        let oldest = forgotten.take().number();
+        assert!((2500..2850).contains(&oldest), "{oldest}");
+        (oldest + 1..3000).for_each(|number| assert_eq!(forgotten.take().number(), number));
+        weir.expect_drops("shed", oldest);
+        weir.sys("status", |status| status == "ok");
+    });
+}
+
+#[test]
+fn at_the_disk_limit_low_gives_way_then_normal_is_refused_and_critical_displaces_it() {
+    stored("disk_limit 4MiB\noverflow_policy refuse\ntopic_priority low low\ntopic_priority alarm critical", |weir| {
+        weir.leave_session("away", "+", 1);
+        assert_eq!(pour(&weir, |number| numbered("low", number, SIZE, 1), 1000), 1000);
+        let taken = pour(&weir, |number| numbered("data", number, SIZE, 1), 1000);
+        assert!((250..400).contains(&taken), "{taken}");
+        weir.expect_drops("shed-low", 1000);
+        assert_eq!(pour(&weir, |number| numbered("alarm", number, SIZE, 1), 100), 100);
+        let weir = weir.restart(SIGKILL);
+        let mut back = weir.connect(&hello("away", 5).lasting());
+        (0..100).for_each(|number| assert_eq!(back.take().payload, numbered("alarm", number, SIZE, 1).payload));
+        let next = back.take();
+        assert!(next.topic == "data" && (50..200).contains(&next.number()), "{}", next.number());
+    });
+}
+
+#[test]
+fn a_few_pinned_messages_in_every_segment_do_not_hold_its_space() {
+    stored("disk_limit 64MiB", |weir| {
+        weir.leave_session("old", "rare", 1);
+        weir.leave_session("busy", "common", 1);
+        pour(&weir, |number| numbered(if number % 100 == 0 { "rare" } else { "common" }, number, SIZE, 1), 3000);
+        weir.client("busy", 5).leave();
+        eventually("compaction", || (weir.store_bytes() < 3 << 20).then_some(()));
+        let weir = weir.restart(SIGKILL);
+        let mut old = weir.connect(&hello("old", 5).lasting());
+        (0..3000).step_by(100).for_each(|number| assert_eq!(old.take().number(), number));
+    });
+}
+
+#[test]
+fn nothing_is_written_for_idleness_or_passing_traffic_and_retained_updates_are_coalesced() {
+    stored("", |weir| {
+        weir.leave_session("watcher", "a", 0);
+        let (before, mut reader) = (figure(&weir, "disk/written"), weir.client("reader", 5).subscribed("a", 2));
+        for qos in [0, 1, 2] {
+            weir.client("publisher", 5).publish(&message("a", "x", qos));
+            reader.take();
+        }
+        assert!(figure(&weir, "disk/written") - before <= 4096);
+
+        let mut sensor = weir.client("sensor", 5);
+        (0..3000).for_each(|number| sensor.publish(&numbered("state", number, 100, 0).retained()));
+        assert!(figure(&weir, "disk/written") - before < 30_000);
+        let weir = weir.restart(SIGTERM);
+        assert_eq!(weir.client("reader", 5).subscribed("state", 0).message().number(), 2999);
+    });
+}
+
+#[test]
+fn an_expired_backlog_gives_its_space_back_unread() {
+    stored("", |weir| {
+        weir.leave_session("away", "a", 1);
+        pour(&weir, |number| numbered("a", number, SIZE, 1).with(message_expiry(1)), 1500);
+        weir.expect_drops("expired", 1500);
+        eventually("space to come back", || (weir.store_bytes() < 6 << 20).then_some(()));
+        pour(&weir, |number| numbered("a", number, SIZE, 1), 7);
+        weir.sys("disk/queued", |count| count == "7");
+        assert_eq!(weir.connect(&hello("away", 5).lasting()).take().properties, []);
+    });
+}

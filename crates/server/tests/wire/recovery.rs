@@ -1,0 +1,211 @@
+//! Stores that are torn, damaged, in use, or from another version.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+
+use crate::disk::pour;
+use crate::support::*;
+
+const COUNT: usize = 1000;
+
+fn files(store: &Path, extension: &str) -> Vec<PathBuf> {
+    let mut paths: Vec<PathBuf> = store.read_dir().unwrap().map(|file| file.unwrap().path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|own| own == extension));
+    paths.sort();
+    paths
+}
+
+fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(path).unwrap();
+    change(&mut bytes);
+    fs::write(path, bytes).unwrap();
+}
+
+fn run(arguments: &[&str], store: &Path) -> (Option<i32>, String) {
+    let output = Command::new(WEIR).args(arguments).arg(store).output().unwrap();
+    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// Its segments are 256 KiB, so the backlog takes several.
+fn with_backlog() -> Weir {
+    let weir = Weir::stored("disk_limit 8MiB\nsys_interval 1");
+    weir.leave_session("away", "a", 1);
+    pour(&weir, |number| numbered("a", number, 1000, 1), COUNT);
+    weir
+}
+
+/// The numbers that are missing from the backlog, which must be in order and undamaged.
+fn missing(weir: &Weir) -> Vec<usize> {
+    weir.client("publisher", 5).publish(&numbered("a", COUNT, 8, 1));
+    let mut back = weir.connect(&hello("away", 5).lasting());
+    let received: Vec<usize> =
+        std::iter::repeat_with(|| back.take().number()).take_while(|number| *number < COUNT).collect();
+    assert!(received.is_sorted_by(|a, b| a < b));
+    (0..COUNT).filter(|number| received.binary_search(number).is_err()).collect()
+}
+
+#[test]
+fn a_write_that_a_power_cut_left_as_zeros_or_half_done_costs_nothing_acknowledged() {
+    for tail in [vec![0; 20_000], vec![0xab; 77]] {
+        let weir = with_backlog().restart_after(SIGKILL, |store| {
+            edit(files(store, "log").last().unwrap(), |bytes| bytes.extend(tail));
+            fs::write(store.join("draft.tmp"), [0; 5000]).unwrap();
+            assert_eq!(run(&["store", "check"], store).0, Some(0));
+        });
+        weir.logged(&["cut a torn tail"]);
+        assert_eq!(missing(&weir.restart(SIGKILL)), []);
+    }
+}
+
+#[test]
+fn damage_costs_only_the_records_that_it_touches() {
+    type Damage = fn(&mut Vec<u8>);
+    fn flip_payload(bytes: &mut Vec<u8>) {
+        let is_padding = |run: &[u8]| run[0] != 0 && run.iter().all(|byte| *byte == run[0]);
+        let at = bytes.len() / 3 + bytes[bytes.len() / 3..].windows(200).position(is_padding).unwrap();
+        bytes[at + 100] ^= 1;
+    }
+    let cases: [(&str, isize, Damage, std::ops::Range<usize>); 5] = [
+        ("a payload in an old segment", 1, flip_payload, 1..2),
+        ("a payload in the newest", -1, flip_payload, 1..2),
+        ("a block", 1, |bytes| bytes[40_960..45_056].fill(0), 1..7),
+        ("a header and an index", 1, |bytes| [20, bytes.len() - 30].into_iter().for_each(|at| bytes[at] ^= 1), 0..1),
+        ("a whole file", 1, |bytes| bytes.fill(0), 100..300),
+    ];
+    for (what, which, damage, expected) in cases {
+        let weir = with_backlog().restart_after(SIGTERM, |store| {
+            let segments = files(store, "log");
+            edit(&segments[which.rem_euclid(segments.len() as isize) as usize], damage);
+            let (status, report) = run(&["store", "check"], store);
+            assert!(status == Some(1) && report.contains("damaged file: "), "{what}: {report}");
+        });
+        let lost = missing(&weir).len();
+        assert!(expected.contains(&lost), "{what}: {lost}");
+        weir.logged(&["in the store is damaged"]);
+        weir.sys("disk/damaged", |count| count != "0");
+        eventually("the file to be set aside", || files(&weir.store(), "damaged").pop());
+        sleep_ms(100);
+        weir.restart_after(SIGTERM, |store| assert_eq!(run(&["store", "check"], store).0, Some(0), "{what}"));
+    }
+}
+
+#[test]
+fn a_damaged_checkpoint_does_not_cost_a_session() {
+    let weir = with_backlog().restart_after(SIGTERM, |store| {
+        let flip_client_id = |bytes: &mut Vec<u8>| {
+            let at = bytes.windows(4).position(|run| run == b"away").unwrap();
+            bytes[at] ^= 1;
+        };
+        edit(&files(store, "state")[0], flip_client_id);
+    });
+    weir.logged(&[".state in the store is damaged"]);
+    assert_eq!(missing(&weir), []);
+}
+
+#[test]
+fn a_second_broker_is_kept_out() {
+    let weir = Weir::stored("");
+    for arguments in [&["-p", &free_port().to_string(), "--data"][..], &["store", "check"]] {
+        let (status, error) = run(arguments, weir.folder.path());
+        assert!(
+            status == Some(1) && error.contains("another process has it locked") && error.lines().count() == 1,
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_newer_format_is_refused_untouched() {
+    with_backlog().restart_after(SIGKILL, |store| {
+        let (newest, contents) = (files(store, "log").pop().unwrap(), || {
+            files(store, "log").iter().map(|it| fs::read(it).unwrap()).collect::<Vec<_>>()
+        });
+        let original = fs::read(&newest).unwrap();
+        edit(&newest, |bytes| {
+            bytes[8] = 2;
+            let check = crc32fast::hash(&bytes[..24]);
+            bytes[24..28].copy_from_slice(&check.to_le_bytes());
+            bytes.extend([0; 100]);
+        });
+        let (before, config) = (contents(), store.with_file_name("weir.conf"));
+        let (status, error) = run(&["-c"], &config);
+        assert!(status == Some(1) && error.contains("has format version 2"), "{error}");
+        assert!(contents() == before);
+        fs::write(newest, original).unwrap();
+    });
+}
+
+#[test]
+fn data_makes_a_store_that_the_unprivileged_broker_can_use() {
+    let weir = Weir::launch(|folder, port| {
+        let mut command = Command::new(WEIR);
+        command.args(["-p", &port.to_string(), "--data"]).arg(folder);
+        command
+    });
+    weir.leave_session("away", "a", 1);
+    assert_eq!(files(&weir.store(), "log").len(), 1);
+}
+
+const FIXTURE_CONFIG: &str = "disk_limit 1MiB\ntopic_priority alarm critical";
+
+/// Makes a store with every kind of record, a checkpoint, and a sealed and an open segment.
+fn fill_fixture(weir: &Weir) {
+    let will = message("will", "gone", 1).with(u32_property(0x18, u32::MAX));
+    let lasting = |id| hello(id, 5).resuming().with(session_expiry(u32::MAX));
+    let mut reader = weir.connect(&lasting("reader").will(will).with(receive_maximum(2))).subscribed("left", 0);
+    reader.subscribe_all(&[0x0b, 7], &[("+", 2 | 8)]);
+    reader.unsubscribe(&["left"]);
+    let mut writer = weir.connect(&lasting("writer"));
+    (0..5).for_each(|number| writer.publish(&numbered("a", number, 4000, 2)));
+    let first = reader.message();
+    reader.message();
+    reader.send(&ack(PUBREC, first.id));
+    reader.expect(&ack(PUBREL, first.id));
+    reader.vanish();
+    weir.leave_session("ended", "a/b", 1);
+    weir.client("ended", 5);
+    for (topic, payload) in [("state/a", "old"), ("state/a", "new"), ("state/b", "x"), ("state/b", "")] {
+        writer.publish(&message(topic, payload, 1).retained().with(user_property("k", "v")));
+    }
+    writer.post(&message("alarm", "held", 2).with_id(9).with(message_expiry(u32::MAX)));
+    writer.expect(&ack(PUBREC, 9));
+}
+
+fn check_fixture(weir: &Weir) {
+    let mut writer = weir.connect(&hello("writer", 5).lasting());
+    writer.publish(&message("alarm", "held", 2).with_id(9).repeated());
+    let mut reader = weir.connect(&hello("reader", 5).lasting());
+    reader.expect(&ack(PUBREL, 1));
+    assert_eq!(reader.message(), numbered("a", 1, 4000, 2).repeated().with([0x0b, 7]));
+    assert_eq!(reader.message().text(), "held");
+    (2..5).for_each(|number| assert_eq!(reader.message().number(), number));
+    reader.expect_nothing();
+    assert!(!weir.connect(&hello("ended", 5).lasting()).session_present);
+    let mut late = weir.client("late", 5).subscribed("state/#", 1);
+    assert_eq!(late.message(), message("state/a", "new", 1).retained().with(user_property("k", "v")));
+    late.expect_nothing();
+}
+
+/// A fixture is never written again once its version is released. `WEIR_WRITE_FIXTURE=DIR` writes a new one.
+#[test]
+fn a_store_of_format_version_1_opens_whole() {
+    let copy = |from: &Path, to: &Path| {
+        for path in [files(from, "log"), files(from, "state")].concat() {
+            fs::copy(&path, to.join(path.file_name().unwrap())).unwrap();
+        }
+    };
+    let weir = Weir::stored(FIXTURE_CONFIG);
+    fill_fixture(&weir);
+    let weir = weir.restart_after(SIGTERM, |store| {
+        std::env::var_os("WEIR_WRITE_FIXTURE").inspect(|folder| copy(store, Path::new(folder)));
+    });
+    check_fixture(&weir);
+    check_fixture(&weir.restart_after(SIGTERM, |store| {
+        fs::remove_dir_all(store).and_then(|()| fs::create_dir(store)).unwrap();
+        copy(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1")), store);
+        assert!(files(store, "log").len() > 1 && files(store, "state").len() == 1);
+    }));
+}

@@ -1,0 +1,223 @@
+//! What outlasts the process.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+
+use crate::support::*;
+
+fn across_restarts(config: &str, test: impl Fn(Weir, nix::sys::signal::Signal) + Sync) {
+    for (signal, sync) in [(SIGKILL, "always"), (SIGKILL, "3600s"), (SIGTERM, "always")] {
+        on_these_shards(&format!("{STORED}persistence_sync {sync}\nautosave_interval 1800\n{config}"), |weir| {
+            test(weir, signal)
+        });
+    }
+}
+
+#[test]
+fn sessions_keep_their_subscriptions_and_messages() {
+    across_restarts("topic_priority alarm critical\nqueue_qos0_messages true", |weir, signal| {
+        let lasting = hello("away", 5).lasting();
+        let mut away =
+            weir.connect(&lasting).subscribed("alarm", 1).subscribed("$share/g/job", 2).subscribed("left", 1);
+        away.subscribe_all(&[0x0b, 7], &[("a/+", 2 | 4 | 8)]);
+        away.unsubscribe(&["left"]);
+        away.leave();
+        weir.leave_session("discarded", "a/#", 1);
+        let _passing = weir.client("discarded", 5).subscribed("a/#", 1);
+        let sent = [
+            message("a/b", "0", 0),
+            message("a/c", "1", 1).retained().with(user_property("k", "v")),
+            message("job", "2", 2),
+        ];
+        let mut publisher = weir.client("publisher", 5);
+        sent.iter().chain([&message("alarm", "3", 1)]).for_each(|message| publisher.publish(message));
+
+        let weir = weir.restart(signal).restart(signal);
+        assert!(!weir.connect(&hello("discarded", 5).lasting()).session_present);
+        assert_eq!(weir.client("publisher", 5).offer(&message("left", "", 1)), Some(0x10));
+        let mut back = weir.connect(&lasting);
+        assert!(back.session_present);
+        assert_eq!(back.take().topic, "alarm");
+        for (expected, list) in sent.into_iter().zip([&[0x0b, 7][..], &[0x0b, 7], &[]]) {
+            let received = back.message();
+            assert_eq!(received, expected.with(list).with_id(received.id));
+        }
+        back.publish(&message("a/own", "", 1));
+        back.expect_nothing();
+    });
+}
+
+#[test]
+fn qos_2_goes_on_from_every_stage() {
+    across_restarts("", |weir, signal| {
+        let (to_reader, to_writer) = (hello("reader", 4).lasting(), hello("writer", 4).lasting());
+        let (mut reader, mut writer) = (weir.connect(&to_reader).subscribed("a", 2), weir.connect(&to_writer));
+        writer.publish(&message("a", "released", 2));
+        writer.post(&message("a", "held", 2).with_id(2));
+        writer.expect(&ack(PUBREC, 2));
+        let (received, unanswered) = (reader.message(), reader.message());
+        reader.send(&ack(PUBREC, received.id));
+        reader.expect(&ack(PUBREL, received.id));
+
+        let weir = weir.restart(signal);
+        let (mut reader, mut writer) = (weir.connect(&to_reader), weir.connect(&to_writer));
+        writer.publish(&message("a", "held", 2).with_id(2).repeated());
+        writer.publish(&message("a", "new", 2));
+        reader.expect(&ack(PUBREL, received.id));
+        assert_eq!(reader.message(), unanswered.repeated());
+        assert_eq!(reader.message().text(), "new");
+    });
+}
+
+#[test]
+fn retained_messages_are_kept_replaced_and_cleared() {
+    across_restarts("", |weir, signal| {
+        let kept = [numbered("large", 1, 100_000, 1).with(user_property("k", "v")), message("small", "new", 1)];
+        let mut publisher = weir.client("publisher", 5);
+        let before = [message("small", "old", 0), message("gone", "x", 1), message("gone", "", 1)];
+        before.iter().chain(&kept).for_each(|message| publisher.publish(&message.clone().retained()));
+        let weir = weir.restart(signal);
+        let mut reader = weir.client("reader", 5).subscribed("#", 0);
+        kept.into_iter()
+            .for_each(|message| assert_eq!(reader.message(), Message { qos: 0, id: 0, ..message.retained() }));
+        reader.expect_nothing();
+    });
+}
+
+#[test]
+fn time_goes_on_for_wills_sessions_and_messages_while_it_is_down() {
+    across_restarts("", |weir, signal| {
+        weir.leave_session("watcher", "a", 1);
+        weir.connect(&hello("brief", 5).resuming().with(session_expiry(2))).leave();
+        let will = |secs| message("a", format!("will {secs}"), 1).with(u32_property(0x18, secs));
+        weir.connect(&hello("lost", 5).lasting().will(will(2))).vanish();
+        weir.connect(&hello("patient", 5).lasting().will(will(3000))).vanish();
+        let mut publisher = weir.client("publisher", 5);
+        publisher.publish(&message("a", "stale", 1).retained().with(message_expiry(1)));
+        publisher.publish(&message("a", "fresh", 1).with(message_expiry(1000)));
+
+        let weir = weir.restart_after(signal, |_| sleep_ms(2100));
+        let mut watcher = weir.connect(&hello("watcher", 5).lasting());
+        let fresh = watcher.take();
+        assert!(
+            fresh.text() == "fresh" && (900..999).any(|secs| fresh.properties == message_expiry(secs)),
+            "{fresh:?}"
+        );
+        assert_eq!(watcher.take().text(), "will 2");
+        assert!(!weir.connect(&hello("brief", 5).lasting()).session_present);
+        watcher.subscribed("a", 1).expect_nothing();
+    });
+}
+
+/// `WEIR_KILLS=200` makes it longer.
+#[test]
+fn kills_under_mixed_load_lose_nothing_and_repeat_nothing_at_qos_2() {
+    let rounds = std::env::var("WEIR_KILLS").map_or(12, |rounds| rounds.parse().unwrap());
+    let mut weir = Weir::stored("shards 2\ndisk_limit 8MiB\noverflow_policy refuse");
+    weir.leave_session("reader", "q/+", 2);
+    let (mut writers, mut reader) = ([1, 2].map(Writer::new), Reader::default());
+    for round in 0..rounds {
+        std::thread::scope(|scope| {
+            let mut noise = weir.client("noise", 4);
+            scope
+                .spawn(move || while noise.try_send(&message("q/0", "x", 0).encode(4)) && noise.try_exchange_ping() {});
+            for writer in &mut writers {
+                let client = weir.connect(&hello(&format!("writer{}", writer.qos), 4).lasting());
+                scope.spawn(move || writer.run(client, true));
+            }
+            let client = weir.connect(&hello("reader", 4).lasting());
+            scope.spawn(|| reader.run(client, |_| false));
+            sleep_ms(5 + round * 37 % 120);
+            weir.signal(SIGKILL);
+        });
+        weir = weir.restart(SIGKILL);
+    }
+    writers
+        .iter_mut()
+        .for_each(|writer| writer.run(weir.connect(&hello(&format!("writer{}", writer.qos), 4).lasting()), false));
+    let totals = writers.each_ref().map(|writer| writer.next);
+    reader.run(weir.connect(&hello("reader", 4).lasting()), |next| next == totals);
+    assert!(reader.next == totals && totals.iter().all(|total| *total as u64 > rounds), "{totals:?}");
+    println!("{rounds} kills, and {totals:?} messages at QoS 1 and 2");
+}
+
+impl Client {
+    fn try_send(&mut self, bytes: &[u8]) -> bool {
+        self.socket().write_all(bytes).is_ok()
+    }
+
+    fn try_exchange_ping(&mut self) -> bool {
+        self.try_send(&[0xc0, 0]) && self.packet().is_some()
+    }
+}
+
+struct Writer {
+    qos: u8,
+    next: usize,
+    /// With whether it has been released.
+    unfinished: Vec<(Message, bool)>,
+}
+
+impl Writer {
+    fn new(qos: u8) -> Self {
+        Self { qos, next: 0, unfinished: Vec::new() }
+    }
+
+    /// Until the broker goes, or with no new messages until all are finished.
+    fn run(&mut self, mut client: Client, has_more: bool) {
+        for (message, is_released) in &self.unfinished {
+            client.try_send(&if *is_released { ack(PUBREL, message.id) } else { message.clone().repeated().encode(4) });
+        }
+        while has_more || !self.unfinished.is_empty() {
+            while has_more && self.unfinished.len() < 8 {
+                let message = numbered(&format!("q/{}", self.qos), self.next, self.next % 500, self.qos);
+                client.try_send(&message.encode(4));
+                self.unfinished.push((message, false));
+                self.next += 1;
+            }
+            let Some((first, id)) = client.packet() else { return };
+            let at = self.unfinished.iter().position(|(message, _)| message.id.to_be_bytes() == *id).unwrap();
+            if first == PUBREC {
+                self.unfinished[at].1 = true;
+                client.try_send(&packet(PUBREL, &[&id]));
+            } else {
+                self.unfinished.remove(at);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    /// At QoS 1 and 2.
+    next: [usize; 2],
+    unreleased: BTreeSet<u16>,
+}
+
+impl Reader {
+    fn run(&mut self, mut client: Client, is_done: impl Fn([usize; 2]) -> bool) {
+        while !is_done(self.next)
+            && let Some((first, body)) = client.packet()
+        {
+            if first == PUBREL {
+                self.unreleased.remove(&u16::from_be_bytes([body[0], body[1]]));
+                client.try_send(&packet(PUBCOMP, &[&body]));
+                continue;
+            }
+            let message = Message::decode(first, &body, 4);
+            if message.qos == 1 {
+                assert!(message.number() <= self.next[0], "{} is lost", self.next[0]);
+                self.next[0] += usize::from(message.number() == self.next[0]);
+                client.try_send(&ack(PUBACK, message.id));
+            } else if message.qos == 2 {
+                if self.unreleased.insert(message.id) {
+                    assert_eq!(message.number(), self.next[1]);
+                    self.next[1] += 1;
+                }
+                client.try_send(&ack(PUBREC, message.id));
+            }
+        }
+    }
+}
