@@ -1,7 +1,7 @@
 use weir_core::{Broker, Instant};
 use weir_sim::{Network, settings};
 
-const SUBSCRIBERS: usize = 6;
+const SUBSCRIBERS: usize = 10;
 
 fn connect(id: u8, level: u8) -> Vec<u8> {
     let properties: &[u8] = if level == 5 { &[0] } else { &[] };
@@ -34,7 +34,7 @@ fn qos_0_traffic_allocates_nothing_within_a_shard_or_across() {
 
         let mut delivered = 0;
         let counted = allocation_counter::measure(|| delivered = (0..100).map(|_| round(&packets)).sum());
-        assert_eq!(delivered, 100 * 100 * (3 * 9 + 3 * 10));
+        assert_eq!(delivered, 100 * 100 * (5 * 9 + 5 * 10));
         assert_eq!(counted.count_total, 0);
     }
 }

@@ -1,6 +1,8 @@
 //! A shard's output buffers. A connection borrows one only while it has something to write, so an idle
 //! one owns none, and steady traffic allocates nothing.
 
+use std::ops::Range;
+
 use super::{Connection, ConnectionId, Output};
 use crate::budget::{Account, Charge, Tier};
 
@@ -10,6 +12,8 @@ pub const MAX_FILL: usize = 256 << 10;
 const WORTH_WRITING: usize = 64 << 10;
 /// A buffer may grow to this even when the shard's share is spent.
 pub const SMALL_FILL: usize = 4 << 10;
+/// For fewer recipients than this, a common copy saves nothing.
+const CROWD: usize = 8;
 const MIN_CAPACITY: usize = 128;
 /// What the pool's own slot for a buffer takes, and the allocator's.
 const BUFFER_OVERHEAD: usize = 64;
@@ -17,6 +21,8 @@ const BUFFER_OVERHEAD: usize = 64;
 pub struct Buffers {
     /// Connections with something to write, in the order that they got it.
     pub dirty: Vec<ConnectionId>,
+    /// This turn's packets that many connections are owed alike, and that are written to each from here.
+    common: Vec<u8>,
     spare: Vec<Vec<u8>>,
     spare_bytes: usize,
     /// The fewest that were spare at once since the last tidy.
@@ -41,6 +47,7 @@ impl Buffers {
     pub fn new(share: usize, account: &Account) -> Self {
         Self {
             dirty: Vec::new(),
+            common: Vec::new(),
             spare: Vec::new(),
             spare_bytes: 0,
             fewest_spare: 0,
@@ -97,9 +104,38 @@ impl Buffers {
         self.mark_dirty(connection);
     }
 
+    /// Keeps packets until the flush if that is worth it, and says where.
+    #[inline]
+    pub fn make_common(&mut self, packets: &[u8], recipients: usize, account: &Account) -> Option<u32> {
+        (recipients >= CROWD).then(|| {
+            let (start, others) = (self.common.len() as u32, self.charge.bytes() - cost(&self.common));
+            self.common.extend_from_slice(packets);
+            self.charge.resize(others + cost(&self.common), account);
+            start
+        })
+    }
+
+    #[inline]
+    pub fn common(&self, output: &Output) -> &[u8] {
+        &self.common[output.common.start as usize..output.common.end as usize]
+    }
+
+    /// Gives a connection its own copy of what it is owed in common, so that more can follow.
+    #[inline]
+    pub fn separate(&mut self, output: &mut Output, account: &Account) {
+        if !output.common.is_empty() {
+            let Range { start, end } = std::mem::take(&mut output.common);
+            if !self.try_grow(&mut output.bytes, (end - start) as usize, account) {
+                self.resize(&mut output.bytes, (end - start) as usize, account);
+            }
+            output.bytes.extend_from_slice(&self.common[start as usize..end as usize]);
+        }
+    }
+
     /// Makes room for a message of `len` bytes, if the limits allow.
     #[inline]
     pub fn try_reserve(&mut self, output: &mut Output, len: usize, account: &Account) -> bool {
+        self.separate(output, account);
         output.bytes.capacity() - output.bytes.len() >= len || self.try_grow(&mut output.bytes, len, account)
     }
 
@@ -175,15 +211,19 @@ impl Buffers {
     }
 
     pub fn end_flush(&mut self) {
+        self.common.clear();
         (self.added, self.has_full_buffer, self.is_cramped) = (0, false, false);
     }
 
     pub fn has_spares(&self) -> bool {
-        !self.spare.is_empty()
+        !self.spare.is_empty() || self.common.capacity() > 0
     }
 
     /// Frees the buffers that nobody has needed since the last call.
     pub fn tidy(&mut self) {
+        if self.common.is_empty() {
+            self.charge.shrink(cost(&std::mem::take(&mut self.common)));
+        }
         for buffer in self.spare.drain(..self.fewest_spare) {
             self.spare_bytes -= buffer.capacity();
             self.charge.shrink(cost(&buffer));

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::ops::Range;
 
 use weir_codec::{Header, PacketKind, Part};
 
@@ -45,6 +46,8 @@ pub enum Flow {
 #[derive(Default)]
 pub struct Output {
     pub bytes: Vec<u8>,
+    /// What it is owed of [`super::Buffers::common`]. While there is any, it is owed nothing else.
+    pub common: Range<u32>,
     pub loan: Option<Box<Loan>>,
     /// Counts the lent parts too.
     pub written: usize,

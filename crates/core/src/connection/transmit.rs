@@ -56,6 +56,7 @@ impl Connection {
         if !self.output.is_held() {
             cx.pen.held.push(self.id);
         }
+        cx.buffers.separate(&mut self.output, &cx.account);
         self.output.hold(cx.pen.epoch);
         cx.pen.needs_ticket = true;
     }
@@ -104,17 +105,20 @@ impl Connection {
     /// Forwards packets as they arrived, if that suits this client and there is room.
     #[inline]
     pub fn try_forward(&mut self, verbatim: &Verbatim<'_>, cx: &mut Context) -> bool {
-        let Verbatim { packets, is_5, count, payload_len } = *verbatim;
-        let is_sent = self.terms.version.is_5() == is_5
+        let (Verbatim { packets, common_at, is_5, count, payload_len }, output) = (*verbatim, &mut self.output);
+        let is_suitable = self.terms.version.is_5() == is_5
             && self.terms.max_outbound_alias == 0
             && packets.len() <= self.terms.max_packet_size as usize
-            && self.output.is_open()
-            && cx.buffers.try_reserve(&mut self.output, packets.len(), &cx.account);
-        if is_sent {
-            self.output.bytes.extend_from_slice(packets);
-            self.note_published(count, packets.len(), payload_len, cx);
+            && output.is_open();
+        match common_at.filter(|_| output.bytes.is_empty() && !output.is_held()) {
+            _ if !is_suitable => return false,
+            Some(at) if output.common.is_empty() => output.common = at..at + packets.len() as u32,
+            Some(at) if output.common.end == at => output.common.end += packets.len() as u32,
+            _ if cx.buffers.try_reserve(output, packets.len(), &cx.account) => output.bytes.extend_from_slice(packets),
+            _ => return false,
         }
-        is_sent
+        self.note_published(count, packets.len(), payload_len, cx);
+        true
     }
 
     /// Sends a message, or returns `false` if it must wait for the output to be written. A `stored` one

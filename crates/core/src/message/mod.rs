@@ -171,6 +171,8 @@ impl<'a> SortedProperties<'a> {
 #[derive(Clone, Copy)]
 pub struct Verbatim<'a> {
     pub packets: &'a [u8],
+    /// Where they also are in the shard's common buffer.
+    pub common_at: Option<u32>,
     pub is_5: bool,
     pub count: usize,
     /// Of them all.

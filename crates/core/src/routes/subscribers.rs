@@ -69,6 +69,12 @@ impl Subscriber {
 pub(super) struct Subscribers {
     /// Most filters have one subscriber, which then needs no table.
     first: Option<Subscriber>,
+    more: Option<Box<More>>,
+}
+
+/// Never both empty.
+#[derive(Default)]
+struct More {
     others: HashTable<Subscriber>,
     groups: HashTable<Group>,
 }
@@ -76,17 +82,17 @@ pub(super) struct Subscribers {
 impl Subscribers {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.first.is_none() && self.others.is_empty() && self.groups.is_empty()
+        self.first.is_none() && self.more.is_none()
     }
 
     #[inline]
     pub fn individuals(&self) -> impl Iterator<Item = &Subscriber> {
-        self.first.iter().chain(&self.others)
+        self.first.iter().chain(self.more.iter().flat_map(|more| &more.others))
     }
 
     #[inline]
     pub fn groups(&self) -> impl Iterator<Item = &Group> {
-        self.groups.iter()
+        self.more.iter().flat_map(|more| &more.groups)
     }
 
     pub fn insert(&mut self, group: Option<&[u8]>, subscriber: Subscriber, hasher: &RandomState) {
@@ -94,18 +100,36 @@ impl Subscribers {
         if let Some(name) = group {
             let new = || Group { name: name.into(), members: Vec::new(), turn: AtomicUsize::new(0) };
             let rehash = |group: &Group| hasher.hash_one(&*group.name);
-            let entry = self.groups.entry(hasher.hash_one(name), |group| *group.name == *name, rehash);
+            let entry = self.more.get_or_insert_default().groups.entry(
+                hasher.hash_one(name),
+                |group| *group.name == *name,
+                rehash,
+            );
             return entry.or_insert_with(new).into_mut().insert(subscriber);
         }
         self.remove(None, address, hasher);
         if self.first.is_none() {
             self.first = Some(subscriber);
         } else {
-            self.others.insert_unique(hasher.hash_one(address), subscriber, |it| hasher.hash_one(it.address()));
+            self.more
+                .get_or_insert_default()
+                .others
+                .insert_unique(hasher.hash_one(address), subscriber, |it| hasher.hash_one(it.address()));
         }
     }
 
     pub fn remove(&mut self, group: Option<&[u8]>, address: Address, hasher: &RandomState) {
+        if self.first.take_if(|it| group.is_none() && it.address() == address).is_none() {
+            self.more.take_if(|more| {
+                more.remove(group, address, hasher);
+                more.others.is_empty() && more.groups.is_empty()
+            });
+        }
+    }
+}
+
+impl More {
+    fn remove(&mut self, group: Option<&[u8]>, address: Address, hasher: &RandomState) {
         if let Some(name) = group {
             if let Ok(mut entry) = self.groups.find_entry(hasher.hash_one(name), |group| *group.name == *name) {
                 entry.get_mut().remove(address);
@@ -114,9 +138,7 @@ impl Subscribers {
                     shrink_if_sparse(&mut self.groups, |group| hasher.hash_one(&*group.name));
                 }
             }
-        } else if self.first.take_if(|it| it.address() == address).is_none()
-            && let Ok(entry) = self.others.find_entry(hasher.hash_one(address), |it| it.address() == address)
-        {
+        } else if let Ok(entry) = self.others.find_entry(hasher.hash_one(address), |it| it.address() == address) {
             entry.remove();
             shrink_if_sparse(&mut self.others, |it| hasher.hash_one(it.address()));
         }

@@ -39,7 +39,7 @@ fn find<'a>(bytes: &'a [u8], topic: TopicName<'_>, version: Version, cx: &Contex
     {
         (len, count, payload_len) = (len + packet.len(), count + 1, payload_len + payload.len());
     }
-    Verbatim { packets: &bytes[..len], is_5: version.is_5(), count, payload_len }
+    Verbatim { packets: &bytes[..len], common_at: None, is_5: version.is_5(), count, payload_len }
 }
 
 impl Shard {
@@ -52,7 +52,7 @@ impl Shard {
         }
         let recipients = self.audience.recipients().len().max(1);
         let most = (cx.buffers.left_of_turn() / recipients).min(LONGEST_BURST).min(bytes.len());
-        let burst = find(&bytes[..most], topic, version, cx);
+        let mut burst = find(&bytes[..most], topic, version, cx);
         if burst.count == 0 || cx.broker.congested.load(Relaxed) > 0 || !cx.account.has_room(most, Tier::Backlog) {
             return bytes;
         }
@@ -60,6 +60,7 @@ impl Shard {
         cx.stats[Stat::PublishesReceived] += burst.count as u64;
         cx.stats[Stat::PayloadBytesReceived] += burst.payload_len as u64;
 
+        burst.common_at = cx.buffers.make_common(burst.packets, recipients, &cx.account);
         let mut others = std::mem::take(&mut self.audience.stragglers);
         for copy in Recipient::copies(self.audience.recipients()) {
             let address = copy[0].address;

@@ -1,6 +1,6 @@
 //! The one place where bytes leave.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, IoSlice};
 
 use super::{Io, Shard};
 use crate::connection::{Connection, ConnectionId, Flow, PROGRESS_INTERVAL, Pause, Phase};
@@ -32,7 +32,9 @@ impl Shard {
         let Some(connection) = self.connections.get_mut(id) else { return };
         let cx = &mut self.cx;
         connection.output.is_listed = false;
-        if connection.output.flow == Flow::Open && connection.output.sendable() > 0 {
+        if !connection.output.common.is_empty() {
+            write_common(connection, cx, io);
+        } else if connection.output.flow == Flow::Open && connection.output.sendable() > 0 {
             write(connection, cx, io);
         }
         let is_held = connection.output.flow == Flow::Open && connection.output.is_held();
@@ -78,13 +80,32 @@ impl Shard {
 #[inline]
 fn write(connection: &mut Connection, cx: &mut Context, io: &mut impl Io) {
     let id = connection.id;
-    match connection.output.write(|bytes| io.write(id, bytes)) {
+    let result = connection.output.write(|bytes| io.write(id, bytes));
+    note_written(result, connection, cx, io);
+}
+
+#[inline]
+fn write_common(connection: &mut Connection, cx: &mut Context, io: &mut impl Io) {
+    let result = io.write(connection.id, &[IoSlice::new(cx.buffers.common(&connection.output))]);
+    let count = *result.as_ref().unwrap_or(&0);
+    if count == connection.output.common.len() {
+        connection.output.common = 0..0;
+    } else {
+        cx.buffers.separate(&mut connection.output, &cx.account);
+        connection.output.written = count;
+    }
+    note_written(result, connection, cx, io);
+}
+
+#[inline]
+fn note_written(result: std::io::Result<usize>, connection: &mut Connection, cx: &mut Context, io: &mut impl Io) {
+    match result {
         Ok(count) => cx.stats[Stat::BytesSent] += count as u64,
         Err(error) if error.kind() == ErrorKind::WouldBlock => {}
         Err(_) => {
             // The read that follows finds what the client had sent, and then its end.
             connection.output.flow = Flow::Broken;
-            return io.resume(id);
+            return io.resume(connection.id);
         }
     }
     if connection.output.sendable() > 0 {

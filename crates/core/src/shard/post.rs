@@ -92,6 +92,10 @@ impl Shard {
     #[inline]
     pub(super) fn dispatch(&mut self, parcel: &mut Parcel<'_>) {
         let (post, cx) = (&mut self.post, &mut self.cx);
+        if let Some(verbatim) = &mut parcel.verbatim {
+            verbatim.common_at =
+                cx.buffers.make_common(verbatim.packets, self.audience.recipients().len(), &cx.account);
+        }
         for copy in Recipient::copies(self.audience.recipients()) {
             let shard = copy[0].address.shard;
             if shard == cx.shard {

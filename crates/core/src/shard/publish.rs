@@ -131,6 +131,7 @@ impl Shard {
             && !must_be_stored(&content, &self.cx);
         let verbatim = is_plain.then_some(Verbatim {
             packets: packet,
+            common_at: None,
             is_5: run.version.is_5(),
             count: 1,
             payload_len: payload.len(),

@@ -248,3 +248,20 @@ fn outgoing_qos_can_be_upgraded() {
         assert_eq!(reader.message(), message("a", "x", 2));
     });
 }
+
+#[test]
+fn a_crowd_gets_its_common_messages_in_order_with_each_ones_own() {
+    on_any_shards("", |weir| {
+        let topic = |number: usize| if number % 7 == 3 { format!("own/{}", number % 40) } else { "all".into() };
+        let crowd: Vec<Client> = (0..40)
+            .map(|index| weir.client(&index.to_string(), 4).subscribed("all", 0).subscribed(&format!("own/{index}"), 1))
+            .collect();
+        let mut publisher = weir.client("publisher", 4);
+        let encode = |number| numbered(&topic(number), number, 1000, u8::from(number % 14 == 3)).encode(4);
+        publisher.send(&(0..800).flat_map(encode).collect::<Vec<_>>());
+        for (index, mut reader) in crowd.into_iter().enumerate() {
+            let is_for_it = |number: &usize| number % 7 != 3 || number % 40 == index;
+            (0..800).filter(is_for_it).for_each(|number| assert_eq!(reader.take().number(), number));
+        }
+    });
+}
