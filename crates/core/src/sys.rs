@@ -90,7 +90,7 @@ impl SysTree {
         }
         if let Some((journal, Figures { counters, .. })) = journal {
             let disk = [
-                ("limit", journal.settings.disk_limit),
+                ("limit", journal.disk_limit()),
                 ("used", journal.disk_used()),
                 ("queued", stats[Stat::QueuedOnDisk]),
                 ("written", counters.bytes_written),

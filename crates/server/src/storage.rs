@@ -30,8 +30,8 @@ pub fn recover(
     (memory_limit, seed): (usize, u64),
     logger: &Logger,
 ) -> Result<(Store<Folder>, JournalSettings), Box<dyn std::error::Error>> {
-    let available = folder.list()?.iter().map(|(_, len)| len).sum::<u64>() + folder.free_bytes()?;
-    let disk_limit = storage.disk_limit.unwrap_or((available / 10 * 9).max(MIN_DISK_LIMIT));
+    let (used, free) = (folder.list()?.iter().map(|(_, len)| len).sum(), folder.free_bytes()?);
+    let disk_limit = storage.disk_limit.unwrap_or(JournalSettings::default_disk_limit(used, free).max(MIN_DISK_LIMIT));
     let (mut store, findings) = Store::read(folder, Options::within(disk_limit, memory_limit, seed))?;
     store.mend(&findings)?;
     if findings.torn_bytes > 0 {
@@ -45,7 +45,14 @@ pub fn recover(
     let line =
         format!("Store {path}: {sessions} sessions, {retained} retained messages, {bytes} of {disk_limit} bytes.");
     logger.log(LogKind::Information, &line);
-    Ok((store, JournalSettings { disk_limit, sync_interval: storage.sync_interval }))
+    Ok((
+        store,
+        JournalSettings {
+            disk_limit,
+            follows_free_space: storage.disk_limit.is_none(),
+            sync_interval: storage.sync_interval,
+        },
+    ))
 }
 
 struct Effects(Arc<Fleet>);

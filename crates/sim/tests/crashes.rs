@@ -41,7 +41,11 @@ fn run(seed: u64, without: Without) -> Vec<String> {
         Without::Barrier(barrier) => settings.removed_barrier = Some(barrier),
         Without::Sync(picks) => disk.medium().ignores = Some(picks),
     }
-    let storage = Storage { disk: disk.clone(), journal: JournalSettings { disk_limit, sync_interval }, options };
+    let storage = Storage {
+        disk: disk.clone(),
+        journal: JournalSettings { disk_limit, follows_free_space: false, sync_interval },
+        options,
+    };
     let mut world = World::new(seed, settings, Some(storage));
     match rng.u8(..8) {
         0 => world.crash(),

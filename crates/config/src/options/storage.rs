@@ -26,7 +26,7 @@ options! {
      nothing to a crash. Weir only."
     => |draft, value| draft.sync_interval = sync_interval(value)?;
 
-    "disk_limit" "BYTES" ["nine tenths of the space that it has or could have at the start"]
+    "disk_limit" "BYTES" ["nine tenths of the most space that it has had or could have had"]
     "The store stays within this. The least is 1 MiB. Weir only."
     => |draft, value| draft.disk_limit = disk_limit(value)?;
 

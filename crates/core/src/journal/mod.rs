@@ -31,8 +31,17 @@ const LARGEST_SHARE: u64 = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JournalSettings {
     pub disk_limit: u64,
+    /// Nobody set the limit, so it rises if the disk comes to have more room.
+    pub follows_free_space: bool,
     /// How long what has been acknowledged may stay unsynced. `None` is not at all.
     pub sync_interval: Option<Duration>,
+}
+
+impl JournalSettings {
+    /// Most of what the store has or could have, but never so little that what it holds would be shed.
+    pub fn default_disk_limit(used: u64, free: u64) -> u64 {
+        ((used + free) / 10 * 9).max(used / BACKLOG_PERCENT * 100)
+    }
 }
 
 pub fn lane_of(priority: Priority) -> Lane {
@@ -88,6 +97,7 @@ pub struct Journal {
     /// Bytes that have been handed in and not written.
     backlog: AtomicUsize,
     most_backlog: usize,
+    disk_limit: AtomicU64,
     disk_used: AtomicU64,
     /// Writes fail, or the disk has no more than its reserve left.
     is_impaired: AtomicBool,
@@ -107,6 +117,7 @@ impl Journal {
             most_backlog: (memory_limit / 64)
                 .min(4 << 20)
                 .min(usize::try_from(settings.disk_limit / 64).unwrap_or(usize::MAX)),
+            disk_limit: settings.disk_limit.into(),
             disk_used: 0.into(),
             is_impaired: false.into(),
             is_awaited: (0..shards).map(|_| false.into()).collect(),
@@ -135,18 +146,22 @@ impl Journal {
         *unpoisoned(self.figures.lock())
     }
 
+    pub fn disk_limit(&self) -> u64 {
+        self.disk_limit.load(Relaxed)
+    }
+
     pub fn disk_used(&self) -> u64 {
         self.disk_used.load(Relaxed)
     }
 
     pub fn disk_room(&self) -> u64 {
-        self.settings.disk_limit / 100 * BACKLOG_PERCENT
+        self.disk_limit() / 100 * BACKLOG_PERCENT
     }
 
     /// Whether it is too far behind, or too full, for records that nobody can be refused.
     pub fn is_swamped(&self) -> bool {
         self.backlog.load(Relaxed) > 4 * self.most_backlog
-            || self.disk_used() > self.settings.disk_limit / 100 * PASSING_PERCENT
+            || self.disk_used() > self.disk_limit() / 100 * PASSING_PERCENT
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -165,13 +180,11 @@ impl Journal {
     pub fn judge(&self, bytes: usize, reach: Class, now: Instant, lingers: impl FnOnce() -> bool) -> Verdict {
         let backlog = self.backlog.load(Relaxed);
         let needed = self.disk_used() + (backlog + bytes) as u64;
-        if self.is_impaired() || bytes as u64 > self.settings.disk_limit / LARGEST_SHARE {
+        if self.is_impaired() || bytes as u64 > self.disk_limit() / LARGEST_SHARE {
             return Verdict::Full;
         } else if backlog > 0 && backlog + bytes > self.most_backlog {
             return Verdict::Wait;
-        } else if needed <= self.disk_room()
-            || (needed <= self.settings.disk_limit / 100 * PASSING_PERCENT && !lingers())
-        {
+        } else if needed <= self.disk_room() || (needed <= self.disk_limit() / 100 * PASSING_PERCENT && !lingers()) {
             return Verdict::Room;
         }
         let mut open = self.open();

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use weir_store::{Disk, Group, Lane, Name, Shed, Store, Time, Urgency};
 
-use super::{Fetch, Figures, Journal, Report};
+use super::{Fetch, Figures, Journal, JournalSettings, Report};
 use crate::broker::unpoisoned;
 use crate::budget::Charge;
 use crate::context::Context;
@@ -101,7 +101,7 @@ impl<D: Disk> Scribe<D> {
         self.share(io);
         let has_more_reads = self.serve_fetches(io);
         let has_grown =
-            self.store.counters().bytes_written - self.tidied > (self.journal.settings.disk_limit / 128).min(8 << 20);
+            self.store.counters().bytes_written - self.tidied > (self.journal.disk_limit() / 128).min(8 << 20);
         if may_write && (self.need.is_some() || self.tidy_due <= now || has_grown) {
             match self.make_room(io) {
                 // Compaction can do without space that commits cannot, so its failure impairs nothing.
@@ -205,7 +205,7 @@ impl<D: Disk> Scribe<D> {
     /// Stops taking messages while there is still room to record what frees space.
     fn watch_space(&mut self) {
         let (written, now) = (self.store.counters().bytes_written, self.cx.now);
-        let margin = (self.journal.settings.disk_limit / 64).min(4 << 20);
+        let margin = (self.journal.disk_limit() / 64).min(4 << 20);
         if written - self.looked.0 < margin / 4
             && now - self.looked.1 < RETRY_AFTER_FAILURE
             && self.looked.1 != Instant::START
@@ -213,8 +213,12 @@ impl<D: Disk> Scribe<D> {
             return;
         }
         self.looked = (written, now);
-        let disk = self.store.disk();
+        let (used, disk) = (self.store.disk_bytes(), self.store.disk());
         let Ok(free) = disk.free_bytes() else { return };
+        if self.journal.settings.follows_free_space {
+            let backlog = used.min(self.journal.disk_room());
+            self.journal.disk_limit.fetch_max(JournalSettings::default_disk_limit(backlog, free), Relaxed);
+        }
         self.is_short_of_space = free < if self.is_short_of_space { 3 * margin } else { margin };
         if self.is_short_of_space {
             self.tidy_due = self.tidy_due.min(now + TIDY_INTERVAL);

@@ -1,28 +1,26 @@
 //! Gets a session its messages: at once if it can, or by way of the queue.
 
-use weir_codec::{Ack, AckKind, PacketId, QoS, TopicFilter};
-use weir_store::{Record, Seq};
+use weir_codec::{PacketId, QoS};
+use weir_store::Seq;
 
 use super::Session;
 use super::pacing::allowance;
 use super::queue::{Delivery, ENTRY_COST, Growth, Head, Lane};
-use super::window::{OutOfTurn, Repeat, Window};
+use super::window::Window;
 use crate::Priority;
 use crate::budget::Tier;
-use crate::connection::{Barrier, Connection, Ending, Handling, TooLarge};
+use crate::connection::{Barrier, Connection, Handling, TooLarge};
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::{Wanted, lane_of};
+use crate::journal::lane_of;
 use crate::log::Summary;
 use crate::message::{Content, Message, Parcel, Verbatim};
-use crate::retained::Replayed;
 use crate::routes::{Pace, Recipient, Storage};
 
 /// How many retained topics a session may look at before others get a turn.
 const REPLAY_STEPS: usize = 4096;
 /// What looking at one counts towards the turn, as if it were that many bytes of output.
 const REPLAY_STEP_WORK: usize = 128;
-const REPLAY_READ_AHEAD: usize = 32;
 
 #[inline]
 pub fn outgoing_qos(published: QoS, granted: QoS, cx: &Context) -> QoS {
@@ -39,7 +37,7 @@ impl Window {
 
 /// Sends one copy if the connection can take it now.
 #[inline]
-fn transmit(
+pub(super) fn transmit(
     client_id: &str,
     content: &Content<'_>,
     stored: Option<&Message>,
@@ -259,45 +257,6 @@ impl Session {
         self.settle(cx);
     }
 
-    /// Says whether none are left.
-    fn send_repeats(&mut self, connection: &mut Connection, cx: &mut Context) -> bool {
-        while connection.output.is_open() {
-            match self.window.next_repeat() {
-                None => break,
-                Some(Repeat::Release(id)) => self.send_release(id, connection, cx),
-                Some(Repeat::Load(seqs)) => {
-                    if self
-                        .stored
-                        .as_mut()
-                        .is_some_and(|stored| !std::mem::replace(&mut stored.is_fetching_repeats, true))
-                    {
-                        self.fetch(Wanted::Repeats(seqs), cx);
-                    }
-                    break;
-                }
-                Some(Repeat::Publish(id, delivery)) => {
-                    let qos = delivery.qos;
-                    if qos == QoS::ExactlyOnce && self.lasting_key().is_some() {
-                        connection.hold(Barrier::Publish, cx);
-                    }
-                    let (message, handling) = (&delivery.message, delivery.handling(Some(id), true));
-                    match transmit(&self.client_id, &message.content(), Some(message), handling, connection, cx) {
-                        Ok(true) => {}
-                        Ok(false) => break,
-                        Err(TooLarge) => {
-                            self.window.abandon_repeat();
-                            self.note_acknowledged(id, qos == QoS::AtLeastOnce, cx);
-                            self.count_drops(DropReason::TooLarge, 1, cx);
-                            continue;
-                        }
-                    }
-                }
-            }
-            self.window.note_repeated();
-        }
-        !self.window.has_repeats()
-    }
-
     fn send_queued(&mut self, connection: &mut Connection, cx: &mut Context) {
         let mut steps = (cx.buffers.left_of_turn() / REPLAY_STEP_WORK).clamp(1, REPLAY_STEPS);
         while connection.output.is_open() {
@@ -347,97 +306,5 @@ impl Session {
             _ => None,
         };
         gone.map(|(delivery, fate)| self.conclude(delivery, fate, cx)).is_some()
-    }
-
-    /// Says whether it got any further, which it does not while it waits for the disk.
-    fn advance_replay(&mut self, steps: &mut usize, cx: &mut Context) -> bool {
-        let Some(queue) = &mut self.queue else { return false };
-        let Some(replay) = queue.replay().filter(|replay| !replay.is_fetching) else { return false };
-        let (filter, recipient) = (replay.filter.upgrade(), replay.recipient);
-        let is_stub = |message: &Message| message.envelope().is_stub;
-        let mut is_finished = filter.is_none();
-        // One is enough, unless it must be read, and then the next few are read with it.
-        while let Some(filter) = filter.as_ref().filter(|_| *steps > 0 && !is_finished)
-            && replay.found.front().is_none_or(|first| is_stub(first) && replay.found.len() < REPLAY_READ_AHEAD)
-        {
-            match cx.broker.retained().replay(TopicFilter::trusted(filter), &mut replay.cursor, steps, cx.now) {
-                Replayed::Message(message) => replay.found.push_back(message),
-                Replayed::Unfinished => {}
-                Replayed::Finished => is_finished = true,
-            }
-        }
-        match replay.found.front().filter(|_| filter.is_some()).map(is_stub) {
-            Some(true) => {
-                replay.is_fetching = true;
-                let seqs = replay.found.iter().filter(|it| is_stub(it)).map(|it| it.envelope().seq).collect();
-                self.fetch(Wanted::Retained(seqs, recipient), cx);
-            }
-            Some(false) => {
-                let message = replay.found.pop_front().expect("it has just been looked at");
-                let qos = outgoing_qos(message.envelope().qos, recipient.qos, cx);
-                queue.push_replayed(Delivery::new(message, qos, true, &[recipient]));
-            }
-            None if is_finished => queue.end_replay(),
-            None => {}
-        }
-        true
-    }
-
-    fn send_release(&self, id: PacketId, connection: &mut Connection, cx: &mut Context) {
-        log!(cx, Debug, "Sending PUBREL to {:.200} (m{id})", self.client_id);
-        if self.lasting_key().is_some() {
-            // The client then forgets the identifier, and would take a repeated PUBLISH for a new one.
-            connection.hold(Barrier::PubRel, cx);
-        }
-        connection.send_ack(AckKind::PubRel, id, cx);
-    }
-
-    #[inline]
-    fn note_acknowledged(&self, id: PacketId, is_finished: bool, cx: &mut Context) {
-        if let Some(stored) = self.stored.as_ref().filter(|_| self.gauge.key().0 != 0) {
-            let (session, id) = (stored.key, id.get());
-            cx.pen.write(&if is_finished {
-                Record::Finished { session, id }
-            } else {
-                Record::Received { session, id }
-            });
-        }
-    }
-
-    /// Takes any of the four acknowledgements. Like Mosquitto, it answers those for unknown exchanges as if
-    /// it knew them. The caller pumps afterwards.
-    #[inline]
-    pub fn acknowledge(
-        &mut self,
-        ack: &Ack<'_>,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Result<(), Box<Ending>> {
-        let (Ack { kind, packet_id: id, .. }, reason) = (*ack, ack.notice.reason);
-        log!(cx, Debug, "Received {} from {:.200} (Mid: {id}, RC:{})", kind.packet_kind(), self.client_id, reason.0);
-        if kind == AckKind::PubRel {
-            self.inbound.remove(id);
-            // The client then uses the identifier again, and a restart must not take that for a repeat.
-            if self.record(cx, |session| Record::Inbound { session, id: id.get(), is_held: false }) {
-                connection.hold(Barrier::PubComp, cx);
-            }
-            log!(cx, Debug, "Sending PUBCOMP to {:.200} (m{id})", self.client_id);
-            connection.send_ack(AckKind::PubComp, id, cx);
-            return Ok(());
-        }
-        let is_known = self.window.acknowledge(kind, id, reason.is_failure(), &mut cx.spares).map_err(|OutOfTurn| {
-            Ending::protocol_error(format_args!("message {id} is not waiting for a {}", kind.packet_kind()))
-        })?;
-        if is_known {
-            self.note_acknowledged(id, kind != AckKind::PubRec || reason.is_failure(), cx);
-        }
-        match kind {
-            AckKind::PubRec if !reason.is_failure() => self.send_release(id, connection, cx),
-            AckKind::PubAck | AckKind::PubRec if is_known && reason.is_failure() => {
-                self.count_drops(DropReason::Rejected, 1, cx);
-            }
-            _ => {}
-        }
-        Ok(())
     }
 }

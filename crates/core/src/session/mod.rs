@@ -1,13 +1,16 @@
 //! What the broker keeps for one client id: subscriptions, messages owed, and exchanges under way.
 //!
 //! A message goes straight to the connection if nothing is ahead of it, and otherwise waits in the
-//! [`Queue`]. At QoS 1 and 2 it then stays in the [`Window`] until it is acknowledged.
+//! [`Queue`]. At QoS 1 and 2 it then stays in the [`Window`] until it is acknowledged. One that is
+//! recorded in the journal waits in [`Stored`] instead of the queue.
 
 mod chunks;
 mod delivery;
+mod exchanges;
 mod inbound;
 mod pacing;
 mod queue;
+mod replay;
 mod shedding;
 mod stored;
 mod subscriptions;

@@ -63,14 +63,14 @@ fn a_write_that_a_power_cut_left_as_zeros_or_half_done_costs_nothing_acknowledge
 #[test]
 fn damage_costs_only_the_records_that_it_touches() {
     type Damage = fn(&mut Vec<u8>);
-    fn flip_payload(bytes: &mut Vec<u8>) {
+    fn flip_payload(bytes: &mut [u8]) {
         let is_padding = |run: &[u8]| run[0] != 0 && run.iter().all(|byte| *byte == run[0]);
         let at = bytes.len() / 3 + bytes[bytes.len() / 3..].windows(200).position(is_padding).unwrap();
         bytes[at + 100] ^= 1;
     }
     let cases: [(&str, isize, Damage, std::ops::Range<usize>); 5] = [
-        ("a payload in an old segment", 1, flip_payload, 1..2),
-        ("a payload in the newest", -1, flip_payload, 1..2),
+        ("a payload in an old segment", 1, |bytes| flip_payload(bytes), 1..2),
+        ("a payload in the newest", -1, |bytes| flip_payload(bytes), 1..2),
         ("a block", 1, |bytes| bytes[40_960..45_056].fill(0), 1..7),
         ("a header and an index", 1, |bytes| [20, bytes.len() - 30].into_iter().for_each(|at| bytes[at] ^= 1), 0..1),
         ("a whole file", 1, |bytes| bytes.fill(0), 100..300),

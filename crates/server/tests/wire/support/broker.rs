@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 
 /// Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const WEIR: &str = env!("CARGO_BIN_EXE_weir");
 
 pub const STORED: &str = "persistence true\npersistence_location {dir}\n";

@@ -1,0 +1,111 @@
+//! The rest of a QoS 1 or 2 exchange once its message has been sent: acknowledgements, and repeats.
+
+use weir_codec::{Ack, AckKind, PacketId, QoS};
+use weir_store::Record;
+
+use super::Session;
+use super::delivery::transmit;
+use super::window::{OutOfTurn, Repeat};
+use crate::connection::{Barrier, Connection, Ending, TooLarge};
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::journal::Wanted;
+
+impl Session {
+    /// Says whether none are left.
+    pub(super) fn send_repeats(&mut self, connection: &mut Connection, cx: &mut Context) -> bool {
+        while connection.output.is_open() {
+            match self.window.next_repeat() {
+                None => break,
+                Some(Repeat::Release(id)) => self.send_release(id, connection, cx),
+                Some(Repeat::Load(seqs)) => {
+                    if self
+                        .stored
+                        .as_mut()
+                        .is_some_and(|stored| !std::mem::replace(&mut stored.is_fetching_repeats, true))
+                    {
+                        self.fetch(Wanted::Repeats(seqs), cx);
+                    }
+                    break;
+                }
+                Some(Repeat::Publish(id, delivery)) => {
+                    let qos = delivery.qos;
+                    if qos == QoS::ExactlyOnce && self.lasting_key().is_some() {
+                        connection.hold(Barrier::Publish, cx);
+                    }
+                    let (message, handling) = (&delivery.message, delivery.handling(Some(id), true));
+                    match transmit(&self.client_id, &message.content(), Some(message), handling, connection, cx) {
+                        Ok(true) => {}
+                        Ok(false) => break,
+                        Err(TooLarge) => {
+                            self.window.abandon_repeat();
+                            self.note_acknowledged(id, qos == QoS::AtLeastOnce, cx);
+                            self.count_drops(DropReason::TooLarge, 1, cx);
+                            continue;
+                        }
+                    }
+                }
+            }
+            self.window.note_repeated();
+        }
+        !self.window.has_repeats()
+    }
+
+    fn send_release(&self, id: PacketId, connection: &mut Connection, cx: &mut Context) {
+        log!(cx, Debug, "Sending PUBREL to {:.200} (m{id})", self.client_id);
+        if self.lasting_key().is_some() {
+            // The client then forgets the identifier, and would take a repeated PUBLISH for a new one.
+            connection.hold(Barrier::PubRel, cx);
+        }
+        connection.send_ack(AckKind::PubRel, id, cx);
+    }
+
+    #[inline]
+    fn note_acknowledged(&self, id: PacketId, is_finished: bool, cx: &mut Context) {
+        if let Some(stored) = self.stored.as_ref().filter(|_| self.gauge.key().0 != 0) {
+            let (session, id) = (stored.key, id.get());
+            cx.pen.write(&if is_finished {
+                Record::Finished { session, id }
+            } else {
+                Record::Received { session, id }
+            });
+        }
+    }
+
+    /// Takes any of the four acknowledgements. Like Mosquitto, it answers those for unknown exchanges as if
+    /// it knew them. The caller pumps afterwards.
+    #[inline]
+    pub fn acknowledge(
+        &mut self,
+        ack: &Ack<'_>,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Result<(), Box<Ending>> {
+        let (Ack { kind, packet_id: id, .. }, reason) = (*ack, ack.notice.reason);
+        log!(cx, Debug, "Received {} from {:.200} (Mid: {id}, RC:{})", kind.packet_kind(), self.client_id, reason.0);
+        if kind == AckKind::PubRel {
+            self.inbound.remove(id);
+            // The client then uses the identifier again, and a restart must not take that for a repeat.
+            if self.record(cx, |session| Record::Inbound { session, id: id.get(), is_held: false }) {
+                connection.hold(Barrier::PubComp, cx);
+            }
+            log!(cx, Debug, "Sending PUBCOMP to {:.200} (m{id})", self.client_id);
+            connection.send_ack(AckKind::PubComp, id, cx);
+            return Ok(());
+        }
+        let is_known = self.window.acknowledge(kind, id, reason.is_failure(), &mut cx.spares).map_err(|OutOfTurn| {
+            Ending::protocol_error(format_args!("message {id} is not waiting for a {}", kind.packet_kind()))
+        })?;
+        if is_known {
+            self.note_acknowledged(id, kind != AckKind::PubRec || reason.is_failure(), cx);
+        }
+        match kind {
+            AckKind::PubRec if !reason.is_failure() => self.send_release(id, connection, cx),
+            AckKind::PubAck | AckKind::PubRec if is_known && reason.is_failure() => {
+                self.count_drops(DropReason::Rejected, 1, cx);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

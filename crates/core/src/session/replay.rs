@@ -1,0 +1,47 @@
+//! Turns a new subscription's replay into queued messages, one at a time as the client takes them.
+
+use weir_codec::TopicFilter;
+
+use super::{Delivery, Session, outgoing_qos};
+use crate::context::Context;
+use crate::journal::Wanted;
+use crate::message::Message;
+use crate::retained::Replayed;
+
+const REPLAY_READ_AHEAD: usize = 32;
+
+impl Session {
+    /// Says whether it got any further, which it does not while it waits for the disk.
+    pub(super) fn advance_replay(&mut self, steps: &mut usize, cx: &mut Context) -> bool {
+        let Some(queue) = &mut self.queue else { return false };
+        let Some(replay) = queue.replay().filter(|replay| !replay.is_fetching) else { return false };
+        let (filter, recipient) = (replay.filter.upgrade(), replay.recipient);
+        let is_stub = |message: &Message| message.envelope().is_stub;
+        let mut is_finished = filter.is_none();
+        // One is enough, unless it must be read, and then the next few are read with it.
+        while let Some(filter) = filter.as_ref().filter(|_| *steps > 0 && !is_finished)
+            && replay.found.front().is_none_or(|first| is_stub(first) && replay.found.len() < REPLAY_READ_AHEAD)
+        {
+            match cx.broker.retained().replay(TopicFilter::trusted(filter), &mut replay.cursor, steps, cx.now) {
+                Replayed::Message(message) => replay.found.push_back(message),
+                Replayed::Unfinished => {}
+                Replayed::Finished => is_finished = true,
+            }
+        }
+        match replay.found.front().filter(|_| filter.is_some()).map(is_stub) {
+            Some(true) => {
+                replay.is_fetching = true;
+                let seqs = replay.found.iter().filter(|it| is_stub(it)).map(|it| it.envelope().seq).collect();
+                self.fetch(Wanted::Retained(seqs, recipient), cx);
+            }
+            Some(false) => {
+                let message = replay.found.pop_front().expect("it has just been looked at");
+                let qos = outgoing_qos(message.envelope().qos, recipient.qos, cx);
+                queue.push_replayed(Delivery::new(message, qos, true, &[recipient]));
+            }
+            None if is_finished => queue.end_replay(),
+            None => {}
+        }
+        true
+    }
+}
