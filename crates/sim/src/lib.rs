@@ -113,7 +113,8 @@ impl World {
         match self.rng.u8(..100) {
             0..20 => {
                 let longest = if self.rng.u8(..10) == 0 { longest } else { longest / 100 };
-                self.devices[index].publish(self.rng.usize(..=longest), self.rng.u8(..8) == 0);
+                self.devices[index]
+                    .publish(self.rng.usize(..=longest), self.rng.u8(..8) == 0 && self.storage.is_some());
             }
             20 => self.network.cut(index, self.rng.bool()),
             21 => self.now = self.now + Duration::from_millis(self.rng.u64(..400)),
