@@ -1,0 +1,109 @@
+//! How much the lab asks of a broker that may be someone else's.
+
+use std::net::IpAddr;
+
+use crate::scenario::{Plan, Publishers, Rate};
+use crate::units::show;
+
+pub const FLAG: &str = "--i-own-this-broker";
+
+const MOST_CLIENTS: f64 = 10.0;
+const MOST_SUBSCRIPTIONS: f64 = 100.0;
+/// These are for each second, over all clients. Deliveries count as if every subscriber got every message.
+const MOST_MESSAGES: f64 = 50.0;
+const MOST_DELIVERIES: f64 = 200.0;
+const MOST_BYTES: f64 = 50_000.0;
+const MOST_CONNECTS: f64 = 4.0;
+const MOST_RETAINED: f64 = 100.0;
+
+fn peak_rate(plan: &Plan, publishers: &Publishers) -> f64 {
+    let Rate::PerSecond(rate) = publishers.rate else { return f64::INFINITY };
+    let phases = plan.phases.iter().flat_map(|phase| &phase.rates).filter(|(name, _)| *name == publishers.group.name);
+    phases.map(|(_, rate)| *rate).fold(rate, f64::max) * publishers.group.clients as f64
+}
+
+/// Why this load on this address needs the user's word that the broker is theirs, if it does.
+pub fn objection(address: IpAddr, prefix: &str, plan: &Plan) -> Option<String> {
+    if address.to_canonical().is_loopback() {
+        return None;
+    }
+    let senders = || plan.publishers.iter().filter(|publishers| publishers.group.clients > 0);
+    if senders().any(|publishers| peak_rate(plan, publishers).is_infinite()) {
+        return Some("it publishes as fast as the broker allows".to_owned());
+    }
+    let mut filters = plan.subscribers.iter().map(|subscribers| format!("{prefix}{}", subscribers.group.topic));
+    if filters.any(|filter| filter.starts_with(['#', '+'])) {
+        return Some("it subscribes to everyone's topics".to_owned());
+    }
+    let sum = |of: &dyn Fn(&Publishers) -> f64| senders().map(of).sum::<f64>();
+    let messages = sum(&|publishers| peak_rate(plan, publishers));
+    let bytes = sum(&|publishers| peak_rate(plan, publishers).max(1.0) * publishers.size as f64);
+    let retained = sum(&|role| f64::from(u8::from(role.retain)) * role.group.topics.max(role.group.clients) as f64);
+    let readers = plan.subscribers.iter().map(|subscribers| &subscribers.group);
+    let subscriptions = readers.clone().map(|group| group.topics.max(group.clients) as f64).sum();
+    let deliveries = messages * readers.map(|group| group.clients as f64).sum::<f64>();
+    let cycles = plan.groups().flat_map(|group| {
+        let pauses = [group.stay.map(|stay| stay + group.away), group.reconnect.filter(|_| group.link.is_none())];
+        pauses.into_iter().flatten().map(|pause| group.clients as f64 / pause.as_secs_f64())
+    });
+    let connects =
+        cycles.sum::<f64>() + sum(&|role| role.per_connection.map_or(0.0, |each| peak_rate(plan, role) / each as f64));
+    let figures = [
+        (plan.clients() as f64, MOST_CLIENTS, "clients"),
+        (subscriptions, MOST_SUBSCRIPTIONS, "subscriptions"),
+        (messages, MOST_MESSAGES, "messages a second"),
+        (deliveries, MOST_DELIVERIES, "deliveries a second"),
+        (bytes, MOST_BYTES, "bytes a second"),
+        (connects, MOST_CONNECTS, "connections a second"),
+        (retained, MOST_RETAINED, "retained messages"),
+    ];
+    let excess = figures.into_iter().find(|(figure, most, _)| figure > most);
+    excess.map(|(figure, most, what)| {
+        format!("it has {} {what}, and a gentle load has {} at most", show(figure), show(most))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scenario::{Scenario, Source};
+
+    fn judge(address: &str, groups: &str) -> Option<String> {
+        let source = Source { file: None, text: format!("duration = '1s'\nbroker = {{ url = 'unused' }}\n{groups}") };
+        let scenario = Scenario::parse(&source, "".as_ref(), &[]).unwrap();
+        objection(address.parse().unwrap(), "", &scenario.cells[0].heaviest_plan())
+    }
+
+    #[test]
+    fn loopback_takes_any_load_and_others_a_gentle_one() {
+        for address in ["127.0.0.1", "127.8.8.8", "::1", "::ffff:127.0.0.1"] {
+            assert_eq!(judge(address, "publishers = { clients = 5000, rate = 'max' }"), None);
+        }
+        for address in ["192.0.2.1", "10.0.0.1", "2001:db8::1", "0.0.0.0"] {
+            assert_eq!(judge(address, "publishers = { rate = 50 }\nsubscribers = { clients = 4 }"), None);
+            assert!(judge(address, "publishers = { rate = 51 }").is_some());
+        }
+    }
+
+    #[test]
+    fn every_way_to_be_heavy_is_named() {
+        for (groups, named) in [
+            ("publishers = { rate = 'max' }", "as fast as"),
+            ("subscribers = { clients = 11 }", "11 clients"),
+            ("subscribers = { topics = 500 }", "500 subscriptions"),
+            ("subscribers = { topic = '#' }", "everyone's"),
+            ("subscribers = { stay = '100ms' }", "10 connections"),
+            ("publishers = { rate = 20, per_connection = 1 }", "20 connections"),
+            ("publishers = { rate = '1/min', size = '1MB' }", "bytes"),
+            ("publishers = { retain = true, topics = 200 }", "200 retained"),
+            ("publishers = { rate = 50 }\nsubscribers = { clients = 9 }", "450 deliveries"),
+            (
+                "publishers = { rate = 'search' }\nthresholds = 'lost == 0'\nsearch = { from = 1, to = 999 }",
+                "999 messages",
+            ),
+        ] {
+            let objection = judge("192.0.2.1", groups).unwrap_or_default();
+            assert!(objection.contains(named), "{groups}: {objection}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The brokers under test: those that the lab starts, and those that run already.
+
+mod config;
+pub mod consent;
+mod process;
+mod running;
+
+pub use process::find;
+pub use running::Running;
+
+use std::path::PathBuf;
+
+use crate::net::{Credentials, TlsFiles, Url};
+use crate::scenario::redact;
+use crate::text;
+use crate::units::Parsed;
+
+#[derive(Clone, Debug)]
+pub struct Broker {
+    pub name: String,
+    pub place: Place,
+    pub credentials: Credentials,
+    /// Empty, or ending in `/`.
+    pub prefix: String,
+    pub config: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Place {
+    Remote(Box<Remote>),
+    Spawned(Launch),
+}
+
+#[derive(Clone, Debug)]
+pub struct Remote {
+    pub url: Url,
+    pub tls: TlsFiles,
+    pub pid: Option<i32>,
+    /// Where `weir-lab watch` listens.
+    pub watch: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Launch {
+    /// It takes `-c mosquitto.conf`.
+    Program(PathBuf),
+    /// For the shell, with `{port}`, `{dir}` and `{config}`.
+    Command(String),
+}
+
+impl Broker {
+    /// Credentials in a URL count where none are given beside it.
+    pub fn new(
+        name: Option<String>,
+        place: Place,
+        given: Credentials,
+        prefix: String,
+        config: Vec<String>,
+    ) -> Parsed<Self> {
+        let file_name = |path: &str| text::tame(path.rsplit('/').next().unwrap_or_default());
+        let (default_name, in_url) = match &place {
+            Place::Remote(remote) if remote.tls.is_set() && !remote.url.scheme.is_tls() => {
+                return Err(format!("certificates are given, but {} has no TLS: use mqtts:// or wss://", remote.url));
+            }
+            Place::Remote(remote) if remote.pid.is_some() && remote.watch.is_some() => {
+                return Err("give `pid` for a broker on this machine, or `watch` for one on another".to_owned());
+            }
+            Place::Remote(remote) => (remote.url.to_string(), remote.url.credentials.clone()),
+            Place::Spawned(Launch::Program(program)) => (file_name(&program.to_string_lossy()), Credentials::default()),
+            Place::Spawned(Launch::Command(command))
+                if !command.contains("{port}") && !command.contains("{config}") =>
+            {
+                return Err(
+                    "the command needs {port} or {config}, so that the broker listens where the lab looks".to_owned()
+                );
+            }
+            Place::Spawned(Launch::Command(command)) => {
+                let program = command.split_whitespace().find(|word| !word.contains('=') && *word != "exec");
+                (file_name(program.unwrap_or("broker")), Credentials::default())
+            }
+        };
+        let credentials =
+            Credentials { username: given.username.or(in_url.username), password: given.password.or(in_url.password) };
+        if [&credentials.username, &credentials.password]
+            .into_iter()
+            .flatten()
+            .any(|secret| secret.reveal().len() > 65_535)
+        {
+            return Err("MQTT takes 65,535 bytes at most for a user name or a password".to_owned());
+        }
+        if credentials.password.is_some() && credentials.username.is_none() {
+            return Err("a password is given without a user name".to_owned());
+        }
+        Ok(Self { name: name.unwrap_or(default_name), place, credentials, prefix, config })
+    }
+
+    /// Two builds of one program must not be taken for one broker.
+    pub fn number_namesakes(brokers: &mut [Self]) {
+        for at in 1..brokers.len() {
+            let name = brokers[at].name.clone();
+            let mut names = std::iter::once(name.clone()).chain((2..).map(|number| format!("{name} ({number})")));
+            brokers[at].name = names.find(|name| brokers[..at].iter().all(|other| other.name != *name)).unwrap_or(name);
+        }
+    }
+
+    /// Where it is, without secrets. A program's checksum tells one build from the next.
+    pub fn identity(&self) -> String {
+        match &self.place {
+            Place::Remote(remote) => remote.url.to_string(),
+            Place::Spawned(Launch::Command(command)) => redact::line(command),
+            Place::Spawned(Launch::Program(program)) => {
+                let checksum = process::find(program).ok().and_then(|path| std::fs::read(path).ok());
+                let checksum = checksum.map(|bytes| format!(" (CRC-32 {:08x})", crc32fast::hash(&bytes)));
+                format!("{}{}", program.display(), checksum.unwrap_or_default())
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! `weir-lab bench`: flags become a scenario, and that is run as any other.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use toml::{Table, Value};
+
+use super::brokers::Brokers;
+use super::print;
+use super::run::{conclude, conduct};
+use crate::report;
+use crate::results::Folder;
+use crate::scenario::{Scenario, Source};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Bench {
+    /// 3.1, 3.1.1 or 5
+    #[arg(long, value_name = "VERSION", default_value = "3.1.1")]
+    mqtt: String,
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clients)]
+    publishers: String,
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clients)]
+    subscribers: String,
+    /// Clients take them in turn; where there are more topics than clients, each takes several
+    #[arg(long, value_name = "N", default_value = "1")]
+    topics: String,
+    /// 0, 1, 2 or random
+    #[arg(long, default_value = "0")]
+    qos: String,
+    /// Of each payload, such as 64 or 50kB; 16 bytes at least
+    #[arg(long, default_value = "64")]
+    size: String,
+    /// Messages a second from each publisher, or max
+    #[arg(long, default_value = "10")]
+    rate: String,
+    /// At --rate max, the most messages that a publisher has undelivered
+    #[arg(long, value_name = "N", default_value = "64")]
+    window: String,
+    /// The most that a publisher has unacknowledged [default: 1000, and 20 at QoS 2 before MQTT 5]
+    #[arg(long, value_name = "N")]
+    inflight: Option<String>,
+    /// After the warm-up
+    #[arg(long, default_value = "10s")]
+    duration: String,
+    /// Messages from each publisher, with no warm-up
+    #[arg(long, value_name = "N", conflicts_with_all = ["duration", "warmup"])]
+    count: Option<String>,
+    /// Its messages are accounted for, but left out of rates and latencies
+    #[arg(long, default_value = "1s")]
+    warmup: String,
+    /// How long to wait without progress before what is missing is lost
+    #[arg(long, default_value = "5s")]
+    drain: String,
+    /// For a spawned broker: mqtt, mqtts, ws or wss
+    #[arg(long, conflicts_with = "broker")]
+    transport: Option<String>,
+    /// Lets a spawned broker and the lab share all cores. By default each has half
+    #[arg(long)]
+    no_pin: bool,
+    /// Of the load [default: one for each of the lab's cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<String>,
+    #[arg(long, value_name = "N", default_value = "1")]
+    repeats: String,
+    /// Such as "p99 < 20ms". A miss makes the exit status 1
+    #[arg(long, value_name = "CONDITION")]
+    threshold: Vec<String>,
+    /// Also writes a folder of results with a report
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Prints a line of JSON for each trial
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+/// Checked here because the scenario's key has another name than the flag.
+fn clients(text: &str) -> Result<String, String> {
+    crate::scenario::values::within::<u64>(0..=1_000_000)(text).map(|count| count.to_string())
+}
+
+fn table<'v>(entries: impl IntoIterator<Item = (&'static str, Option<&'v String>)>) -> Table {
+    let value = |text: &String| text.parse::<i64>().map_or_else(|_| text.as_str().into(), Value::Integer);
+    entries.into_iter().filter_map(|(key, text)| Some((key.to_owned(), value(text?)))).collect()
+}
+
+impl Bench {
+    fn scenario(&self) -> Result<String> {
+        let timed = |text| Some(text).filter(|_| self.count.is_none());
+        let mut root = table([
+            ("mqtt", Some(&self.mqtt)),
+            ("warmup", timed(&self.warmup)),
+            ("duration", timed(&self.duration)),
+            ("drain", Some(&self.drain)),
+            ("transport", self.transport.as_ref()),
+            ("threads", self.threads.as_ref()),
+            ("repeats", Some(&self.repeats)),
+        ]);
+        let publishers = table([
+            ("clients", Some(&self.publishers)),
+            ("topics", Some(&self.topics)),
+            ("qos", Some(&self.qos)),
+            ("size", Some(&self.size)),
+            ("rate", Some(&self.rate)),
+            ("window", Some(&self.window)),
+            ("inflight", self.inflight.as_ref()),
+            ("count", self.count.as_ref()),
+        ]);
+        root.insert("pin".to_owned(), (!self.no_pin).into());
+        root.insert("thresholds".to_owned(), self.threshold.clone().into());
+        root.insert("publishers".to_owned(), vec![publishers].into());
+        root.insert("subscribers".to_owned(), vec![table([("clients", Some(&self.subscribers))])].into());
+        Ok(toml::to_string(&root)?)
+    }
+
+    pub fn execute(&self) -> Result<u8> {
+        let brokers = self.brokers.read()?;
+        ensure!(
+            !brokers.is_empty(),
+            "no broker is a default: give --broker URL, --spawn EXECUTABLE or --spawn-cmd COMMAND"
+        );
+        let scenario = Scenario::parse(&Source { file: None, text: self.scenario()? }, "bench".as_ref(), &brokers)?;
+        let folder = self.out.as_deref().map(Folder::at);
+        let results =
+            conduct(&scenario, crate::session::describe(&scenario), folder.as_ref(), self.brokers.i_own_this_broker)?;
+        if self.json {
+            results.trials.iter().try_for_each(|trial| print(&(serde_json::to_string(trial)? + "\n")))?;
+            results
+                .trials
+                .iter()
+                .filter_map(|trial| trial.reason.as_ref())
+                .for_each(|reason| super::remark(&format!("weir-lab: invalid: {reason}")));
+        } else {
+            print(&report::summary(&results))?;
+        }
+        Ok(conclude(&results, folder.as_ref()))
+    }
+}

@@ -1,0 +1,92 @@
+//! The flags that name brokers.
+
+use std::path::PathBuf;
+
+use anyhow::{Error, Result, ensure};
+use clap::Args;
+
+use crate::broker::{Broker, Launch, Place, Remote};
+use crate::net::{Credentials, Secret, TlsFiles, Url};
+use crate::scenario::{password_from, values};
+
+#[derive(Args)]
+#[command(next_help_heading = "Brokers")]
+pub struct Brokers {
+    /// A broker that runs already: mqtt://, mqtts://, ws:// or wss://, then [USER:PASSWORD@]HOST[:PORT]
+    #[arg(long, value_name = "URL")]
+    broker: Vec<String>,
+    /// A program that takes `-c mosquitto.conf`, started afresh on loopback for each trial
+    #[arg(long, value_name = "EXECUTABLE")]
+    spawn: Vec<PathBuf>,
+    /// The same for any shell command. {port}, {dir} and {config} are filled in
+    #[arg(long, value_name = "COMMAND")]
+    spawn_cmd: Vec<String>,
+    /// One more line for a spawned broker's config
+    #[arg(long, value_name = "LINE")]
+    config: Vec<String>,
+    /// The process of --broker, if it is on this machine
+    #[arg(long, requires = "broker", value_parser = values::within::<i32>(1..=i32::MAX as u64))]
+    pid: Option<i32>,
+    /// Where `weir-lab watch` listens beside --broker
+    #[arg(long, value_name = "HOST:PORT", requires = "broker")]
+    watch: Option<String>,
+    #[arg(long)]
+    username: Option<String>,
+    /// Other users can read a command line, so prefer the variable or the file
+    #[arg(long, env = "WEIR_LAB_PASSWORD", hide_env_values = true)]
+    password: Option<String>,
+    #[arg(long, value_name = "FILE")]
+    password_file: Option<PathBuf>,
+    /// Put before every topic
+    #[arg(long, alias = "topic-prefix", value_parser = values::prefix)]
+    prefix: Option<String>,
+    /// The authority to trust, in place of the system's
+    #[arg(long, alias = "cafile", value_name = "FILE", requires = "broker")]
+    ca: Option<PathBuf>,
+    /// A client certificate
+    #[arg(long, value_name = "FILE", requires = "broker")]
+    cert: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", requires = "broker")]
+    key: Option<PathBuf>,
+    /// Accepts any certificate
+    #[arg(long, requires = "broker")]
+    insecure: bool,
+    /// Allows more than a gentle load on a broker that is not on loopback
+    #[arg(long)]
+    pub i_own_this_broker: bool,
+}
+
+impl Brokers {
+    /// URLs are parsed here, since an error from the parser of flags would quote their passwords.
+    pub fn read(&self) -> Result<Vec<Broker>> {
+        let spawned =
+            self.spawn.iter().cloned().map(Launch::Program).chain(self.spawn_cmd.iter().cloned().map(Launch::Command));
+        let tls =
+            TlsFiles { ca: self.ca.clone(), cert: self.cert.clone(), key: self.key.clone(), insecure: self.insecure };
+        let urls = self.broker.iter().map(|text| Url::parse(text).map_err(|why| anyhow::anyhow!("--broker: {why}")));
+        let urls = urls.collect::<Result<Vec<_>>>()?;
+        let has_tls = urls.iter().any(|url| url.scheme.is_tls());
+        let remote = |url: Url| {
+            let tls = if url.scheme.is_tls() || !has_tls { tls.clone() } else { TlsFiles::default() };
+            Place::Remote(Box::new(Remote { url, tls, pid: self.pid, watch: self.watch.clone() }))
+        };
+        let places: Vec<Place> = spawned.map(Place::Spawned).chain(urls.into_iter().map(remote)).collect();
+        ensure!(self.config.is_empty() || places.len() > self.broker.len(), "--config is for --spawn and --spawn-cmd");
+        ensure!(
+            self.broker.len() < 2 || (self.pid.is_none() && self.watch.is_none()),
+            "--pid and --watch are for one --broker; name several in a scenario"
+        );
+        let is_for_named = self.username.is_some() || self.password_file.is_some() || self.prefix.is_some();
+        ensure!(
+            !places.is_empty() || !is_for_named,
+            "--username, --password-file and --prefix are for brokers that flags name"
+        );
+        let password =
+            self.password_file.as_deref().map(password_from).transpose()?.or(self.password.clone().map(Secret::new));
+        let credentials = Credentials { username: self.username.clone().map(Secret::new), password };
+        let broker = |place| {
+            Broker::new(None, place, credentials.clone(), self.prefix.clone().unwrap_or_default(), self.config.clone())
+        };
+        places.into_iter().map(broker).collect::<Result<_, _>>().map_err(Error::msg)
+    }
+}

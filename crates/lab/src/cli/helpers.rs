@@ -1,0 +1,128 @@
+//! `weir-lab link` and `weir-lab watch`, which serve until their time is up or they are interrupted.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::ops::Range;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, ensure};
+use clap::{Args, Subcommand};
+
+use super::print;
+use crate::clock::Clock;
+use crate::interrupt;
+use crate::link::{Contacts, Faults, Link, Outage};
+use crate::scenario::values;
+use crate::session::preflight::raise_file_limit;
+use crate::units::{self, Parsed};
+use crate::watch::{Watcher, remote};
+
+#[derive(Subcommand)]
+pub enum Helper {
+    /// A faulty link in front of any TCP port
+    Link(Box<LinkArgs>),
+    /// Runs beside a broker on another machine, and gives `--watch` its figures
+    Watch(WatchArgs),
+}
+
+#[derive(Args)]
+pub struct LinkArgs {
+    /// A port alone is on loopback, and 0 picks one
+    #[arg(long, value_name = "[HOST:]PORT", value_parser = address)]
+    listen: SocketAddr,
+    /// Where connections go
+    #[arg(long, alias = "target", value_name = "[HOST:]PORT", value_parser = address)]
+    to: SocketAddr,
+    /// Each way
+    #[arg(long, default_value = "0", value_parser = units::duration)]
+    delay: Duration,
+    /// The delay varies evenly by up to this much either way
+    #[arg(long, default_value = "0", value_parser = units::duration)]
+    jitter: Duration,
+    /// Each way, for all connections together, such as 64kbit/s
+    #[arg(long, value_parser = units::bandwidth)]
+    bandwidth: Option<f64>,
+    /// Resets every connection in this span, such as 5s..8s
+    #[arg(long, value_name = "SPAN", value_parser = units::span)]
+    cut: Vec<Range<Duration>>,
+    /// Passes nothing in this span, and tells neither end
+    #[arg(long, value_name = "SPAN", value_parser = units::span)]
+    black_hole: Vec<Range<Duration>>,
+    /// The link is up for this long at the start of each --period
+    #[arg(long, value_parser = units::duration)]
+    contact: Option<Duration>,
+    #[arg(long, value_parser = units::duration)]
+    period: Option<Duration>,
+    /// Between contacts: black-hole, the default, or cut
+    #[arg(long, value_name = "OUTAGE", value_parser = Outage::parse)]
+    between: Option<Outage>,
+    /// Of the jitter
+    #[arg(long, default_value = "0")]
+    seed: u64,
+    #[arg(long, default_value = "24h", value_parser = values::length)]
+    duration: Duration,
+}
+
+#[derive(Args)]
+pub struct WatchArgs {
+    /// Anyone who can reach it can read the figures. A port alone is on loopback, and 0 picks one
+    #[arg(long, value_name = "[HOST:]PORT", value_parser = address)]
+    listen: SocketAddr,
+    /// The broker's process. Without it, only the host is watched
+    #[arg(long, value_parser = values::within::<i32>(1..=i32::MAX as u64))]
+    pid: Option<i32>,
+    #[arg(long, default_value = "24h", value_parser = values::length)]
+    duration: Duration,
+}
+
+/// IPv4 is preferred, since brokers more often listen on it.
+fn address(text: &str) -> Parsed<SocketAddr> {
+    if let Ok(port) = text.parse() {
+        return Ok((Ipv4Addr::LOCALHOST, port).into());
+    }
+    let addresses =
+        text.to_socket_addrs().map_err(|error| format!("it is not a port, or a known HOST:PORT ({error})"))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".to_owned())
+}
+
+fn serve_for(duration: Duration, has_failed: impl Fn() -> bool) {
+    let end = Instant::now() + duration;
+    while interrupt::check().is_ok() && !has_failed() && Instant::now() < end {
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+fn link(arguments: LinkArgs) -> Result<()> {
+    let LinkArgs { listen, to, delay, jitter, bandwidth, cut, black_hole, contact, period, between, seed, duration } =
+        arguments;
+    let is_same_host = listen.ip() == to.ip() || (listen.ip().is_unspecified() && to.ip().is_loopback());
+    ensure!(!(is_same_host && listen.port() == to.port()), "the link would lead to itself");
+    let contacts = Contacts::new(contact, period, between).map_err(Error::msg)?;
+    let (faults, clock) =
+        (Faults { delay, jitter, bandwidth, cuts: cut, black_holes: black_hole, contacts }, Clock::start());
+    raise_file_limit()?;
+    let mut link = Link::open(listen, to, faults, clock, seed).with_context(|| format!("cannot listen on {listen}"))?;
+    link.start_schedule(clock.now());
+    print(&format!("{} leads to {to} for {}\n", link.address, units::show_duration(duration)))?;
+    serve_for(duration, || link.has_failed());
+    link.close().map(drop).context("the link failed")
+}
+
+fn watch(WatchArgs { listen, pid, duration }: WatchArgs) -> Result<()> {
+    Watcher::local(pid)?.read()?;
+    let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
+    print(&format!("{} answers --watch for {}\n", listener.local_addr()?, units::show_duration(duration)))?;
+    let server = thread::spawn(move || remote::serve(&listener, pid));
+    serve_for(duration, || server.is_finished());
+    if server.is_finished() { server.join().expect("the watcher does not panic") } else { Ok(()) }
+}
+
+impl Helper {
+    pub fn execute(self) -> Result<()> {
+        interrupt::catch()?;
+        match self {
+            Self::Link(arguments) => link(*arguments),
+            Self::Watch(arguments) => watch(arguments),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The command line.
+
+mod bench;
+mod brokers;
+mod helpers;
+mod run;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+
+use crate::compare::{self, Comparison, Side};
+use crate::interrupt::{self, Interrupted};
+use crate::report;
+use crate::results::{Folder, Metric};
+
+const THRESHOLD_MISSED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+const TRIAL_INVALID: u8 = 3;
+
+/// Measures any MQTT broker, and accounts for every message.
+#[derive(Parser)]
+#[command(
+    name = "weir-lab",
+    version,
+    after_help = "Exit status: 0 done, 1 a threshold was missed, 2 it could not run, 3 a trial was invalid, 130 interrupted."
+)]
+enum Command {
+    /// One load on a broker, for a quick answer
+    Bench(Box<bench::Bench>),
+    /// Runs a scenario file, and writes a folder of results with a report
+    Run(Box<run::Run>),
+    /// Says what differs between two results, and by how much
+    Compare(Compare),
+    /// Draws a folder's report and tables again
+    Report {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+    #[command(flatten)]
+    Helper(helpers::Helper),
+}
+
+#[derive(Args)]
+struct Compare {
+    /// A folder of results, FOLDER:BROKER, the output of `bench --json`, or a file of numbers
+    a: String,
+    b: String,
+    /// The figures to compare, such as p99,cpu
+    #[arg(long, value_delimiter = ',', value_parser = Metric::find)]
+    figures: Vec<&'static Metric>,
+    #[arg(long)]
+    json: bool,
+}
+
+/// A reader that has gone, as `head` does, is no error.
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn remark(text: &str) {
+    // There is nowhere left to complain.
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+fn compare(Compare { a, b, mut figures, json }: Compare) -> Result<()> {
+    if figures.is_empty() {
+        figures = compare::USUAL.map(Metric::named).to_vec();
+    }
+    let comparison = Comparison::of(&Side::read(&a)?, &Side::read(&b)?, &figures)?;
+    print(&if json { serde_json::to_string_pretty(&comparison)? + "\n" } else { comparison.text() })
+}
+
+fn redraw(folder: &Folder) -> Result<()> {
+    let results = folder.load()?;
+    report::write(folder, &results)?;
+    print(&format!("{}\n{}\n", report::summary(&results), folder.path.join("report.html").display()))
+}
+
+pub fn main() -> ExitCode {
+    let status = match Command::parse() {
+        Command::Bench(bench) => bench.execute(),
+        Command::Run(run) => run.execute(),
+        Command::Compare(arguments) => compare(arguments).map(|()| 0),
+        Command::Report { folder } => redraw(&Folder::at(&folder)).map(|()| 0),
+        Command::Helper(helper) => helper.execute().map(|()| 0),
+    };
+    ExitCode::from(status.unwrap_or_else(|error| {
+        remark(&format!("weir-lab: {error:#}"));
+        if error.is::<Interrupted>() { interrupt::EXIT_STATUS } else { BAD_INPUT }
+    }))
+}

@@ -1,0 +1,95 @@
+//! `weir-lab run`, and the course of a run that `bench` shares.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+use super::brokers::Brokers;
+use super::{THRESHOLD_MISSED, TRIAL_INVALID, print, remark};
+use crate::results::{self, Folder, Results};
+use crate::scenario::Scenario;
+use crate::session::{self, Session, preflight, resume};
+use crate::units::{plural, show_duration};
+use crate::{interrupt, report};
+
+#[derive(Args)]
+pub struct Run {
+    /// Brokers that flags name take the place of the file's
+    #[arg(value_name = "SCENARIO.toml")]
+    scenario: PathBuf,
+    /// An unfinished run there is resumed [default: a new folder under results/, or this run's unfinished one]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Checks the scenario, and prints its cells and how long they take. It contacts no broker
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+fn outline(scenario: &Scenario, run: &results::Run) -> Result<String> {
+    let mut text = String::new();
+    for (cell, name) in scenario.cells.iter().zip(&run.cells) {
+        crate::load::Layout::new(&cell.heaviest_plan(), &cell.broker.prefix, "000000")?;
+        let time = cell.plan.likely_duration().map_or("until the count is sent".to_owned(), show_duration);
+        text += &format!("{}: {}, {time}\n", name.label(true), plural(cell.plan.clients(), "client"));
+    }
+    let total: Duration =
+        scenario.cells.iter().map(|cell| session::planned_time(cell) * session::steps(cell) * scenario.repeats).sum();
+    let (cells, repeats) = (plural(scenario.cells.len(), "cell"), plural(scenario.repeats, "time"));
+    Ok(format!(
+        "{text}{cells}, each run {repeats}: {}{} of load\n",
+        if run.is_search { "at most " } else { "" },
+        show_duration(total)
+    ))
+}
+
+/// What is finished gets its report even if the rest is interrupted.
+pub fn conduct(scenario: &Scenario, run: results::Run, folder: Option<&Folder>, is_owner: bool) -> Result<Results> {
+    interrupt::catch()?;
+    let endpoints = &preflight::check(scenario, is_owner)?;
+    let session = Session { scenario, endpoints, folder };
+    let Some(folder) = folder else {
+        let mut results = Results { run, trials: Vec::new() };
+        return session.run(&mut results).map(|()| results);
+    };
+    let _lock = folder.lock()?;
+    let (mut results, shown) = (resume::open(folder, run, &scenario.text)?, folder.path.display());
+    match (results.trials.len(), results.missing()) {
+        (0, _) => {}
+        (_, 0) => remark(&format!(
+            "{shown} holds this run, finished, so nothing is measured now. To measure again, choose another --out."
+        )),
+        (done, _) => remark(&format!("Resuming {shown}, which has {} already.", plural(done, "trial"))),
+    }
+    let ended = session.run(&mut results);
+    let written = report::write(folder, &results);
+    ended.with_context(|| {
+        format!("{shown} keeps {}, and the same command resumes", plural(results.trials.len(), "finished trial"))
+    })?;
+    written.map(|()| results)
+}
+
+/// Returns the exit status.
+pub fn conclude(results: &Results, folder: Option<&Folder>) -> u8 {
+    if let Some(folder) = folder {
+        remark(&format!("Report: {}", folder.path.join("report.html").display()));
+    }
+    results.failures().map(|trial| if trial.valid { THRESHOLD_MISSED } else { TRIAL_INVALID }).max().unwrap_or(0)
+}
+
+impl Run {
+    pub fn execute(&self) -> Result<u8> {
+        let scenario = Scenario::read(&self.scenario, &self.brokers.read()?)?;
+        let run = session::describe(&scenario);
+        if self.dry_run {
+            return print(&outline(&scenario, &run)?).map(|()| 0);
+        }
+        let folder = self.out.as_deref().map_or_else(|| resume::default_folder(&run, &scenario.text), Folder::at);
+        let results = conduct(&scenario, run, Some(&folder), self.brokers.i_own_this_broker)?;
+        print(&report::summary(&results))?;
+        Ok(conclude(&results, Some(&folder)))
+    }
+}

@@ -1,0 +1,35 @@
+//! Ctrl-C ends a run in good order. A second one ends the lab at once.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+pub const EXIT_STATUS: u8 = 130;
+
+static IS_INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("interrupted")
+    }
+}
+
+impl std::error::Error for Interrupted {}
+
+pub fn catch() -> std::io::Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        flag::register_conditional_shutdown(signal, EXIT_STATUS.into(), Arc::clone(&IS_INTERRUPTED))?;
+        flag::register(signal, Arc::clone(&IS_INTERRUPTED))?;
+    }
+    Ok(())
+}
+
+pub fn check() -> Result<(), Interrupted> {
+    if IS_INTERRUPTED.load(Relaxed) { Err(Interrupted) } else { Ok(()) }
+}

@@ -1,0 +1,24 @@
+//! The parts of `weir-lab`. This crate is internal: its interface changes without notice.
+//!
+//! A [`scenario`] is read into cells. The [`session`] checks them and runs each as a [`trial`], which starts a
+//! [`broker`], puts [`load`] on it and [`watch`]es it. [`results`] keeps what was measured, and [`report`] draws it.
+
+pub mod broker;
+pub mod cli;
+pub mod clock;
+pub mod compare;
+pub mod cores;
+pub mod interrupt;
+pub mod link;
+pub mod load;
+pub mod net;
+pub mod report;
+pub mod results;
+pub mod scenario;
+pub mod search;
+pub mod session;
+pub mod stats;
+pub mod text;
+pub mod trial;
+pub mod units;
+pub mod watch;

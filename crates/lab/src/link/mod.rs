@@ -1,0 +1,70 @@
+//! A faulty link: a TCP relay on a thread of its own, which needs no privilege.
+
+mod relay;
+mod schedule;
+
+pub use schedule::{Contacts, Faults, Outage};
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+
+use mio::Waker;
+
+use crate::clock::{Clock, NEVER, Nanos, thread_cpu};
+use relay::Relay;
+
+struct Orders {
+    /// When the schedule of outages counts from. Until then the link is up.
+    origin: AtomicU64,
+    stop: AtomicBool,
+}
+
+/// Ends when dropped.
+pub struct Link {
+    pub address: SocketAddr,
+    orders: Arc<Orders>,
+    waker: Waker,
+    thread: Option<JoinHandle<io::Result<Nanos>>>,
+}
+
+impl Link {
+    pub fn open(listen: SocketAddr, target: SocketAddr, faults: Faults, clock: Clock, seed: u64) -> io::Result<Self> {
+        let orders = Arc::new(Orders { origin: AtomicU64::new(NEVER), stop: AtomicBool::new(false) });
+        let (mut relay, address, waker) = Relay::new(listen, target, faults, clock, seed)?;
+        let shared = Arc::clone(&orders);
+        let thread =
+            thread::Builder::new().name("link".into()).spawn(move || relay.run(&shared).map(|()| thread_cpu()))?;
+        Ok(Self { address, orders, waker, thread: Some(thread) })
+    }
+
+    pub fn start_schedule(&self, origin: Nanos) {
+        self.orders.origin.store(origin, Relaxed);
+        // It fails only if the thread is gone, which `close` reports.
+        let _ = self.waker.wake();
+    }
+
+    /// Ends all outages. Delay and bandwidth stay.
+    pub fn restore(&self) {
+        self.start_schedule(NEVER);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.thread.as_ref().is_some_and(JoinHandle::is_finished)
+    }
+
+    /// Returns the CPU time that it took.
+    pub fn close(&mut self) -> io::Result<Nanos> {
+        self.orders.stop.store(true, Relaxed);
+        self.waker.wake()?;
+        self.thread.take().map_or(Ok(0), |thread| thread.join().expect("the link does not panic"))
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let _ = self.close();
+    }
+}

@@ -1,0 +1,269 @@
+//! The link's event loop.
+//!
+//! Each direction is one wire that all connections take turns on. Bytes are read only when the wire is free for
+//! them, so a queue builds in the sender's socket, as behind a real slow link, and not here.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap, VecDeque};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use mio::net::{TcpListener, TcpStream};
+use mio::{Events, Interest, Token, Waker};
+use socket2::{Domain, SockRef, Socket, Type};
+
+use super::{Faults, Orders, Outage};
+use crate::clock::{Clock, MILLISECOND, NEVER, Nanos, Poller};
+use crate::units::nanos;
+
+const LISTENER: Token = Token(usize::MAX - 1);
+const WAKER: Token = Token(usize::MAX - 2);
+const CHUNK_BYTES: usize = 64 << 10;
+/// What a chunk costs beyond its bytes.
+const CHUNK_OVERHEAD: usize = 64;
+/// The most on its way in one direction: of one connection, and of all.
+const LANE_BYTES: usize = 8 << 20;
+const WIRE_BYTES: usize = 128 << 20;
+/// How far ahead a wire may be booked, so that a late wake-up wastes no bandwidth.
+const BOOKING: Nanos = 5 * MILLISECOND;
+
+/// One direction of one connection. Its number is that of the socket it reads, and `number ^ 1` is the one it writes.
+struct Lane {
+    source: TcpStream,
+    /// Bytes with their time of arrival at the far end. None stands for the end of the stream.
+    chunks: VecDeque<(Nanos, Vec<u8>)>,
+    first_written: usize,
+    held: usize,
+    may_read: bool,
+    is_queued: bool,
+    has_ended: bool,
+    is_timed: bool,
+}
+
+impl Lane {
+    fn new(source: TcpStream) -> Self {
+        let chunks = VecDeque::new();
+        Self {
+            source,
+            chunks,
+            first_written: 0,
+            held: 0,
+            may_read: false,
+            is_queued: false,
+            has_ended: false,
+            is_timed: false,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Wire {
+    /// Lanes with something to read.
+    queue: VecDeque<usize>,
+    free_at: Nanos,
+    held: usize,
+}
+
+pub struct Relay {
+    listener: TcpListener,
+    target: SocketAddr,
+    faults: Faults,
+    clock: Clock,
+    poller: Poller,
+    random: fastrand::Rng,
+    lanes: HashMap<usize, Lane>,
+    next_lane: usize,
+    wires: [Wire; 2],
+    arrivals: BinaryHeap<Reverse<(Nanos, usize)>>,
+    buffer: Vec<u8>,
+}
+
+fn reset(stream: &TcpStream) {
+    // Without this the peer sees an orderly close, which is near enough.
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
+}
+
+impl Relay {
+    pub fn new(
+        listen: SocketAddr,
+        target: SocketAddr,
+        faults: Faults,
+        clock: Clock,
+        seed: u64,
+    ) -> io::Result<(Self, SocketAddr, Waker)> {
+        let socket = Socket::new(Domain::for_address(listen), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&listen.into())?;
+        socket.listen(4096)?;
+        let (mut listener, poller) = (TcpListener::from_std(socket.into()), Poller::new()?);
+        poller.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        let (address, waker) = (listener.local_addr()?, Waker::new(poller.registry(), WAKER)?);
+        let relay = Self {
+            listener,
+            target,
+            faults,
+            clock,
+            poller,
+            random: fastrand::Rng::with_seed(seed),
+            lanes: HashMap::new(),
+            next_lane: 0,
+            wires: Default::default(),
+            arrivals: BinaryHeap::new(),
+            buffer: vec![0; CHUNK_BYTES],
+        };
+        Ok((relay, address, waker))
+    }
+
+    pub(super) fn run(&mut self, orders: &Orders) -> io::Result<()> {
+        let (mut events, mut may_accept) = (Events::with_capacity(512), false);
+        while !orders.stop.load(Relaxed) {
+            let (now, origin) = (self.clock.now(), orders.origin.load(Relaxed));
+            let (outage, mut wake_at) = now.checked_sub(origin).map_or((None, origin), |elapsed| {
+                let (outage, until) = self.faults.outage_at(Duration::from_nanos(elapsed));
+                (outage, origin + nanos(until))
+            });
+            if outage != Some(Outage::BlackHole) && may_accept {
+                may_accept = !self.accept(outage)?;
+                wake_at = wake_at.min(if may_accept { now + 100 * MILLISECOND } else { NEVER });
+            }
+            match outage {
+                None => wake_at = wake_at.min(self.carry(now)),
+                Some(Outage::Cut) => self.cut(),
+                Some(Outage::BlackHole) => {}
+            }
+            for event in self.poller.wait(&mut events, self.clock.now(), wake_at)? {
+                may_accept |= event.token() == LISTENER;
+                let number = event.token().0;
+                let Some(lane) = self.lanes.get_mut(&number) else { continue };
+                lane.may_read |= event.is_readable() || event.is_error();
+                self.enqueue(number);
+                self.time(number ^ 1);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns false if some must wait for a file descriptor.
+    fn accept(&mut self, outage: Option<Outage>) -> io::Result<bool> {
+        loop {
+            let near = match self.listener.accept() {
+                Ok((near, _)) => near,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(error) => return Ok(error.kind() == ErrorKind::WouldBlock),
+            };
+            let Some(Ok(far)) = outage.is_none().then(|| TcpStream::connect(self.target)) else {
+                reset(&near);
+                continue;
+            };
+            for mut stream in [near, far] {
+                stream.set_nodelay(true)?;
+                let interests = Interest::READABLE | Interest::WRITABLE;
+                self.poller.registry().register(&mut stream, Token(self.next_lane), interests)?;
+                self.lanes.insert(self.next_lane, Lane::new(stream));
+                self.next_lane = (self.next_lane + 1) % (1 << 30);
+            }
+        }
+    }
+
+    fn cut(&mut self) {
+        self.lanes.drain().for_each(|(_, lane)| reset(&lane.source));
+        self.wires = Default::default();
+        self.arrivals.clear();
+    }
+
+    fn enqueue(&mut self, number: usize) {
+        let Some(lane) = self.lanes.get_mut(&number) else { return };
+        if lane.may_read && !lane.is_queued && !lane.has_ended && lane.held < LANE_BYTES {
+            lane.is_queued = true;
+            self.wires[number % 2].queue.push_back(number);
+        }
+    }
+
+    fn time(&mut self, number: usize) {
+        let Some(lane) = self.lanes.get_mut(&number).filter(|lane| !lane.is_timed) else { return };
+        if let Some((at, _)) = lane.chunks.front() {
+            lane.is_timed = true;
+            self.arrivals.push(Reverse((*at, number)));
+        }
+    }
+
+    /// Moves what is due, and returns when there is more to do.
+    fn carry(&mut self, now: Nanos) -> Nanos {
+        let opens_at = |wire: &Wire| match wire.queue.is_empty() || wire.held >= WIRE_BYTES {
+            true => NEVER,
+            false => wire.free_at.saturating_sub(BOOKING),
+        };
+        for side in 0..2 {
+            for _ in 0..self.wires[side].queue.len() {
+                if opens_at(&self.wires[side]) <= now
+                    && let Some(number) = self.wires[side].queue.pop_front()
+                {
+                    self.take(number, now);
+                }
+            }
+        }
+        while let Some(&Reverse((at, number))) = self.arrivals.peek()
+            && at <= now
+        {
+            self.arrivals.pop();
+            self.deliver(number, now);
+        }
+        let next_arrival = self.arrivals.peek().map_or(NEVER, |Reverse((at, _))| *at);
+        self.wires.iter().map(opens_at).fold(next_arrival, Nanos::min)
+    }
+
+    fn take(&mut self, number: usize, now: Nanos) {
+        let Some(lane) = self.lanes.get_mut(&number) else { return };
+        lane.is_queued = false;
+        // Small enough that no connection holds the wire for long.
+        let most = self.faults.bandwidth.map_or(CHUNK_BYTES, |bandwidth| (bandwidth / 200.0) as usize);
+        let len = match lane.source.read(&mut self.buffer[..most.clamp(64, CHUNK_BYTES)]) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return lane.may_read = false,
+            result => result.unwrap_or(0),
+        };
+        let wire = &mut self.wires[number % 2];
+        wire.free_at =
+            wire.free_at.max(now) + self.faults.bandwidth.map_or(0, |rate| (len as f64 * 1e9 / rate) as Nanos);
+        let jitter = nanos(self.faults.jitter);
+        let delay = (nanos(self.faults.delay) + self.random.u64(0..=2 * jitter)).saturating_sub(jitter);
+        lane.chunks.push_back((wire.free_at + delay, self.buffer[..len].to_vec()));
+        lane.has_ended = len == 0;
+        lane.held += len + CHUNK_OVERHEAD;
+        wire.held += len + CHUNK_OVERHEAD;
+        self.enqueue(number);
+        self.time(number);
+    }
+
+    fn deliver(&mut self, number: usize, now: Nanos) {
+        let [Some(lane), Some(other)] = self.lanes.get_disjoint_mut([&number, &(number ^ 1)]) else { return };
+        lane.is_timed = false;
+        let mut is_blocked = false;
+        while let Some((_, bytes)) = lane.chunks.front().filter(|(at, _)| *at <= now && !is_blocked) {
+            match other.source.write(&bytes[lane.first_written..]) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => is_blocked = true,
+                Ok(len) => lane.first_written += len,
+                // That end is gone. The news travels back by the other lane, after what it had sent.
+                Err(_) => lane.first_written = bytes.len(),
+            }
+            if !is_blocked && lane.first_written == bytes.len() {
+                if bytes.is_empty() {
+                    let _ = other.source.shutdown(Shutdown::Write);
+                }
+                lane.held -= bytes.len() + CHUNK_OVERHEAD;
+                self.wires[number % 2].held -= bytes.len() + CHUNK_OVERHEAD;
+                lane.first_written = 0;
+                lane.chunks.pop_front();
+            }
+        }
+        if [&lane, &other].iter().all(|lane| lane.has_ended && lane.chunks.is_empty()) {
+            self.lanes.remove(&number);
+            self.lanes.remove(&(number ^ 1));
+        }
+        self.enqueue(number);
+        if !is_blocked {
+            self.time(number);
+        }
+    }
+}

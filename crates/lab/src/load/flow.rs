@@ -1,0 +1,86 @@
+//! What one subscriber saw of one stream: repeats, order and rhythm.
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Nanos;
+
+/// Sums over the pairs of consecutive messages that arrived one after the other.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rhythm {
+    pairs: u64,
+    intervals: Nanos,
+    squares: f64,
+    longest: Nanos,
+    latency_changes: Nanos,
+}
+
+/// The time between arrivals.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Intervals {
+    pub mean: f64,
+    pub sd: f64,
+    pub max: f64,
+}
+
+impl Rhythm {
+    pub fn add(&mut self, other: &Self) {
+        self.pairs += other.pairs;
+        self.intervals = self.intervals.saturating_add(other.intervals);
+        self.squares += other.squares;
+        self.longest = self.longest.max(other.longest);
+        self.latency_changes = self.latency_changes.saturating_add(other.latency_changes);
+    }
+
+    pub fn intervals_ms(&self) -> Option<Intervals> {
+        let mean = self.intervals as f64 / self.pairs as f64;
+        let sd = (self.squares / self.pairs as f64 - mean * mean).max(0.0).sqrt();
+        (self.pairs > 0).then(|| Intervals { mean: mean / 1e6, sd: sd / 1e6, max: self.longest as f64 / 1e6 })
+    }
+
+    /// The mean change in latency from one message to the next, as in RFC 3550 but unsmoothed.
+    pub fn jitter_ms(&self) -> Option<f64> {
+        (self.pairs > 0).then(|| self.latency_changes as f64 / self.pairs as f64 / 1e6)
+    }
+}
+
+#[derive(Default)]
+pub struct Flow {
+    pub subscriber: u32,
+    /// Its own, or its share's.
+    pub account: u32,
+    pub received: u64,
+    pub duplicated: u64,
+    pub out_of_order: u64,
+    pub rhythm: Rhythm,
+    /// One more than the highest sequence number so far.
+    end: u64,
+    arrived_at: Nanos,
+    latency: Nanos,
+}
+
+impl Flow {
+    pub fn new(subscriber: usize, account: usize) -> Self {
+        Self { subscriber: subscriber as u32, account: account as u32, ..Self::default() }
+    }
+
+    /// For a message that is new. A share's member gets only some, so for it any later message is the next.
+    #[inline]
+    pub fn note(&mut self, sequence: u64, now: Nanos, latency: Nanos, is_shared: bool, is_measured: bool) {
+        self.received += 1;
+        if sequence < self.end {
+            self.out_of_order += 1;
+            return;
+        }
+        if is_measured && self.end > 0 && (sequence == self.end || is_shared) {
+            let (rhythm, interval) = (&mut self.rhythm, now - self.arrived_at);
+            rhythm.pairs += 1;
+            rhythm.latency_changes += latency.abs_diff(self.latency);
+            if interval > 0 {
+                rhythm.intervals += interval;
+                rhythm.squares += (interval as f64).powi(2);
+                rhythm.longest = rhythm.longest.max(interval);
+            }
+        }
+        (self.end, self.arrived_at, self.latency) = (sequence + 1, now, latency);
+    }
+}

@@ -1,0 +1,127 @@
+//! Latencies: all of them in histograms, and a fair sample of them as they were.
+
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+
+use crate::clock::{Nanos, millis};
+
+/// The raw samples that a trial keeps.
+pub const MOST_SAMPLES: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Quantiles {
+    pub count: u64,
+    pub min: f64,
+    pub mean: f64,
+    pub p50: f64,
+    pub p90: f64,
+    pub p95: f64,
+    pub p99: f64,
+    pub p999: f64,
+    pub max: f64,
+}
+
+/// Exact to three digits.
+#[derive(Clone)]
+pub struct Spread(Histogram<u64>);
+
+impl Default for Spread {
+    fn default() -> Self {
+        Self(Histogram::new(3).expect("three digits are allowed"))
+    }
+}
+
+impl Spread {
+    #[inline]
+    pub fn record(&mut self, value: Nanos, times: u64) {
+        if times > 0 {
+            self.0.record_n(value, times).expect("the histogram grows to hold any time");
+        }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.0.add(&other.0).expect("the histogram grows to hold any time");
+    }
+
+    fn at(&self, share: f64) -> f64 {
+        millis(self.0.value_at_quantile(share))
+    }
+
+    pub fn quantiles_ms(&self) -> Option<Quantiles> {
+        let [min, p50, p90, p95, p99, p999, max] = [0.0, 0.5, 0.9, 0.95, 0.99, 0.999, 1.0].map(|share| self.at(share));
+        let (count, mean) = (self.0.len(), self.0.mean() / 1e6);
+        (count > 0).then_some(Quantiles { count, min, mean, p50, p90, p95, p99, p999, max })
+    }
+
+    /// Percentiles with their latency, ten for each nine, as far as the count bears.
+    pub fn curve_ms(&self) -> Vec<(f64, f64)> {
+        let tails = (0..=60).map(|step| 10f64.powf(-f64::from(step) / 10.0));
+        let tails = tails.take_while(|tail| tail * self.0.len() as f64 >= 1.0);
+        tails.map(|tail| (100.0 * (1.0 - tail), self.at(1.0 - tail))).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub planned: Nanos,
+    pub latency: Nanos,
+    pub group: usize,
+    /// Drawn evenly. The samples with the lowest lots, from any number of samplers, are a fair sample of all.
+    lot: f64,
+}
+
+pub struct Sampler {
+    pub samples: Vec<Sample>,
+    random: fastrand::Rng,
+    /// A message is kept if its lot is below this, and so many go by before the next that is.
+    bar: f64,
+    skip: u64,
+}
+
+impl Sampler {
+    pub fn new(seed: u64) -> Self {
+        Self { samples: Vec::new(), random: fastrand::Rng::with_seed(seed), bar: 1.0, skip: 0 }
+    }
+
+    #[inline]
+    pub fn offer(&mut self, planned: Nanos, latency: Nanos, group: usize, mut times: u64) {
+        while times > self.skip {
+            times -= self.skip + 1;
+            self.samples.push(Sample { planned, latency, group, lot: self.bar * self.random.f64() });
+            if self.samples.len() == 2 * MOST_SAMPLES {
+                self.bar = thin(&mut self.samples).unwrap_or(self.bar);
+            }
+            self.skip = ((1.0 - self.random.f64()).ln() / (-self.bar).ln_1p()) as u64;
+        }
+        self.skip -= times;
+    }
+}
+
+/// Keeps the lowest lots, and returns the lowest of the rest.
+pub fn thin(samples: &mut Vec<Sample>) -> Option<f64> {
+    if samples.len() <= MOST_SAMPLES {
+        return None;
+    }
+    let bar = samples.select_nth_unstable_by(MOST_SAMPLES, |a, b| a.lot.total_cmp(&b.lot)).1.lot;
+    samples.truncate(MOST_SAMPLES);
+    Some(bar)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sample_is_bounded_and_favours_no_part_of_the_run() {
+        let (mut early, mut late) = (Sampler::new(1), Sampler::new(2));
+        (0..100_000).for_each(|at| early.offer(at, 0, 0, 30));
+        (100_000..200_000).for_each(|at| late.offer(at, 0, 0, 10));
+        let mut samples = [early.samples, late.samples].concat();
+        thin(&mut samples);
+        assert_eq!(samples.len(), MOST_SAMPLES);
+        for (quarter, fair) in [3750, 3750, 1250, 1250].into_iter().enumerate() {
+            let kept = samples.iter().filter(|sample| sample.planned / 50_000 == quarter as u64).count();
+            assert!(kept.abs_diff(fair) < 150, "{kept} in quarter {quarter}");
+        }
+    }
+}

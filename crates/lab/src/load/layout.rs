@@ -1,0 +1,133 @@
+//! Who sends to whom: a plan's clients and topics, split into parts that share no message.
+
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+use weir_codec::{TopicFilter, TopicName};
+
+use super::stamp::MOST_STREAMS;
+use crate::scenario::{Group, Plan};
+use crate::units::show;
+
+/// A flow is what one subscriber gets from one stream.
+const MOST_FLOWS: usize = 4_000_000;
+/// Generous figures for one of each, with its socket's share.
+const FLOW_BYTES: usize = 250;
+const STREAM_BYTES: usize = 450;
+const CLIENT_BYTES: usize = 4096;
+
+/// One client. `group` counts among the groups of its own kind.
+pub struct Member {
+    pub group: usize,
+    pub index: usize,
+    /// Into [`Layout::topics`], each with the place of the subscriber's filter that it matches.
+    pub topics: Vec<(usize, usize)>,
+    pub filters: Vec<String>,
+}
+
+pub struct Layout {
+    pub topics: Vec<String>,
+    pub publishers: Vec<Member>,
+    pub subscribers: Vec<Member>,
+    /// About what the lab needs to run it.
+    pub bytes: usize,
+}
+
+/// Indices into a layout's clients.
+#[derive(Clone, Default)]
+pub struct Part {
+    pub publishers: Vec<usize>,
+    pub subscribers: Vec<usize>,
+}
+
+fn members<'p>(groups: impl Iterator<Item = &'p Group>) -> impl Iterator<Item = (Member, &'p Group)> {
+    groups.enumerate().flat_map(|(number, group)| {
+        (0..group.clients)
+            .map(move |index| (Member { group: number, index, topics: Vec::new(), filters: Vec::new() }, group))
+    })
+}
+
+impl Layout {
+    pub fn new(plan: &Plan, prefix: &str, run: &str) -> Result<Self> {
+        let named = |group: &Group, index, number| format!("{prefix}{}", group.topic_of(run, index, number));
+        let (mut numbers, mut topics, mut streams_on) = (HashMap::default(), Vec::new(), Vec::new());
+        let (mut publishers, mut streams) = (Vec::new(), 0);
+        for (mut member, group) in members(plan.publishers.iter().map(|role| &role.group)) {
+            let levels = plan.publishers[member.group].qos.len();
+            streams += levels * group.topic_numbers(member.index).len();
+            ensure!(streams <= MOST_STREAMS, "publishers times their topics are over {}", show(MOST_STREAMS as f64));
+            for number in group.topic_numbers(member.index) {
+                let topic = *numbers.entry(named(group, member.index, number)).or_insert_with_key(|name| {
+                    topics.push(name.clone());
+                    streams_on.push(0);
+                    topics.len() - 1
+                });
+                streams_on[topic] += levels;
+                member.topics.push((topic, 0));
+            }
+            publishers.push(member);
+        }
+
+        let mut sorted: Vec<usize> = (0..topics.len()).collect();
+        sorted.sort_by_key(|topic| &topics[*topic]);
+        let (mut subscribers, mut flows) = (Vec::new(), 0);
+        for (mut member, group) in members(plan.subscribers.iter().map(|role| &role.group)) {
+            member.filters =
+                group.topic_numbers(member.index).map(|number| named(group, member.index, number)).collect();
+            for (place, text) in member.filters.iter().enumerate() {
+                let filter = TopicFilter::parse(text.as_bytes())?;
+                if !filter.has_wildcard() {
+                    member.topics.extend(numbers.get(text).map(|topic| (*topic, place)));
+                    continue;
+                }
+                let literal = filter.literal_prefix();
+                let near = sorted[sorted.partition_point(|topic| topics[*topic].as_bytes() < literal)..].iter();
+                let near = near.take_while(|topic| topics[**topic].as_bytes().starts_with(literal));
+                let matching = near.filter(|topic| filter.matches(TopicName::trusted(topics[**topic].as_bytes())));
+                member.topics.extend(matching.map(|topic| (*topic, place)));
+            }
+            member.topics.sort_unstable();
+            member.topics.dedup_by_key(|(topic, _)| *topic);
+            flows += member.topics.iter().map(|(topic, _)| streams_on[*topic]).sum::<usize>();
+            let most = show(MOST_FLOWS as f64);
+            ensure!(
+                flows <= MOST_FLOWS,
+                "the lab accounts for at most {most} pairs of a publisher's topic and a subscriber"
+            );
+            subscribers.push(member);
+        }
+        let is_idle = topics.is_empty() || subscribers.iter().all(|member| member.filters.is_empty());
+        ensure!(flows > 0 || is_idle, "no subscriber's `topic` matches any publisher's, so nothing could arrive");
+        let senders: usize = plan.publishers.iter().map(|role| role.group.clients.saturating_mul(role.size)).sum();
+        let readers = subscribers.iter().filter(|member| !member.topics.is_empty()).count();
+        let buffers = senders.saturating_add(plan.largest_size().saturating_mul(readers + 2));
+        let bytes = buffers.saturating_add(flows * FLOW_BYTES + streams * STREAM_BYTES + plan.clients() * CLIENT_BYTES);
+        Ok(Self { topics, publishers, subscribers, bytes })
+    }
+
+    /// At most `most` parts, and at least one. Clients that share a topic stay together, so no count needs a lock.
+    pub fn split(&self, most: usize) -> Vec<Part> {
+        fn root(parents: &mut [usize], mut topic: usize) -> usize {
+            while parents[topic] != topic {
+                parents[topic] = parents[parents[topic]];
+                topic = parents[topic];
+            }
+            topic
+        }
+        let mut parents: Vec<usize> = (0..self.topics.len()).collect();
+        for pair in self.publishers.iter().chain(&self.subscribers).flat_map(|member| member.topics.windows(2)) {
+            let (a, b) = (root(&mut parents, pair[0].0), root(&mut parents, pair[1].0));
+            parents[a] = b;
+        }
+        let (mut parts, mut part_of, mut turns) = (vec![Part::default(); most], HashMap::default(), (0..most).cycle());
+        let mut place = |member: &Member| match member.topics.first() {
+            Some((topic, _)) => *part_of.entry(root(&mut parents, *topic)).or_insert_with(|| turns.next().unwrap_or(0)),
+            None => turns.next().unwrap_or(0),
+        };
+        self.publishers.iter().enumerate().for_each(|(at, member)| parts[place(member)].publishers.push(at));
+        self.subscribers.iter().enumerate().for_each(|(at, member)| parts[place(member)].subscribers.push(at));
+        parts.truncate(
+            parts.iter().take_while(|part| part.publishers.len() + part.subscribers.len() > 0).count().max(1),
+        );
+        parts
+    }
+}

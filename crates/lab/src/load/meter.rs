@@ -1,0 +1,93 @@
+//! A worker's watch on itself, which tells whether the lab kept up, and its part of each tick.
+
+use super::books::Books;
+use super::latency::Spread;
+use super::site::Site;
+use super::ticks::Tick;
+use crate::clock::{NEVER, Nanos, thread_cpu};
+use crate::scenario::Plan;
+use crate::units::nanos;
+
+/// A time, and how long the thread had worked by then.
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    at: Nanos,
+    worked: Nanos,
+}
+
+#[derive(Default)]
+pub struct Meter {
+    /// Time spent waiting awake, which is no work.
+    pub spun: Nanos,
+    /// How late the thread came to messages that nothing else held back.
+    pub lag: Spread,
+    /// From 0 to 1, between the warm-up and the drain.
+    pub busy: f64,
+    step: Nanos,
+    tick_end: Option<Nanos>,
+    ticks: usize,
+    tick_mark: Mark,
+    /// At the last tick's end.
+    totals: Tick,
+    zero: Option<Nanos>,
+    zero_mark: Mark,
+}
+
+impl Meter {
+    fn mark(&self, at: Nanos) -> Mark {
+        Mark { at, worked: thread_cpu().saturating_sub(self.spun) }
+    }
+
+    fn busy_since(&self, from: Mark, now: Nanos) -> f64 {
+        (self.mark(now).worked.saturating_sub(from.worked) as f64 / now.saturating_sub(from.at).max(1) as f64).min(1.0)
+    }
+
+    pub fn start(&mut self, origin: Nanos, plan: &Plan) {
+        self.step = nanos(plan.sample);
+        (self.tick_end, self.zero) = (Some(origin + self.step), Some(origin + nanos(plan.warmup)));
+        self.tick_mark = self.mark(origin);
+    }
+
+    pub fn next_at(&self) -> Nanos {
+        self.tick_end.unwrap_or(NEVER).min(self.zero.unwrap_or(NEVER))
+    }
+
+    pub fn advance(&mut self, now: Nanos, site: &Site<'_>, books: &mut Books<'_>) {
+        if self.zero.take_if(|zero| *zero <= now).is_some() {
+            self.zero_mark = self.mark(now);
+        }
+        while let Some(end) = self.tick_end.filter(|end| *end <= now) {
+            self.hand_in(now, site, books);
+            self.tick_end = Some(end + self.step);
+        }
+    }
+
+    pub fn end_load(&mut self, now: Nanos) {
+        self.busy = self.busy_since(self.zero_mark, now);
+    }
+
+    /// The last tick is a short one.
+    pub fn close(&mut self, now: Nanos, site: &Site<'_>, books: &mut Books<'_>) {
+        self.advance(now, site, books);
+        self.hand_in(now, site, books);
+    }
+
+    fn hand_in(&mut self, now: Nanos, site: &Site<'_>, books: &mut Books<'_>) {
+        let (bytes_to_broker, bytes_from_broker) = (site.traffic.sent.get(), site.traffic.received.get());
+        let totals = Tick { sent: books.sent, bytes_to_broker, bytes_from_broker, ..Tick::default() };
+        let before = std::mem::replace(&mut self.totals, totals);
+        let tick = Tick {
+            sent: books.sent - before.sent,
+            delivered: std::mem::take(&mut books.recorder.tick_arrivals),
+            bytes_to_broker: bytes_to_broker - before.bytes_to_broker,
+            bytes_from_broker: bytes_from_broker - before.bytes_from_broker,
+            connected: site.connected,
+            busy: self.busy_since(self.tick_mark, now),
+            latency_ms: None,
+        };
+        let latencies = std::mem::take(&mut books.recorder.tick);
+        site.job.ticks.lock().expect("no worker panics").hand_in(self.ticks, &tick, &latencies);
+        self.ticks += 1;
+        self.tick_mark = self.mark(now);
+    }
+}

@@ -1,0 +1,170 @@
+//! Closes a worker's books, and adds up those of all workers.
+
+use super::Counts;
+use super::books::Books;
+use super::client::{Client, Role};
+use super::flow::{Flow, Rhythm};
+use super::latency::{Sample, Spread, thin};
+use super::ledger::{Balance, Stream};
+use super::meter::Meter;
+use super::ranges::size;
+use super::site::Site;
+use crate::clock::Nanos;
+
+/// A trial lists this many flows with faults, and as many without.
+pub const MOST_LISTED_FLOWS: usize = 5_000;
+
+pub struct ListedFlow {
+    pub publisher: String,
+    pub subscriber: String,
+    pub topic: String,
+    pub qos: u8,
+    pub received: u64,
+    pub duplicated: u64,
+    pub out_of_order: u64,
+    pub rhythm: Rhythm,
+    /// A share's stands with its first member.
+    pub balance: Option<Balance>,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub counts: Counts,
+    /// For each group of subscribers; and its latencies, for each phase.
+    pub groups: Vec<(Counts, Vec<Spread>)>,
+    pub samples: Vec<Sample>,
+    pub rhythm: Rhythm,
+    pub faulty_flows: Vec<ListedFlow>,
+    pub sound_flows: Vec<ListedFlow>,
+    pub acknowledgements: Spread,
+    pub connect_times: Spread,
+    pub lag: Spread,
+    pub busy: f64,
+    /// Since the warm-up.
+    pub sent: u64,
+    pub arrivals: u64,
+    pub last_sent: Nanos,
+    pub last_arrival: Nanos,
+    /// The fewest messages that any publisher was allowed to have in flight.
+    pub inflight: Option<u16>,
+}
+
+impl Outcome {
+    pub(super) fn of(clients: &[Client<'_>], site: Site<'_>, books: Books<'_>, meter: Meter) -> Self {
+        let Books { ledger, recorder, mut counts, .. } = books;
+        (counts.bytes_to_broker, counts.bytes_from_broker) = (site.traffic.sent.get(), site.traffic.received.get());
+        let publishers = clients.iter().filter_map(|client| match &client.role {
+            Role::Publisher(publisher) => Some(publisher),
+            Role::Subscriber(_) => None,
+        });
+        counts.planned =
+            publishers.clone().map(|publisher| publisher.planned(site.job.plan.duration().is_some())).sum();
+        counts.expected += counts.retained_expected;
+        counts.delivered += counts.retained_delivered;
+        counts.lost += counts.retained_expected - counts.retained_delivered;
+        let mut outcome = Self {
+            counts,
+            groups: recorder.spreads.into_iter().map(|spreads| (Counts::default(), spreads)).collect(),
+            samples: recorder.sampler.samples,
+            acknowledgements: books.acknowledgements,
+            connect_times: site.connect_times,
+            lag: meter.lag,
+            busy: meter.busy,
+            sent: books.sent_since_zero,
+            arrivals: recorder.arrivals,
+            last_sent: books.last_sent,
+            last_arrival: recorder.last_arrival,
+            inflight: publishers.map(|publisher| publisher.inflight_limit()).min(),
+            ..Self::default()
+        };
+        for stream in &ledger.streams {
+            outcome.count_stream(stream);
+            let mut unbalanced = stream.accounts.clone().peekable();
+            for flow in &ledger.flows[stream.flows.clone()] {
+                let account = unbalanced.next_if_eq(&(flow.account as usize));
+                outcome.count_flow(
+                    flow,
+                    stream,
+                    account.map(|account| ledger.accounts[account].balance(stream)),
+                    clients,
+                );
+            }
+        }
+        outcome.counts.unsent = outcome.counts.planned.saturating_sub(outcome.counts.written);
+        outcome.groups.iter().for_each(|(counts, _)| outcome.counts.add(counts));
+        outcome
+    }
+
+    fn count_stream(&mut self, stream: &Stream<'_>) {
+        let written = stream.sent - size(stream.unwritten());
+        let (acknowledged, refused) = (size(stream.acknowledged.iter()), size(stream.refused.iter()));
+        self.counts.written += written;
+        self.counts.acknowledged += acknowledged;
+        self.counts.refused += refused;
+        self.counts.unacknowledged += if stream.qos as u8 > 0 { written - acknowledged - refused } else { 0 };
+    }
+
+    fn count_flow(&mut self, flow: &Flow, stream: &Stream<'_>, balance: Option<Balance>, clients: &[Client<'_>]) {
+        let client = &clients[flow.subscriber as usize];
+        let Role::Subscriber(subscriber) = &client.role else { unreachable!("flows lead to subscribers") };
+        let Flow { received, duplicated, out_of_order, rhythm, .. } = *flow;
+        let Balance { expected, lost, lost_acknowledged, gaps, unowed } = balance.unwrap_or_default();
+        let delivered = expected - lost;
+        let counts = Counts {
+            expected,
+            delivered,
+            lost,
+            lost_acknowledged,
+            gaps,
+            unowed,
+            duplicated,
+            out_of_order,
+            ..Counts::default()
+        };
+        self.groups[subscriber.group].0.add(&counts);
+        self.rhythm.add(&rhythm);
+        let list = if lost + duplicated + out_of_order > 0 { &mut self.faulty_flows } else { &mut self.sound_flows };
+        if list.len() < MOST_LISTED_FLOWS {
+            let (publisher, subscriber) = (clients[stream.publisher].name(), client.name());
+            let (topic, qos) = (stream.topic_name.to_owned(), stream.qos as u8);
+            list.push(ListedFlow {
+                publisher,
+                subscriber,
+                topic,
+                qos,
+                received,
+                duplicated,
+                out_of_order,
+                rhythm,
+                balance,
+            });
+        }
+    }
+
+    pub(super) fn add(&mut self, other: Self) {
+        self.counts.add(&other.counts);
+        self.groups.resize_with(other.groups.len(), Default::default);
+        for ((counts, spreads), (more_counts, more_spreads)) in self.groups.iter_mut().zip(&other.groups) {
+            counts.add(more_counts);
+            spreads.resize_with(more_spreads.len(), Spread::default);
+            spreads.iter_mut().zip(more_spreads).for_each(|(spread, more)| spread.add(more));
+        }
+        self.samples.extend(other.samples);
+        thin(&mut self.samples);
+        self.samples.sort_by_key(|sample| sample.planned);
+        self.rhythm.add(&other.rhythm);
+        for (list, more) in [(&mut self.faulty_flows, other.faulty_flows), (&mut self.sound_flows, other.sound_flows)] {
+            list.extend(more);
+            list.truncate(MOST_LISTED_FLOWS);
+        }
+        self.acknowledgements.add(&other.acknowledgements);
+        self.connect_times.add(&other.connect_times);
+        self.lag.add(&other.lag);
+        self.busy = self.busy.max(other.busy);
+        self.sent += other.sent;
+        self.arrivals += other.arrivals;
+        self.last_sent = self.last_sent.max(other.last_sent);
+        self.last_arrival = self.last_arrival.max(other.last_arrival);
+        self.inflight = self.inflight.into_iter().chain(other.inflight).min();
+    }
+}

@@ -1,0 +1,82 @@
+//! One worker's record of latencies: by group and phase for the scores, and by tick for the timeline.
+
+use super::latency::{Sampler, Spread};
+use crate::clock::{NEVER, Nanos};
+use crate::scenario::Plan;
+use crate::units::nanos;
+
+/// Messages that one read brought from one burst have one latency, and are recorded in one go.
+#[derive(Default)]
+struct Batch {
+    planned: Nanos,
+    now: Nanos,
+    group: usize,
+    messages: u64,
+}
+
+pub struct Recorder {
+    /// The end of the warm-up.
+    pub zero: Nanos,
+    /// Of all phases but the last, from `zero`.
+    phase_ends: Vec<Nanos>,
+    batch: Batch,
+    /// For each group of subscribers, and in that for each phase.
+    pub spreads: Vec<Vec<Spread>>,
+    pub sampler: Sampler,
+    pub tick: Spread,
+    pub tick_arrivals: u64,
+    /// Since `zero`.
+    pub arrivals: u64,
+    pub last_arrival: Nanos,
+}
+
+impl Recorder {
+    pub fn new(plan: &Plan, seed: u64) -> Self {
+        let ends = plan.phases.iter().scan(0, |end, phase| {
+            *end += nanos(phase.duration);
+            Some(*end)
+        });
+        let phase_ends: Vec<Nanos> = ends.take(plan.phases.len().saturating_sub(1)).collect();
+        Self {
+            zero: NEVER,
+            spreads: vec![vec![Spread::default(); phase_ends.len() + 1]; plan.subscribers.len()],
+            phase_ends,
+            batch: Batch::default(),
+            sampler: Sampler::new(seed),
+            tick: Spread::default(),
+            tick_arrivals: 0,
+            arrivals: 0,
+            last_arrival: 0,
+        }
+    }
+
+    #[inline]
+    pub fn record(&mut self, planned: Nanos, now: Nanos, group: usize) {
+        if (planned, now, group) != (self.batch.planned, self.batch.now, self.batch.group) {
+            self.flush();
+            self.batch = Batch { planned, now, group, messages: 0 };
+        }
+        self.batch.messages += 1;
+    }
+
+    pub fn flush(&mut self) {
+        let Batch { planned, now, group, messages } = std::mem::take(&mut self.batch);
+        if messages == 0 {
+            return;
+        }
+        self.tick.record(now - planned, messages);
+        self.tick_arrivals += messages;
+        self.last_arrival = now;
+        self.arrivals += if now >= self.zero { messages } else { 0 };
+        if let Some(since) = self.since_zero(planned) {
+            self.spreads[group][self.phase_ends.partition_point(|end| *end <= since)].record(now - planned, messages);
+            self.sampler.offer(since, now - planned, group, messages);
+        }
+    }
+
+    /// A stamp's time is coarse, so one that was planned for a boundary is given the benefit of the doubt.
+    #[inline]
+    pub fn since_zero(&self, planned: Nanos) -> Option<Nanos> {
+        (planned + 16).checked_sub(self.zero)
+    }
+}

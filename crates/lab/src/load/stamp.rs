@@ -1,0 +1,88 @@
+//! A payload: a stamp that says which message it is and when it was meant to leave, then filler that can be checked.
+
+use crate::clock::Nanos;
+
+pub const STAMP_BYTES: usize = 16;
+pub const MOST_STREAMS: usize = 1 << STREAM_BITS;
+
+const TAG_BITS: u32 = 24;
+const STREAM_BITS: u32 = 22;
+const SEQUENCE_BITS: u32 = 38;
+/// In steps of 16 ns, which wrap after 78 hours. Only differences are used.
+const TIME_BITS: u32 = 44;
+const TIME_SHIFT: u32 = 4;
+/// Neighbouring messages have different filler, so that one with another's body is found out.
+const VARIANTS: usize = 256;
+
+const fn mask(bits: u32) -> u64 {
+    (1 << bits) - 1
+}
+
+#[derive(Clone, Copy)]
+pub struct Stamp {
+    pub stream: usize,
+    pub sequence: u64,
+    pub planned: Nanos,
+}
+
+pub struct Payloads {
+    tag: u64,
+    filler: Vec<u8>,
+}
+
+impl Payloads {
+    /// `tag` sets a trial's messages apart from those of all others.
+    pub fn new(tag: u32, largest: usize) -> Self {
+        let mut filler = vec![0; largest + VARIANTS];
+        fastrand::Rng::with_seed(tag.into()).fill(&mut filler);
+        Self { tag: u64::from(tag) & mask(TAG_BITS), filler }
+    }
+
+    #[inline]
+    fn filler(&self, sequence: u64, size: usize) -> &[u8] {
+        &self.filler[sequence as usize % VARIANTS..][..size - STAMP_BYTES]
+    }
+
+    #[inline]
+    pub fn put(&self, stamp: &Stamp, size: usize, out: &mut Vec<u8>) {
+        let name =
+            u128::from(self.tag << STREAM_BITS | stamp.stream as u64) << SEQUENCE_BITS | u128::from(stamp.sequence);
+        let time = stamp.planned >> TIME_SHIFT & mask(TIME_BITS);
+        out.extend_from_slice(&(name << TIME_BITS | u128::from(time)).to_be_bytes());
+        out.extend_from_slice(self.filler(stamp.sequence, size));
+    }
+
+    /// None for a payload that is not this trial's.
+    #[inline]
+    pub fn stamp(&self, payload: &[u8], now: Nanos) -> Option<Stamp> {
+        let bits = u128::from_be_bytes(*payload.first_chunk()?);
+        let name = (bits >> (TIME_BITS + SEQUENCE_BITS)) as u64;
+        let age = (now >> TIME_SHIFT).wrapping_sub(bits as u64) & mask(TIME_BITS);
+        (name >> STREAM_BITS == self.tag).then(|| Stamp {
+            stream: (name & mask(STREAM_BITS)) as usize,
+            sequence: (bits >> TIME_BITS) as u64 & mask(SEQUENCE_BITS),
+            planned: now.saturating_sub(age << TIME_SHIFT),
+        })
+    }
+
+    #[inline]
+    pub fn is_intact(&self, payload: &[u8], sequence: u64, size: usize) -> bool {
+        payload[STAMP_BYTES..] == *self.filler(sequence, size)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stamp_comes_back_whole_across_the_wrap_of_its_clock() {
+        let (payloads, mut out) = (Payloads::new(0xab_cdef, 40), Vec::new());
+        let (sequence, planned) = (mask(SEQUENCE_BITS), (1 << (TIME_BITS + TIME_SHIFT)) - 160);
+        payloads.put(&Stamp { stream: MOST_STREAMS - 1, sequence, planned }, 40, &mut out);
+        let stamp = payloads.stamp(&out, planned + 1600).unwrap();
+        assert_eq!((stamp.stream, stamp.sequence, stamp.planned), (MOST_STREAMS - 1, sequence, planned));
+        assert!(payloads.is_intact(&out, sequence, 40) && !payloads.is_intact(&out, sequence - 1, 40));
+        assert!(Payloads::new(0xab_cdee, 40).stamp(&out, planned).is_none());
+    }
+}

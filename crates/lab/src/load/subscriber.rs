@@ -1,0 +1,262 @@
+//! A client's part as a subscriber: its subscriptions, and the verdict on each message that arrives.
+
+use anyhow::{Result, ensure};
+use foldhash::HashSet;
+use weir_codec::{Ack, AckKind, Outcomes, PacketId, Publish, QoS, Reason, TopicName};
+
+use super::books::Books;
+use super::ledger::{Account, Ledger, Stream};
+use super::stamp::Stamp;
+use crate::clock::Nanos;
+use crate::net::{Endpoint, explain, put_subscribe};
+use crate::scenario::Subscribers;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Retained {
+    NotOwed,
+    /// One with at least this sequence number.
+    Owed(u64),
+    Had,
+}
+
+/// A topic that it is to get messages from.
+pub struct Seat {
+    topic: usize,
+    /// Its place among the flows of each of the topic's streams.
+    rank: usize,
+    retained: Retained,
+}
+
+impl Seat {
+    pub fn new(topic: usize, rank: usize) -> Self {
+        Self { topic, rank, retained: Retained::NotOwed }
+    }
+}
+
+pub struct Subscriber<'t> {
+    pub role: &'t Subscribers,
+    pub group: usize,
+    filters: &'t [String],
+    /// In the order of their topics.
+    seats: Vec<Seat>,
+    last_seat: usize,
+    last_topic: Option<TopicName<'t>>,
+    unanswered: usize,
+    has_subscribed: bool,
+    is_seated: bool,
+    retained_awaited: u64,
+    /// QoS 2 messages that are not yet released. MQTT has the receiver ignore their repeats.
+    unreleased: HashSet<PacketId>,
+}
+
+impl<'t> Subscriber<'t> {
+    pub fn new(role: &'t Subscribers, group: usize, filters: &'t [String], seats: Vec<Seat>) -> Self {
+        Self {
+            role,
+            group,
+            filters,
+            seats,
+            last_seat: 0,
+            last_topic: None,
+            unanswered: 0,
+            has_subscribed: false,
+            is_seated: false,
+            retained_awaited: 0,
+            unreleased: HashSet::default(),
+        }
+    }
+
+    fn each_account(&self, ledger: &mut Ledger<'_>, mut visit: impl FnMut(&mut Account, &Stream<'_>, &mut usize)) {
+        for seat in &self.seats {
+            for at in 0..ledger.streams_on[seat.topic].len() {
+                let number = ledger.streams_on[seat.topic][at];
+                let stream = &ledger.streams[number];
+                let account = ledger.flows[stream.flows.start + seat.rank].account;
+                visit(&mut ledger.accounts[account as usize], stream, &mut ledger.holes);
+                ledger.stir(number);
+            }
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.unanswered == 0
+    }
+
+    pub fn connected(&mut self, has_session: bool, books: &mut Books<'_>) {
+        if !has_session {
+            self.unreleased.clear();
+            self.has_subscribed = false;
+        }
+        self.unanswered = if self.has_subscribed { 0 } else { self.filters.len() };
+        if self.is_ready() {
+            return self.take_seats(books);
+        }
+        for (filter, id) in self.filters.iter().zip(0..) {
+            let shared = self.role.share.as_ref().map(|share| format!("$share/{share}/{filter}"));
+            let (id, version) = (PacketId::MIN.saturating_add(id), self.role.group.version);
+            put_subscribe(shared.as_ref().unwrap_or(filter), self.role.qos, id, version, &mut books.out);
+        }
+        if self.role.share.is_none() {
+            self.await_retained(books);
+        }
+    }
+
+    fn await_retained(&mut self, books: &mut Books<'_>) {
+        self.forget_retained(books);
+        for seat in &mut self.seats {
+            let streams = books.ledger.streams_on[seat.topic].iter().map(|number| &books.ledger.streams[*number]);
+            let has_retained =
+                |stream: &Stream<'_>| stream.retain && stream.taken(std::iter::once(0..stream.sent)).next().is_some();
+            if streams.clone().any(has_retained) {
+                // Among several streams, none can be known to have had the last word.
+                let oldest =
+                    streams.clone().next().filter(|_| streams.len() == 1).map_or(0, |only| only.acknowledged.end());
+                seat.retained = Retained::Owed(oldest.saturating_sub(1));
+                self.retained_awaited += 1;
+            }
+        }
+        books.retained_awaited += self.retained_awaited;
+        books.counts.retained_expected += self.retained_awaited;
+    }
+
+    fn forget_retained(&mut self, books: &mut Books<'_>) {
+        self.seats.iter_mut().for_each(|seat| seat.retained = Retained::NotOwed);
+        books.retained_awaited -= std::mem::take(&mut self.retained_awaited);
+    }
+
+    pub fn subscribed(&mut self, outcomes: &Outcomes<'_>, endpoint: &Endpoint, books: &mut Books<'_>) -> Result<()> {
+        let (reason, asked) = (Reason(outcomes.reasons.first().copied().unwrap_or(0x80)), self.role.qos as u8);
+        ensure!(
+            !reason.is_failure(),
+            "the broker refused a subscription: {}",
+            explain(reason, outcomes.properties, endpoint)
+        );
+        ensure!(reason.0 >= asked, "the broker granted QoS {}, not {asked}", reason.0);
+        ensure!(!self.is_ready(), "the broker confirmed a subscription twice");
+        self.unanswered -= 1;
+        if self.is_ready() {
+            self.take_seats(books);
+        }
+        Ok(())
+    }
+
+    fn take_seats(&mut self, books: &mut Books<'_>) {
+        (self.has_subscribed, self.is_seated) = (true, true);
+        self.each_account(&mut books.ledger, |account, stream, _| account.join(stream));
+    }
+
+    pub fn leave(&mut self, is_planned: bool, books: &mut Books<'_>) {
+        if std::mem::take(&mut self.is_seated) {
+            self.each_account(&mut books.ledger, |account, stream, holes| account.leave(stream, is_planned, holes));
+        } else if is_planned {
+            self.each_account(&mut books.ledger, |account, stream, holes| account.excuse(stream, holes));
+        }
+    }
+
+    pub fn has_caught_up(&self, books: &mut Books<'_>) -> bool {
+        let mut has_all = self.retained_awaited == 0;
+        self.each_account(&mut books.ledger, |account, stream, _| has_all = has_all && account.has_caught_up(stream));
+        has_all
+    }
+
+    pub fn disconnected(&mut self, books: &mut Books<'_>) {
+        self.leave(false, books);
+        if !self.role.group.persistent {
+            self.forget_retained(books);
+        }
+    }
+
+    pub fn release(&mut self, id: PacketId, books: &mut Books<'_>) {
+        self.unreleased.remove(&id);
+        Ack::new(AckKind::PubComp, id, Reason::SUCCESS).encode(self.role.group.version, &mut books.out);
+    }
+
+    #[inline]
+    pub fn receive(
+        &mut self,
+        flags: u8,
+        body: &[u8],
+        now: Nanos,
+        books: &mut Books<'t>,
+    ) -> Result<(), weir_codec::Error> {
+        let version = self.role.group.version;
+        let publish = Publish::decode_after(self.last_topic, flags, body, version)?;
+        if let Some(id) = publish.packet_id {
+            let kind = if publish.qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck };
+            Ack::new(kind, id, Reason::SUCCESS).encode(version, &mut books.out);
+            if kind == AckKind::PubRec && !self.unreleased.insert(id) {
+                return Ok(());
+            }
+        }
+        let topic = publish.topic.map_or(&[][..], TopicName::as_bytes);
+        let Some(stamp) = books.payloads.stamp(publish.payload, now) else {
+            books.counts.foreign += u64::from(topic != books.probe_topic.as_bytes());
+            return Ok(());
+        };
+        let number = stamp.stream.wrapping_sub(books.ledger.first_stream);
+        match books.ledger.streams.get(number) {
+            None if stamp.stream < books.all_streams => books.counts.misrouted += 1,
+            Some(stream)
+                if stamp.sequence < stream.sent
+                    && books.payloads.is_intact(publish.payload, stamp.sequence, stream.size) =>
+            {
+                if topic == stream.topic_name.as_bytes() && self.find_seat(stream) {
+                    self.enter(Stamp { stream: number, ..stamp }, publish.retain, now, books);
+                } else {
+                    books.counts.misrouted += 1;
+                }
+            }
+            _ => books.counts.damaged += 1,
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn find_seat(&mut self, stream: &Stream<'t>) -> bool {
+        if self.seats.get(self.last_seat).is_none_or(|seat| seat.topic != stream.topic) {
+            let Ok(seat) = self.seats.binary_search_by_key(&stream.topic, |seat| seat.topic) else { return false };
+            self.last_seat = seat;
+        }
+        self.last_topic = Some(TopicName::trusted(stream.topic_name.as_bytes()));
+        true
+    }
+
+    #[inline]
+    fn enter(&mut self, stamp: Stamp, is_retained: bool, now: Nanos, books: &mut Books<'_>) {
+        if is_retained || self.retained_awaited > 0 {
+            self.settle_retained(stamp.sequence, is_retained, now, books);
+            if is_retained {
+                return;
+            }
+        }
+        let (ledger, Stamp { stream: number, sequence, planned }) = (&mut books.ledger, stamp);
+        let flow = &mut ledger.flows[ledger.streams[number].flows.start + self.seats[self.last_seat].rank];
+        let account = &mut ledger.accounts[flow.account as usize];
+        if !account.received.insert(sequence, &mut ledger.holes) {
+            flow.duplicated += 1;
+            return;
+        }
+        account.position = if account.is_shared { account.position + 1 } else { account.position.max(sequence + 1) };
+        flow.note(sequence, now, now - planned, account.is_shared, books.recorder.since_zero(planned).is_some());
+        ledger.stir(number);
+        books.recorder.record(planned, now, self.group);
+        books.progress_at = now;
+    }
+
+    #[cold]
+    fn settle_retained(&mut self, sequence: u64, is_retained: bool, now: Nanos, books: &mut Books<'_>) {
+        let seat = &mut self.seats[self.last_seat];
+        match (seat.retained, is_retained) {
+            (Retained::Owed(oldest), true) if sequence >= oldest => books.counts.retained_delivered += 1,
+            // The subscription overtook the topic's first message, so there was nothing to retain yet.
+            (Retained::Owed(0), false) if sequence == 0 => books.counts.retained_expected -= 1,
+            (Retained::Had, true) => return books.counts.duplicated += 1,
+            (_, true) => return books.counts.unowed += 1,
+            (_, false) => return,
+        }
+        seat.retained = if is_retained { Retained::Had } else { Retained::NotOwed };
+        self.retained_awaited -= 1;
+        books.retained_awaited -= 1;
+        books.progress_at = now;
+    }
+}

@@ -1,0 +1,165 @@
+//! Whole packets over a transport. An idle connection owns no buffer.
+
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use mio::{Registry, Token};
+use weir_codec::Header;
+
+use super::transport::Transport;
+use super::{Endpoint, Traffic};
+
+/// The size of the buffer to read through.
+pub const READ_BYTES: usize = 256 << 10;
+/// Room for topics, properties and other people's messages, beyond the largest payload of the run.
+const SLACK_BYTES: usize = 1 << 20;
+
+pub struct Connection {
+    transport: Transport,
+    most_packet_bytes: usize,
+    /// The start of a packet whose end has not come.
+    partial: Vec<u8>,
+    /// Whole packets, of which the first `written` bytes have gone.
+    backlog: Vec<u8>,
+    written: usize,
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::ConnectionRefused => anyhow!("the connection was refused: nothing listens on that port"),
+        ErrorKind::UnexpectedEof => anyhow!("the broker closed the connection"),
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => anyhow!("the connection was reset"),
+        ErrorKind::AddrNotAvailable => anyhow!("no local port is free; see net.ipv4.ip_local_port_range"),
+        _ => error.into(),
+    }
+}
+
+fn header(bytes: &[u8]) -> Result<Option<Header>> {
+    Header::decode(bytes).map_err(|error| anyhow!("the answer is not MQTT ({error})"))
+}
+
+impl Connection {
+    pub fn open(
+        endpoint: &Endpoint,
+        registry: &Registry,
+        token: Token,
+        traffic: Rc<Traffic>,
+        most_payload_bytes: usize,
+    ) -> Result<Self> {
+        let most_packet_bytes = most_payload_bytes + SLACK_BYTES;
+        let transport = Transport::open(endpoint, registry, token, traffic, most_packet_bytes).map_err(explain)?;
+        Ok(Self { transport, most_packet_bytes, partial: Vec::new(), backlog: Vec::new(), written: 0 })
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Takes whole packets, and leaves `out` empty. What the kernel does not take waits for [`Self::flush`].
+    pub fn send(&mut self, out: &mut Vec<u8>) -> Result<()> {
+        if self.is_backed_up() {
+            self.backlog.append(out);
+            ensure!(self.backlog.len() <= 2 * self.most_packet_bytes, "the broker keeps sending, but does not read");
+            return Ok(());
+        }
+        let result = write(&mut self.transport, out, &mut self.written);
+        if self.written < out.len() {
+            self.backlog.extend_from_slice(out);
+        } else {
+            self.written = 0;
+        }
+        out.clear();
+        result
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        write(&mut self.transport, &self.backlog, &mut self.written)?;
+        if self.written == self.backlog.len() {
+            (self.backlog, self.written) = (Vec::new(), 0);
+        }
+        Ok(())
+    }
+
+    /// The packets that have not wholly reached the kernel.
+    pub fn unwritten(&self) -> impl Iterator<Item = (Header, &[u8])> {
+        let mut end = 0;
+        let packets = std::iter::from_fn(move || {
+            let header = Header::decode(&self.backlog[end..]).ok()??;
+            let body = header.body(&self.backlog[end..])?;
+            end += header.packet_len();
+            Some((end, header, body))
+        });
+        packets.filter(|(end, ..)| *end > self.written).map(|(_, header, body)| (header, body))
+    }
+
+    /// Reads once into `buffer`. Returns what came, and whether more may be there already.
+    pub fn read<'b>(&mut self, buffer: &'b mut [u8]) -> Result<(&'b [u8], bool)> {
+        match self.transport.read(buffer) {
+            Ok(0) => Err(explain(ErrorKind::UnexpectedEof.into())),
+            Ok(len) => Ok((&buffer[..len], len == buffer.len() || !self.transport.has_no_buffer())),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok((&[], false)),
+            Err(error) if error.kind() == ErrorKind::Interrupted => Ok((&[], true)),
+            Err(error) => Err(explain(error)),
+        }
+    }
+
+    /// Passes on each packet that `bytes`, from [`Self::read`], completes.
+    #[inline]
+    pub fn unpack(&mut self, mut bytes: &[u8], mut handle: impl FnMut(Header, &[u8]) -> Result<()>) -> Result<()> {
+        let mut whole = self.complete_partial(&mut bytes)?;
+        if !self.partial.is_empty() {
+            return Ok(());
+        }
+        let mut left = 0;
+        // One call of `handle`, so that it is inlined.
+        for mut run in [&whole[..], bytes] {
+            while let Some((header, body)) = header(run)?.and_then(|header| Some((header, header.body(run)?))) {
+                handle(header, body)?;
+                run = &run[header.packet_len()..];
+            }
+            left = run.len();
+        }
+        if left > 0 {
+            whole.clear();
+            whole.extend_from_slice(&bytes[bytes.len() - left..]);
+            self.partial = whole;
+        }
+        Ok(())
+    }
+
+    /// Moves bytes to the partial packet, and returns it if that makes it whole.
+    fn complete_partial(&mut self, bytes: &mut &[u8]) -> Result<Vec<u8>> {
+        while !self.partial.is_empty() {
+            let len = header(&self.partial)?.map_or(self.partial.len() + 1, Header::packet_len);
+            if len > self.most_packet_bytes {
+                bail!("the broker began a packet of {len} bytes, far larger than any that the lab sent");
+            }
+            let missing = len - self.partial.len();
+            if missing == 0 {
+                return Ok(std::mem::take(&mut self.partial));
+            }
+            if bytes.is_empty() {
+                break;
+            }
+            let (taken, rest) = bytes.split_at(missing.min(bytes.len()));
+            self.partial.reserve_exact(missing);
+            self.partial.extend_from_slice(taken);
+            *bytes = rest;
+        }
+        Ok(Vec::new())
+    }
+}
+
+fn write(transport: &mut Transport, bytes: &[u8], written: &mut usize) -> Result<()> {
+    while *written < bytes.len() {
+        match transport.write(&bytes[*written..]) {
+            Ok(0) => return Err(explain(ErrorKind::UnexpectedEof.into())),
+            Ok(len) => *written += len,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(explain(error)),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! Everything that it takes to reach one broker.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+
+use anyhow::{Context, Result};
+use openssl::ssl::SslConnector;
+
+use super::{TlsFiles, Url};
+use crate::text;
+
+/// Text that must not reach a result. It cannot be displayed or serialised.
+#[derive(Clone)]
+pub struct Secret(String);
+
+impl Secret {
+    pub const MASK: &str = "***";
+
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Self::MASK)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Credentials {
+    /// Some services take their token as the user name.
+    pub username: Option<Secret>,
+    pub password: Option<Secret>,
+}
+
+#[derive(Clone)]
+pub struct Endpoint {
+    pub url: Url,
+    /// Looked up once, so that the address that was judged safe to load is the one that is loaded.
+    pub address: SocketAddr,
+    pub tls: Option<SslConnector>,
+}
+
+impl Endpoint {
+    /// One for each address of the host.
+    pub fn resolve(url: &Url, files: &TlsFiles) -> Result<Vec<Self>> {
+        let tls = url.scheme.is_tls().then(|| files.connector()).transpose()?;
+        let addresses = (url.host.as_str(), url.port).to_socket_addrs();
+        let addresses = addresses.with_context(|| format!("cannot find the host {}", url.host))?;
+        Ok(addresses.map(|address| Self { url: url.clone(), address, tls: tls.clone() }).collect())
+    }
+
+    /// Makes what the broker said fit to keep. It may have repeated a secret.
+    pub fn quote(&self, said: &str) -> String {
+        let Credentials { username, password } = &self.url.credentials;
+        let mut secrets: Vec<&str> =
+            [password, username, &self.url.query].into_iter().flatten().map(Secret::reveal).collect();
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        let secrets = secrets.into_iter().filter(|secret| !secret.is_empty());
+        text::tame(&secrets.fold(said.to_owned(), |said, secret| said.replace(secret, Secret::MASK)))
+    }
+}

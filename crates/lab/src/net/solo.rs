@@ -1,0 +1,140 @@
+//! One client that blocks, for the small jobs around a run: the first check, the probe, `$SYS` and tidying up.
+
+use std::rc::Rc;
+
+use anyhow::{Result, bail, ensure};
+use mio::{Events, Token};
+use weir_codec::{Notice, Packet, PacketId, Properties, Publish, QoS, Reason, TopicName, Version};
+
+use super::{Connection, Endpoint, Login, explain, put_subscribe};
+use crate::clock::{Clock, Nanos, Poller, SECOND};
+
+const KEEPALIVE_SECS: u16 = 60;
+
+pub struct Solo {
+    connection: Connection,
+    endpoint: Endpoint,
+    version: Version,
+    clock: Clock,
+    poller: Poller,
+    events: Events,
+    buffer: Vec<u8>,
+    ping_at: Nanos,
+}
+
+impl Solo {
+    /// How long a broker has to answer.
+    pub const PATIENCE: Nanos = 10 * SECOND;
+
+    /// Starts a clean session.
+    pub fn connect(endpoint: &Endpoint, version: Version, client_id: &str, clock: Clock) -> Result<Self> {
+        let poller = Poller::new()?;
+        let connection = Connection::open(endpoint, poller.registry(), Token(0), Rc::default(), 0)?;
+        let (endpoint, events, buffer) = (endpoint.clone(), Events::with_capacity(2), vec![0; 16 << 10]);
+        let mut solo = Self { connection, endpoint, version, clock, poller, events, buffer, ping_at: Nanos::MAX };
+        let mut out = Vec::new();
+        Login { version, client_id, keepalive_secs: KEEPALIVE_SECS, session_secs: None }
+            .encode(&solo.endpoint, &mut out);
+        solo.connection.send(&mut out)?;
+        let endpoint = solo.endpoint.clone();
+        let answered = solo.receive(clock.now() + Self::PATIENCE, |packet, _| match packet {
+            Packet::ConnAck(answer) if answer.reason.is_failure() => {
+                bail!("the broker refused the login: {}", explain(answer.reason, answer.properties, &endpoint))
+            }
+            packet => Ok(matches!(packet, Packet::ConnAck(_))),
+        })?;
+        ensure!(answered, "no answer came within {} s", Self::PATIENCE / SECOND);
+        solo.ping_at = clock.now();
+        solo.postpone_ping();
+        Ok(solo)
+    }
+
+    fn postpone_ping(&mut self) {
+        self.ping_at += Nanos::from(KEEPALIVE_SECS) * SECOND / 4;
+    }
+
+    fn send(&mut self, packet: Packet<'_>) -> Result<()> {
+        let mut out = Vec::new();
+        packet.encode(self.version, &mut out);
+        self.connection.send(&mut out)
+    }
+
+    /// At QoS 0. Retained messages may come before the answer, so it is left to [`Self::receive`].
+    pub fn subscribe(&mut self, filter: &str) -> Result<()> {
+        let mut out = Vec::new();
+        put_subscribe(filter, QoS::AtMostOnce, PacketId::MIN, self.version, &mut out);
+        self.connection.send(&mut out)
+    }
+
+    /// At QoS 0.
+    pub fn publish(&mut self, topic: &str, payload: &[u8], retain: bool) -> Result<()> {
+        let (topic, none) = (Some(TopicName::parse(topic.as_bytes())?), Properties::default());
+        let (qos, packet_id) = (QoS::AtMostOnce, None);
+        self.send(Packet::Publish(Publish {
+            qos,
+            dup: false,
+            retain,
+            topic,
+            packet_id,
+            properties: none,
+            added_properties: none,
+            payload,
+        }))
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        self.connection.is_backed_up()
+    }
+
+    /// Passes on packets, with their time of arrival, until `handle` says that it has had enough. Returns whether
+    /// it did so before `until`.
+    pub fn receive(&mut self, until: Nanos, mut handle: impl FnMut(Packet<'_>, Nanos) -> Result<bool>) -> Result<bool> {
+        loop {
+            self.connection.flush()?;
+            let (bytes, may_have_more) = self.connection.read(&mut self.buffer)?;
+            let (now, mut is_done) = (self.clock.now(), false);
+            self.connection.unpack(bytes, |header, body| {
+                match Packet::decode(header, body, self.version) {
+                    Ok(Packet::Disconnect(notice)) => {
+                        bail!(
+                            "the broker ended the connection: {}",
+                            explain(notice.reason, notice.properties, &self.endpoint)
+                        )
+                    }
+                    Ok(packet) => is_done |= handle(packet, now)?,
+                    // An MQTT 3 broker refuses a newer version in its own format.
+                    Err(_) if header.kind == weir_codec::PacketKind::ConnAck && body == [0, 1] => {
+                        bail!("the broker refused the login: it does not speak this version of MQTT")
+                    }
+                    Err(error) => bail!("the answer is not valid MQTT ({error})"),
+                }
+                Ok(())
+            })?;
+            if is_done || now >= until {
+                return Ok(is_done);
+            }
+            if now >= self.ping_at {
+                self.postpone_ping();
+                self.send(Packet::PingReq)?;
+            }
+            if !may_have_more {
+                // A handshake may have ended in that read, and freed the way for a write.
+                self.connection.flush()?;
+                drop(self.poller.wait(&mut self.events, now, until.min(self.ping_at))?);
+            }
+        }
+    }
+
+    /// Waits until the broker has dealt with all that was sent.
+    pub fn settle(&mut self) -> Result<()> {
+        self.send(Packet::PingReq)?;
+        let answered = self.receive(self.clock.now() + Self::PATIENCE, |packet, _| Ok(packet == Packet::PingResp))?;
+        ensure!(answered, "the broker does not answer a ping");
+        Ok(())
+    }
+
+    pub fn disconnect(mut self) {
+        // The job is done, whether or not the goodbye arrives.
+        let _ = self.send(Packet::Disconnect(Notice::new(Reason::SUCCESS)));
+    }
+}

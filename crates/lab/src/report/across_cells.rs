@@ -1,0 +1,180 @@
+//! The figures that set cells side by side: box plots, percentiles, sweeps, heat maps and searches.
+
+use anyhow::Result;
+
+use super::chart::{self, Across, Figure, MOST_SERIES, Series};
+use super::{capitalised, heat, quantity};
+use crate::results::{Folder, Metric, Results, Tally, distinct};
+use crate::stats;
+
+const BOXES_A_FIGURE: usize = 18;
+/// The raw latencies of a box come from this many repeats at most.
+const POOLED_REPEATS: usize = 5;
+const SWEPT: [&str; 7] = ["rate", "p50", "p99", "delivered_per_s", "lost_percent", "cpu", "memory"];
+const MAPPED: [&str; 5] = ["rate", "p99", "delivered_per_s", "lost_percent", "cpu"];
+
+fn axis_label(metric: &Metric) -> String {
+    format!("{} ({})", metric.title, metric.unit.axis().0)
+}
+
+/// Loss is drawn only where there was some.
+fn worth_drawing(names: &[&str], tallies: &[Tally<'_>]) -> Vec<&'static Metric> {
+    let metrics = names.iter().map(|name| Metric::named(name));
+    metrics.filter(|metric| tallies.iter().any(|tally| tally.mean(metric).is_some_and(|mean| mean > 0.0))).collect()
+}
+
+fn mean_of<'t>(tallies: impl Iterator<Item = &'t Tally<'t>>, metric: &Metric) -> Option<f64> {
+    // A mean of only the cells that survived would flatter.
+    stats::mean(&tallies.map(|tally| tally.mean(metric)).collect::<Option<Vec<_>>>()?)
+}
+
+pub fn box_plots(folder: &Folder, results: &Results, tallies: &[Tally<'_>]) -> Result<Vec<Figure>> {
+    let (brokers, mut figures) = (results.run.brokers(), Vec::new());
+    let sampled = [
+        ("Latency of single messages", "latency (ms)", "latency", "latency_ms"),
+        ("Broker CPU in each tick, as a share of one core", "CPU (%)", "timeline", "broker_cpu_percent"),
+    ];
+    for some in tallies.chunks(BOXES_A_FIGURE) {
+        for (caption, label, file, column) in sampled {
+            let mut groups = Vec::new();
+            for tally in some {
+                let mut values = Vec::new();
+                for (trial, scores) in tally.scored.iter().take(POOLED_REPEATS) {
+                    let series = folder.samples(trial, file)?.series(column).into_iter();
+                    let end = scores.seconds.max(series.as_slice().first().map_or(0.0, |first| first.0)) + 0.01;
+                    values.extend(
+                        series.filter(|(at, _)| file == "latency" || (*at > 0.0 && *at <= end)).map(|(_, value)| value),
+                    );
+                }
+                groups.push((
+                    tally.label.clone(),
+                    brokers.iter().position(|name| *name == tally.cell.broker).unwrap_or(0),
+                    values,
+                ));
+            }
+            figures.extend(chart::boxes(caption, label, groups));
+        }
+    }
+    Ok(figures)
+}
+
+/// A cell is drawn by its repeat of middling p99.
+pub fn percentiles(tallies: &[Tally<'_>]) -> Vec<Figure> {
+    let series = |tally: &Tally<'_>| {
+        let curve = super::typical(tally).map_or(&[][..], |(_, scores)| &scores.latency_curve_ms);
+        let points = curve.iter().map(|(percent, millis)| (-(1.0 - percent / 100.0).log10(), *millis));
+        Series {
+            name: tally.label.clone(),
+            points: points.filter(|point| point.0.is_finite()).collect(),
+            ..Series::default()
+        }
+    };
+    let figure = |some: &[Tally<'_>]| {
+        chart::lines(
+            "Latency by percentile",
+            (Across::Percentile, "percentile"),
+            ("latency (ms)", true),
+            some.iter().map(series).collect(),
+        )
+    };
+    let figures = tallies.len().div_ceil(MOST_SERIES).max(1);
+    tallies.chunks(tallies.len().div_ceil(figures).max(1)).filter_map(figure).collect()
+}
+
+pub fn sweeps(results: &Results, tallies: &[Tally<'_>]) -> Vec<Figure> {
+    let mut figures = Vec::new();
+    for (axis, values) in results.run.axes() {
+        let Some(mut steps) = values.iter().map(|value| Some((quantity(value)?, *value))).collect::<Option<Vec<_>>>()
+        else {
+            continue;
+        };
+        steps.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let is_crowded = tallies.len() / values.len() > MOST_SERIES;
+        let line_of =
+            |tally: &Tally<'_>| if is_crowded { tally.cell.broker.clone() } else { tally.cell.label_without(&[axis]) };
+        let x_label = chart::plain(&format!("{axis}{}", super::quantity_unit(&values)));
+        for metric in worth_drawing(&SWEPT, tallies).into_iter().filter(|_| steps.len() > 1) {
+            let (scale, mut all) = (metric.unit.axis().1, Vec::new());
+            for name in distinct(tallies.iter().map(line_of)) {
+                let mut series = Series::default();
+                for (x, value) in &steps {
+                    let mut cells =
+                        tallies.iter().filter(|tally| tally.cell.value(axis) == *value && line_of(tally) == name);
+                    let Some(mean) = mean_of(cells.clone(), metric) else { continue };
+                    series.points.push((*x, mean / scale));
+                    series.margins.extend(
+                        cells
+                            .next()
+                            .filter(|_| !is_crowded)
+                            .and_then(|only| only.summary(metric)?.margin)
+                            .map(|margin| margin / scale),
+                    );
+                }
+                all.push(Series { name, ..series });
+            }
+            let how = match (is_crowded, results.run.repeats > 1) {
+                (true, _) => ", as a mean over the other axes",
+                (false, true) => ", with 95% intervals",
+                (false, false) => "",
+            };
+            let caption = capitalised(&format!("{} by {axis}{how}", metric.title));
+            figures.extend(chart::lines(&caption, (Across::Parameter, &x_label), (&axis_label(metric), true), all));
+        }
+    }
+    figures
+}
+
+/// Over the first two axes, for each broker; or, with one axis, over that and the brokers.
+pub fn heat_maps(results: &Results, tallies: &[Tally<'_>]) -> Vec<Figure> {
+    let (mut axes, brokers) = (results.run.axes(), results.run.brokers());
+    axes.push(("broker", brokers.clone()));
+    axes.retain(|(_, values)| (2..=heat::MOST_ROWS).contains(&values.len()));
+    let [first, second, ..] = &axes[..] else { return Vec::new() };
+    let (across, down) = if first.1.len() <= heat::MOST_COLUMNS { (first, second) } else { (second, first) };
+    let panels: Vec<Option<&str>> =
+        if second.0 == "broker" { vec![None] } else { brokers.into_iter().map(Some).collect() };
+    let mut figures = Vec::new();
+    for metric in worth_drawing(&MAPPED, tallies).into_iter().filter(|_| across.1.len() <= heat::MOST_COLUMNS) {
+        for panel in &panels {
+            let cells: Vec<_> =
+                tallies.iter().filter(|tally| panel.is_none_or(|broker| broker == tally.cell.broker)).collect();
+            let how = if cells.len() > across.1.len() * down.1.len() { ", as a mean over the other axes" } else { "" };
+            let caption = capitalised(&format!(
+                "{}{}{how}",
+                metric.title,
+                panel.map_or(String::new(), |broker| format!(" on {broker}"))
+            ));
+            let at = |x: &str, y: &str| {
+                mean_of(
+                    cells
+                        .iter()
+                        .copied()
+                        .filter(|tally| tally.cell.value(across.0) == x && tally.cell.value(down.0) == y),
+                    metric,
+                )
+            };
+            figures.extend(heat::map(caption, (across.0, &across.1), (down.0, &down.1), metric.unit, at));
+        }
+    }
+    figures
+}
+
+/// The steps of each cell's first search.
+pub fn searches(tallies: &[Tally<'_>]) -> Vec<Figure> {
+    let figure = |some: &[Tally<'_>], metric: &Metric| {
+        let series = |tally: &Tally<'_>| {
+            let steps = tally.trials.iter().filter(|trial| trial.repeat == 1);
+            let mut points: Vec<_> =
+                steps.filter_map(|trial| Some((trial.searched_rate?, metric.of(trial)?))).collect();
+            points.sort_by(|a, b| a.0.total_cmp(&b.0));
+            Series { name: tally.label.clone(), points, ..Series::default() }
+        };
+        let (caption, across) = (
+            capitalised(&format!("{} at each rate tried", metric.title)),
+            (Across::Parameter, "messages a second from each publisher"),
+        );
+        chart::lines(&caption, across, (&axis_label(metric), true), some.iter().map(series).collect())
+    };
+    let metrics = ["p99", "delivered_per_s"].map(Metric::named);
+    tallies.chunks(MOST_SERIES).flat_map(|some| metrics.iter().filter_map(|metric| figure(some, metric))).collect()
+}

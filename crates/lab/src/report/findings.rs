@@ -1,0 +1,181 @@
+//! What a run found, in words that are derived from its figures.
+
+use crate::compare::{self, Difference};
+use crate::load::Counts;
+use crate::results::{Metric, Results, Tally, Trial, distinct};
+use crate::stats;
+use crate::text::tame;
+use crate::units::{plural, show};
+
+/// Of each kind. The tables have the rest.
+const MOST_LISTED: usize = 6;
+/// An axis that moves a figure by less is not worth a sentence.
+const NOTABLE_RATIO: f64 = 1.25;
+
+fn capped(sentences: impl Iterator<Item = String>, what: &str) -> Vec<String> {
+    let mut sentences = distinct(sentences);
+    let more = sentences.len().saturating_sub(MOST_LISTED);
+    sentences.truncate(MOST_LISTED);
+    sentences.extend((more > 0).then(|| format!("The trials' files have {more} more {what}.")));
+    sentences
+}
+
+/// What decides the exit status, and what limits trust in the figures.
+pub fn warnings(results: &Results) -> Vec<String> {
+    let (tallies, run) = (results.tallies(), &results.run);
+    let place = |trial: &Trial| {
+        let repeat = (run.repeats > 1).then(|| format!("repeat {}", trial.repeat));
+        let rate = trial.searched_rate.map(|rate| format!("at {}/s", show(rate)));
+        let parts: Vec<_> = (tallies.len() > 1)
+            .then(|| tallies[trial.cell - 1].label.clone())
+            .into_iter()
+            .chain(repeat)
+            .chain(rate)
+            .collect();
+        if parts.is_empty() { String::new() } else { format!(" ({})", tame(&parts.join(", "))) }
+    };
+    let reason = |trial: &Trial| {
+        trial.reason.as_deref().map(|reason| reason.split(": ").map(tame).collect::<Vec<_>>().join(": "))
+    };
+    let invalid = results
+        .trials
+        .iter()
+        .filter_map(|trial| Some(format!("Invalid, and not scored{}: {}.", place(trial), reason(trial)?)));
+    let missed = results.failures().flat_map(|trial| {
+        let verdicts = trial.thresholds.iter().filter(|verdict| !verdict.holds);
+        verdicts.map(|verdict| {
+            format!("Threshold missed{}: {}, found {}.", place(trial), tame(&verdict.threshold), tame(&verdict.found))
+        })
+    });
+    let noted = tallies.iter().flat_map(|tally| {
+        // A search's limit is the lab's if the lab was the bottleneck where it failed.
+        let failed =
+            tally.trials.iter().filter(|trial| run.is_search && !trial.holds).filter_map(|trial| trial.scores.as_ref());
+        let limits = failed.filter(|scores| scores.lab.was_bottleneck).flat_map(|scores| scores.notes.first()).take(1);
+        let label = if tallies.len() > 1 { format!("{}: ", tame(&tally.label)) } else { String::new() };
+        let notes = tally.scored.iter().flat_map(|(_, scores)| &scores.notes).chain(limits);
+        notes.map(move |note| format!("{label}{}", tame(note)))
+    });
+    let unfinished = (results.missing() > 0)
+        .then(|| format!("The run is unfinished, with {} to go.", plural(results.missing(), "trial")));
+    let has_thresholds = !run.is_search && results.trials.iter().any(|trial| !trial.thresholds.is_empty());
+    let held = (has_thresholds && unfinished.is_none() && results.failures().next().is_none())
+        .then(|| "Every threshold holds.".to_owned());
+    [
+        Vec::from_iter(unfinished),
+        capped(invalid, "reasons"),
+        capped(missed, "misses"),
+        capped(noted, "notes"),
+        Vec::from_iter(held),
+    ]
+    .concat()
+}
+
+fn accounting(broker: &str, cells: &[&Tally<'_>]) -> Option<String> {
+    let mut counts = Counts::default();
+    cells.iter().flat_map(|tally| &tally.scored).for_each(|(_, scores)| counts.add(&scores.counts));
+    let [expected, lost, acknowledged] =
+        [counts.expected, counts.lost, counts.lost_acknowledged].map(|count| show(count as f64));
+    let loss = Metric::named("lost_percent");
+    let worst =
+        cells.iter().filter_map(|tally| Some((tally.mean(loss)?, &tally.label))).max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let fate = match counts.lost {
+        0 => format!("{broker} delivered all {expected} messages that it owed."),
+        _ if cells.len() == 1 => format!(
+            "{broker} lost {lost} of {expected} messages ({}), {acknowledged} of them acknowledged.",
+            loss.unit.show(worst.0)
+        ),
+        _ => format!(
+            "{broker} lost {lost} of {expected} messages, {acknowledged} of them acknowledged; at worst {}, with {}.",
+            loss.unit.show(worst.0),
+            worst.1
+        ),
+    };
+    Some(match (counts.duplicated, counts.out_of_order) {
+        (0, 0) => format!("{fate} None came twice or out of order."),
+        (twice, late) => format!("{fate} {} came twice, and {} out of order.", show(twice as f64), show(late as f64)),
+    })
+}
+
+fn ranges(broker: &str, cells: &[&Tally<'_>]) -> Option<String> {
+    let range = |name: &str| {
+        let metric = Metric::named(name);
+        let means = || cells.iter().filter_map(|tally| tally.mean(metric));
+        let [low, high] = [means().reduce(f64::min)?, means().reduce(f64::max)?].map(|mean| metric.unit.show(mean));
+        Some(if low == high { format!("{} {low}", metric.title) } else { format!("{} {low} to {high}", metric.title) })
+    };
+    let ranges: Vec<String> =
+        ["rate", "delivered_per_s", "p50", "p99", "cpu", "memory"].into_iter().filter_map(range).collect();
+    (!ranges.is_empty()).then(|| format!("{broker}: {}.", ranges.join("; ")))
+}
+
+/// Cells come in the same order for every broker.
+fn rivalry([name_a, name_b]: [&str; 2], a: &[&Tally<'_>], b: &[&Tally<'_>], metric: &Metric) -> Option<String> {
+    let pairs = a
+        .iter()
+        .zip(b)
+        .filter_map(|(a, b)| Difference::between("", Some(metric), &a.values(metric), &b.values(metric)));
+    let mut pairs: Vec<Difference> = pairs.filter(|pair| pair.a.mean > 0.0 && pair.b.mean > 0.0).collect();
+    compare::judge(&mut pairs);
+    let ratio = stats::mean(&pairs.iter().map(|pair| (pair.b.mean / pair.a.mean).ln()).collect::<Vec<_>>())?.exp();
+    // At a set rate, all brokers that keep up deliver alike.
+    if metric.name == "delivered_per_s" && (ratio - 1.0).abs() < 0.02 {
+        return None;
+    }
+    let count =
+        |is_higher: bool| pairs.iter().filter(|pair| pair.differs && (pair.b.mean > pair.a.mean) == is_higher).count();
+    let evidence = match (count(true), count(false), pairs.len()) {
+        _ if pairs.iter().all(|pair| pair.a.n < 2 || pair.b.n < 2) => "without repeats, that may be chance".to_owned(),
+        (0, 0, _) => "the repeats do not show this to be more than chance".to_owned(),
+        (_, _, 1) => "the repeats show this to be more than chance".to_owned(),
+        (higher, lower, all) => format!("beyond chance, it is higher in {higher} and lower in {lower} of {all} cells"),
+    };
+    let mean = if pairs.len() > 1 { ", as a geometric mean" } else { "" };
+    Some(format!("In {}, {name_b} has {} × the figure of {name_a}{mean}; {evidence}.", metric.title, show(ratio)))
+}
+
+fn effect(broker: &str, cells: &[&Tally<'_>], (axis, values): &(&str, Vec<&str>), metric: &Metric) -> Option<String> {
+    let mean_at = |value: &str| {
+        let means: Vec<_> = cells
+            .iter()
+            .filter(|tally| tally.cell.value(axis) == value)
+            .map(|tally| tally.mean(metric))
+            .collect::<Option<_>>()?;
+        stats::mean(&means)
+    };
+    let means: Vec<(f64, &str)> = values.iter().map(|value| Some((mean_at(value)?, *value))).collect::<Option<_>>()?;
+    let (low, high) =
+        (means.iter().min_by(|a, b| a.0.total_cmp(&b.0))?, means.iter().max_by(|a, b| a.0.total_cmp(&b.0))?);
+    let trials = cells.iter().flat_map(|tally| {
+        tally.values(metric).into_iter().map(|value| (super::quantity(tally.cell.value(axis)), value))
+    });
+    let (xs, ys): (Vec<f64>, Vec<f64>) = trials.filter_map(|(x, y)| Some((x?, y))).unzip();
+    let trend = stats::spearman(&xs, &ys).filter(|trend| values.len() > 2 && xs.len() >= 6 && trend.p < stats::ALPHA);
+    let trend = trend.map_or(String::new(), |trend| format!(" (rank correlation {:.2})", trend.r));
+    let [from, to] = [low, high].map(|(mean, value)| format!("{} at {axis} {value}", metric.unit.show(*mean)));
+    (high.0 > NOTABLE_RATIO * low.0).then(|| format!("On {broker}, {} goes from {from} to {to}{trend}.", metric.title))
+}
+
+pub fn of(results: &Results) -> Vec<String> {
+    let (tallies, brokers, axes) = (results.tallies(), results.run.brokers(), results.run.axes());
+    let cells: Vec<Vec<&Tally<'_>>> =
+        brokers.iter().map(|broker| tallies.iter().filter(|tally| tally.cell.broker == *broker).collect()).collect();
+    let each = || brokers.iter().zip(&cells);
+    let metrics = |names: &'static [&str]| names.iter().map(|name| Metric::named(name));
+    let mut findings: Vec<String> = each().filter_map(|(broker, cells)| accounting(broker, cells)).collect();
+    findings.extend(each().filter_map(|(broker, cells)| ranges(broker, cells)));
+    for (broker, others) in each().skip(1) {
+        let rivalry = |metric| rivalry([brokers[0], broker], &cells[0], others, metric);
+        findings.extend(metrics(&["rate", "delivered_per_s", "p99", "per_cpu_s"]).filter_map(rivalry));
+    }
+    let effects = each().flat_map(|(broker, cells)| {
+        axes.iter().flat_map(move |axis| {
+            metrics(&["rate", "p99", "cpu"]).filter_map(move |metric| effect(broker, cells, axis, metric))
+        })
+    });
+    findings.extend(effects.take(MOST_LISTED));
+    if results.run.repeats == 1 && !findings.is_empty() {
+        findings.push("Each cell ran once, so no figure has an interval. Set `repeats` to 3 or more.".to_owned());
+    }
+    findings
+}

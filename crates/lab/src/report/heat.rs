@@ -1,0 +1,84 @@
+//! A heat map as SVG. Each tile shows its figure with its unit, and a cell without one stays blank.
+
+use askama::Template;
+
+use super::chart::{Figure, plain};
+use crate::results::Unit;
+
+const LEFT: usize = 130;
+const TOP: usize = 8;
+const TILE_HEIGHT: usize = 34;
+pub const MOST_COLUMNS: usize = 8;
+pub const MOST_ROWS: usize = 24;
+
+struct Tile {
+    x: usize,
+    y: usize,
+    fill: String,
+    ink: &'static str,
+    text: String,
+}
+
+#[derive(Template)]
+#[template(path = "heat.html")]
+struct Map {
+    tile_width: usize,
+    bottom: usize,
+    tiles: Vec<Tile>,
+    /// Each with the middle of its column or row.
+    columns: Vec<(usize, String)>,
+    rows: Vec<(usize, String)>,
+    across: String,
+    down: String,
+}
+
+fn short(label: &str, most: usize) -> String {
+    let label = plain(label);
+    if label.chars().count() <= most { label } else { label.chars().take(most - 1).chain(['…']).collect() }
+}
+
+/// Each axis is its name and its values.
+pub fn map(
+    caption: String,
+    across: (&str, &[&str]),
+    down: (&str, &[&str]),
+    unit: Unit,
+    value: impl Fn(&str, &str) -> Option<f64>,
+) -> Option<Figure> {
+    let places = || (0..across.1.len()).flat_map(|column| (0..down.1.len()).map(move |row| (column, row)));
+    let values: Vec<Option<f64>> = places().map(|(column, row)| value(across.1[column], down.1[row])).collect();
+    let (low, high) =
+        (values.iter().flatten().copied().reduce(f64::min)?, values.iter().flatten().copied().reduce(f64::max)?);
+    // Shades go by ratio, and at least a doubling spans them, so that noise does not look like a finding.
+    let depth = |value: f64| {
+        if low > 0.0 { (value / low).ln() / (high / low).max(2.0).ln() } else { value / high.max(f64::MIN_POSITIVE) }
+    };
+    let tile_width = (530 - LEFT) / across.1.len();
+    let tile = |((column, row), value): ((usize, usize), Option<f64>)| Tile {
+        x: LEFT + column * tile_width,
+        y: TOP + row * TILE_HEIGHT,
+        fill: value.map_or("#fff".to_owned(), |value| format!("hsl(205 75% {:.0}%)", 94.0 - 66.0 * depth(value))),
+        ink: if value.is_some_and(|value| depth(value) > 0.62) { "#fff" } else { "#111" },
+        text: value.map_or("none".to_owned(), |value| unit.show(value)),
+    };
+    let map = Map {
+        tile_width,
+        bottom: TOP + down.1.len() * TILE_HEIGHT,
+        tiles: places().zip(values.iter().copied()).map(tile).collect(),
+        columns: across
+            .1
+            .iter()
+            .enumerate()
+            .map(|(at, label)| (LEFT + at * tile_width + tile_width / 2, short(label, tile_width / 7)))
+            .collect(),
+        rows: down
+            .1
+            .iter()
+            .enumerate()
+            .map(|(at, label)| (TOP + at * TILE_HEIGHT + TILE_HEIGHT / 2, short(label, 14)))
+            .collect(),
+        across: short(across.0, 30),
+        down: short(down.0, 12),
+    };
+    Some(Figure { caption, legend: Vec::new(), svg: map.render().ok()? })
+}

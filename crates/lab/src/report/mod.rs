@@ -1,0 +1,174 @@
+//! `report.html`: one page that needs no network and runs no script.
+
+mod across_cells;
+mod chart;
+mod findings;
+mod heat;
+mod table;
+mod terminal;
+mod timelines;
+
+pub use table::Table;
+pub use terminal::summary;
+
+use anyhow::Result;
+use askama::Template;
+
+use crate::results::{Folder, Results, Run, Scores, Tally, Trial, distinct};
+use crate::units::{self, plural};
+use chart::Figure;
+
+/// Later cells are in the table, the sweeps and the heat maps only.
+const MOST_DRAWN_CELLS: usize = 180;
+const MOST_TIMELINES: usize = 24;
+
+struct Section {
+    title: &'static str,
+    lead: &'static str,
+    figures: Vec<Figure>,
+}
+
+struct Closeup {
+    label: String,
+    trial: String,
+    parts: Table,
+    figures: Vec<Figure>,
+    missing: Vec<&'static str>,
+}
+
+#[derive(Template)]
+#[template(path = "report.html")]
+struct Page<'r> {
+    run: &'r Run,
+    warnings: Vec<String>,
+    findings: Vec<String>,
+    table: Table,
+    sections: Vec<Section>,
+    closeups: Vec<Closeup>,
+    method: Vec<(String, String)>,
+    scenario: String,
+}
+
+/// An axis's value as a number, with the unit that it is then in.
+fn measure(text: &str) -> Option<(f64, &'static str)> {
+    let rate = || units::rate(text).map(|rate| (rate, " (per second)"));
+    let size = || units::size(text).map(|bytes| (bytes as f64, " (bytes)"));
+    let time = || units::duration(text).map(|time| (time.as_secs_f64() * 1e3, " (ms)"));
+    let bandwidth = || units::bandwidth(text).map(|bytes| (bytes / 125.0, " (kbit/s)"));
+    units::number(text)
+        .map(|number| (number, ""))
+        .or_else(|_| time())
+        .or_else(|_| size())
+        .or_else(|_| rate())
+        .or_else(|_| bandwidth())
+        .ok()
+}
+
+fn quantity(text: &str) -> Option<f64> {
+    Some(measure(text)?.0)
+}
+
+fn quantity_unit(values: &[&str]) -> &'static str {
+    values.iter().filter_map(|value| measure(value)).map(|(_, unit)| unit).max().unwrap_or_default()
+}
+
+fn capitalised(text: &str) -> String {
+    text.chars().take(1).flat_map(char::to_uppercase).chain(text.chars().skip(1)).collect()
+}
+
+/// The repeat in the middle, by p99.
+fn typical<'r>(tally: &Tally<'r>) -> Option<(&'r Trial, &'r Scores)> {
+    let (mut scored, p99) =
+        (tally.scored.clone(), |scores: &Scores| scores.latency_ms.map_or(0.0, |latency| latency.p99));
+    scored.sort_by(|a, b| p99(a.1).total_cmp(&p99(b.1)));
+    scored.get(scored.len() / 2).copied()
+}
+
+fn closeups(folder: &Folder, tallies: &[Tally<'_>]) -> Result<Vec<Closeup>> {
+    let typical = tallies.iter().filter_map(|tally| Some((&tally.label, typical(tally)?)));
+    let closeup = |(label, (trial, scores)): (&String, (&Trial, &Scores))| {
+        let (figures, missing) = timelines::of(&folder.samples(trial, "timeline")?);
+        Ok(Closeup { label: label.clone(), trial: trial.id.clone(), parts: Table::of_parts(scores), figures, missing })
+    };
+    typical.take(MOST_TIMELINES).map(closeup).collect()
+}
+
+fn method(run: &Run, tallies: &[Tally<'_>]) -> Vec<(String, String)> {
+    let order = format!(
+        "{}, each run {}, in an order shuffled with seed {}",
+        plural(run.cells.len(), "cell"),
+        plural(run.repeats, "time"),
+        run.seed
+    );
+    let mut rows = vec![
+        ("Lab".to_owned(), format!("weir-lab {} on {}", run.lab_version, run.machine)),
+        ("Order".to_owned(), order),
+    ];
+    for broker in run.brokers() {
+        let cells = || tallies.iter().filter(|tally| tally.cell.broker == broker);
+        let each = |of: &dyn Fn(&Scores) -> Option<String>| {
+            let found = distinct(cells().flat_map(|tally| &tally.scored).filter_map(|(_, scores)| of(scores)));
+            (!found.is_empty()).then(|| found[..found.len().min(8)].join(" | "))
+        };
+        let cores = |scores: &Scores| match &scores.settings {
+            settings if settings.broker_cores.is_empty() => format!("lab on {:?}", settings.lab_cores),
+            settings => format!("broker on {:?}, lab on {:?}", settings.broker_cores, settings.lab_cores),
+        };
+        let clients = |scores: &Scores| {
+            let inflight = scores.settings.inflight.map_or(String::new(), |most| format!(", {most} in flight at most"));
+            format!("{} with TCP_NODELAY{inflight}", scores.settings.transport)
+        };
+        let facts = [
+            ("", cells().next().map(|tally| tally.cell.broker_identity.clone())),
+            (" version", each(&|scores| scores.sys.get("version").cloned()).or(Some("not on $SYS".to_owned()))),
+            (" machine", each(&|scores| Some(scores.settings.broker_machine.as_ref()?.to_string()))),
+            (" cores", each(&|scores| Some(cores(scores)))),
+            (" clients", each(&|scores| Some(clients(scores)))),
+            (
+                " config",
+                each(&|scores| Some(scores.settings.broker_config.join("; ")).filter(|lines| !lines.is_empty())),
+            ),
+        ];
+        rows.extend(facts.into_iter().filter_map(|(name, fact)| Some((format!("{broker}{name}"), fact?))));
+    }
+    rows
+}
+
+/// Writes the page and the CSV tables from what the folder holds.
+pub fn write(folder: &Folder, results: &Results) -> Result<()> {
+    folder.write_tables(results)?;
+    let tallies = results.tallies();
+    let drawn = &tallies[..tallies.len().min(MOST_DRAWN_CELLS)];
+    let section = |title, lead, figures| Section { title, lead, figures };
+    let mut sections = vec![
+        section(
+            "Search",
+            "Rates double until a threshold is missed, and then the gap is halved.",
+            across_cells::searches(drawn),
+        ),
+        section(
+            "Box plots",
+            "A box spans the middle half of the values, with a line at the median. Whiskers reach 1.5 boxes further at most, and dots show what lies beyond.",
+            across_cells::box_plots(folder, results, drawn)?,
+        ),
+        section(
+            "Latency percentiles",
+            "From the time at which each message was meant to leave. Each cell shows its middle repeat.",
+            across_cells::percentiles(drawn),
+        ),
+        section("Sweeps", "", across_cells::sweeps(results, &tallies)),
+        section("Heat maps", "Darker is more.", across_cells::heat_maps(results, &tallies)),
+    ];
+    sections.retain(|section| !section.figures.is_empty());
+    let page = Page {
+        run: &results.run,
+        warnings: findings::warnings(results),
+        findings: findings::of(results),
+        table: Table::of_cells(results),
+        sections,
+        closeups: closeups(folder, &tallies)?,
+        method: method(&results.run, &tallies),
+        scenario: folder.read("scenario.toml").unwrap_or_default(),
+    };
+    folder.write("report.html", page.render()?.as_bytes())
+}

@@ -1,0 +1,74 @@
+//! Results as the terminal shows them.
+
+use super::{Table, findings};
+use crate::load::Quantiles;
+use crate::results::{Results, Scores};
+use crate::units::{show, show_bytes, show_millis};
+
+fn times(quantiles: Quantiles) -> String {
+    let [p50, p99, p999, max] = [quantiles.p50, quantiles.p99, quantiles.p999, quantiles.max].map(show_millis);
+    format!("p50 {p50}, p99 {p99}, p99.9 {p999}, max {max}")
+}
+
+fn one_trial(scores: &Scores) -> String {
+    let counts = &scores.counts;
+    let listed = |figures: &[(u64, &str)]| {
+        figures.iter().map(|(count, name)| format!("{} {name}", show(*count as f64))).collect::<Vec<_>>().join(", ")
+    };
+    let received = [(counts.expected, "expected"), (counts.delivered, "delivered"), (counts.lost, "lost")];
+    let faults = [(counts.duplicated, "duplicated"), (counts.out_of_order, "out of order")];
+    let broker = scores.broker_usage.as_ref().map(|usage| {
+        let thrift = usage
+            .deliveries_per_cpu_s
+            .map_or(String::new(), |each| format!(", {} deliveries per CPU-second", show(each)));
+        format!(
+            "{}% of a core, {} at most{thrift}",
+            show(usage.cpu_percent),
+            show_bytes(usage.peak_memory_bytes as f64)
+        )
+    });
+    let lines = [
+        (
+            "sent",
+            Some(listed(&[
+                (counts.planned, "planned"),
+                (counts.written, "written"),
+                (counts.acknowledged, "acknowledged"),
+            ])),
+        ),
+        ("received", Some(listed(&[&received[..], &faults].concat()))),
+        (
+            "rate",
+            Some(format!(
+                "{}/s sent, {}/s delivered, over {} s",
+                show(scores.sent_per_s),
+                show(scores.delivered_per_s),
+                show(scores.seconds)
+            )),
+        ),
+        ("latency", scores.latency_ms.map(times)),
+        ("acks", scores.ack_ms.map(times)),
+        (
+            "probe",
+            scores.probe_ms.map(|probe| format!("p50 {}, max {}", show_millis(probe.p50), show_millis(probe.max))),
+        ),
+        ("broker", broker),
+        ("lab", Some(format!("{}% busy", show(scores.lab.busy_percent)))),
+    ];
+    lines.into_iter().filter_map(|(name, line)| Some(format!("{name:10}{}\n", line?))).collect()
+}
+
+/// A lone trial is shown in full, and several as a table. What must not be overlooked comes last.
+pub fn summary(results: &Results) -> String {
+    let body = match &results.trials[..] {
+        [only] if !results.run.is_search && results.missing() == 0 => {
+            only.scores.as_ref().map_or(String::new(), |scores| {
+                let parts = Table::of_parts(scores);
+                one_trial(scores) + &if parts.rows.is_empty() { String::new() } else { format!("\n{}", parts.text()) }
+            })
+        }
+        _ => Table::of_cells(results).text(),
+    };
+    let warnings: String = findings::warnings(results).into_iter().map(|warning| warning + "\n").collect();
+    [body, warnings].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,141 @@
+//! The figures of a trial by name. Thresholds, CSV columns, comparisons and charts all read this one table.
+
+use std::sync::LazyLock;
+
+use super::{Scores, Trial};
+use crate::load::Counts;
+use crate::units::{self, Parsed, show};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Count,
+    Millis,
+    MillisPerSecond,
+    PerSecond,
+    Percent,
+    Bytes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Better {
+    Lower,
+    Higher,
+    Neither,
+}
+
+#[derive(Debug)]
+pub struct Metric {
+    pub name: &'static str,
+    /// For the middle of a sentence.
+    pub title: &'static str,
+    pub unit: Unit,
+    pub better: Better,
+    /// None for a count, which goes by its name.
+    read: Option<fn(&Trial, &Scores) -> Option<f64>>,
+}
+
+static ALL: LazyLock<Vec<Metric>> = LazyLock::new(|| {
+    use {Better::*, Unit::*};
+    let count = |name: &&'static str| Metric { name, title: name, unit: Count, better: Neither, read: None };
+    let metric = |name, title, unit, better, read| Metric { name, title, unit, better, read: Some(read) };
+    let mut all = vec![
+        metric("rate", "highest rate for each publisher", PerSecond, Higher, |trial, _| trial.searched_rate),
+        metric("sent_per_s", "sending rate", PerSecond, Neither, |_, s| Some(s.sent_per_s)),
+        metric("delivered_per_s", "delivery rate", PerSecond, Higher, |_, s| Some(s.delivered_per_s)),
+        metric("lost_percent", "loss", Percent, Lower, |_, s| {
+            (s.counts.expected > 0).then(|| 100.0 * s.counts.lost as f64 / s.counts.expected as f64)
+        }),
+        metric("mean", "mean latency", Millis, Lower, |_, s| Some(s.latency_ms?.mean)),
+        metric("p50", "median latency", Millis, Lower, |_, s| Some(s.latency_ms?.p50)),
+        metric("p90", "p90 latency", Millis, Lower, |_, s| Some(s.latency_ms?.p90)),
+        metric("p95", "p95 latency", Millis, Lower, |_, s| Some(s.latency_ms?.p95)),
+        metric("p99", "p99 latency", Millis, Lower, |_, s| Some(s.latency_ms?.p99)),
+        metric("p999", "p99.9 latency", Millis, Lower, |_, s| Some(s.latency_ms?.p999)),
+        metric("max", "highest latency", Millis, Lower, |_, s| Some(s.latency_ms?.max)),
+        metric("growth", "growth of latency", MillisPerSecond, Lower, |_, s| s.latency_growth_ms_per_s),
+        metric("jitter", "jitter", Millis, Lower, |_, s| s.jitter_ms),
+        metric("interval_mean", "mean time between arrivals", Millis, Neither, |_, s| Some(s.interval_ms?.mean)),
+        metric("interval_sd", "deviation between arrivals", Millis, Lower, |_, s| Some(s.interval_ms?.sd)),
+        metric("ack_p50", "median time to acknowledge", Millis, Lower, |_, s| Some(s.ack_ms?.p50)),
+        metric("ack_p99", "p99 time to acknowledge", Millis, Lower, |_, s| Some(s.ack_ms?.p99)),
+        metric("connect_p99", "p99 time to connect", Millis, Lower, |_, s| Some(s.connect_ms?.p99)),
+        metric("probe_p50", "probe's median round trip", Millis, Lower, |_, s| Some(s.probe_ms?.p50)),
+        metric("probe_max", "probe's longest round trip", Millis, Lower, |_, s| Some(s.probe_ms?.max)),
+        metric("cpu", "broker CPU", Percent, Lower, |_, s| Some(s.broker_usage.as_ref()?.cpu_percent)),
+        metric("per_cpu_s", "deliveries per CPU-second", Count, Higher, |_, s| {
+            s.broker_usage.as_ref()?.deliveries_per_cpu_s
+        }),
+        metric("memory", "peak broker memory", Bytes, Lower, |_, s| {
+            Some(s.broker_usage.as_ref()?.peak_memory_bytes as f64)
+        }),
+        metric("switches", "broker context switches", PerSecond, Neither, |_, s| {
+            Some(s.broker_usage.as_ref()?.switches_per_s)
+        }),
+        metric("host_cpu", "host CPU", Percent, Lower, |_, s| {
+            s.host.as_ref().map(|host| host.user_percent + host.system_percent)
+        }),
+        metric("lab_busy", "lab's busy time", Percent, Neither, |_, s| Some(s.lab.busy_percent)),
+    ];
+    all.splice(1..1, Counts::NAMES.iter().map(count));
+    all
+});
+
+impl Metric {
+    pub fn all() -> &'static [Self] {
+        &ALL
+    }
+
+    /// By its name, or by its column's.
+    pub fn find(name: &str) -> Parsed<&'static Self> {
+        let name = name.trim().to_lowercase().replace("p99.9", "p999");
+        let found = ALL.iter().find(|metric| metric.name == name || metric.column() == name);
+        found.ok_or_else(|| crate::text::unknown("figure", &name, ALL.iter().map(|metric| metric.name)))
+    }
+
+    pub fn named(name: &str) -> &'static Self {
+        Self::find(name).expect("the lab names only its own figures")
+    }
+
+    pub fn of(&self, trial: &Trial) -> Option<f64> {
+        let scores = trial.scores.as_ref()?;
+        self.read.map_or_else(|| scores.counts.get(self.name).map(|count| count as f64), |read| read(trial, scores))
+    }
+
+    /// Its name with its unit.
+    pub fn column(&self) -> String {
+        let units = ["", "_ms", "_ms_per_s", "_per_s", "_percent", "_bytes"];
+        let unit = units[self.unit as usize];
+        format!("{}{unit}", self.name.trim_end_matches(unit))
+    }
+}
+
+impl Unit {
+    pub fn parse(self, text: &str) -> Parsed<f64> {
+        let millis = |text| units::duration(text).map(|duration| duration.as_nanos() as f64 / 1e6);
+        match self {
+            Self::Count => units::number(text),
+            Self::Millis => millis(text),
+            Self::MillisPerSecond => millis(text.trim_end_matches("/s")),
+            Self::PerSecond => units::rate(text),
+            Self::Percent => units::percent(text),
+            Self::Bytes => units::size(text).map(|bytes| bytes as f64),
+        }
+    }
+
+    pub fn show(self, value: f64) -> String {
+        match self {
+            Self::Count => show(value),
+            Self::Millis => units::show_millis(value),
+            Self::MillisPerSecond => format!("{}/s", units::show_millis(value)),
+            Self::PerSecond => format!("{}/s", show(value)),
+            Self::Percent => format!("{}%", show(value)),
+            Self::Bytes => units::show_bytes(value),
+        }
+    }
+
+    /// For a chart's axis: its name, and what a value is divided by.
+    pub fn axis(self) -> (&'static str, f64) {
+        [("count", 1.0), ("ms", 1.0), ("ms/s", 1.0), ("per second", 1.0), ("%", 1.0), ("MiB", 1024.0 * 1024.0)]
+            [self as usize]
+    }
+}

@@ -1,0 +1,80 @@
+//! What was measured: the records, the figures that can be read from them, and the folder that keeps them.
+
+mod folder;
+mod metric;
+mod record;
+mod tables;
+mod threshold;
+mod timeline;
+
+pub use folder::Folder;
+pub use metric::{Better, Metric, Unit};
+pub use record::*;
+pub use threshold::{Threshold, Verdict};
+pub use timeline::Timeline;
+
+use crate::stats::{self, Summary};
+
+pub struct Results {
+    pub run: Run,
+    pub trials: Vec<Trial>,
+}
+
+/// A cell with its trials.
+pub struct Tally<'r> {
+    pub cell: &'r CellName,
+    pub label: String,
+    pub trials: Vec<&'r Trial>,
+    /// One for each repeat that has a result. For a search, that is its best trial.
+    pub scored: Vec<(&'r Trial, &'r Scores)>,
+}
+
+fn best_of<'r>(search: &[&'r Trial]) -> Option<&'r Trial> {
+    let has_ended = search.iter().any(|trial| trial.is_last);
+    let held = search.iter().copied().filter(|trial| has_ended && trial.holds);
+    held.max_by(|a, b| a.searched_rate.unwrap_or(0.0).total_cmp(&b.searched_rate.unwrap_or(0.0)))
+}
+
+impl Results {
+    pub fn tallies(&self) -> Vec<Tally<'_>> {
+        let (mut trials, brokers) = (vec![Vec::new(); self.run.cells.len()], self.run.brokers().len());
+        self.trials.iter().for_each(|trial| trials[trial.cell - 1].push(trial));
+        let tally = |(cell, mut trials): (_, Vec<_>)| {
+            trials.sort_by_key(|trial: &&Trial| &trial.id);
+            let repeats = trials.chunk_by(|a, b| a.repeat == b.repeat);
+            let best = repeats.filter_map(|repeat| if self.run.is_search { best_of(repeat) } else { Some(repeat[0]) });
+            let scored = best.filter_map(|trial| Some((trial, trial.scores.as_ref()?))).collect();
+            Tally { cell, label: CellName::label(cell, brokers > 1), trials, scored }
+        };
+        self.run.cells.iter().zip(trials).map(tally).collect()
+    }
+
+    /// Repeats, of all cells, that have not ended.
+    pub fn missing(&self) -> usize {
+        let ended = self.trials.iter().filter(|trial| trial.is_last).count();
+        (self.run.cells.len() * self.run.repeats as usize).saturating_sub(ended)
+    }
+
+    /// The trials that decide the exit status. A search is meant to meet failures, and fails only at its lowest rate.
+    pub fn failures(&self) -> impl Iterator<Item = &Trial> {
+        self.trials.iter().filter(|trial| !trial.holds && trial.step <= 1)
+    }
+}
+
+impl Tally<'_> {
+    pub fn values(&self, metric: &Metric) -> Vec<f64> {
+        self.scored.iter().filter_map(|(trial, _)| metric.of(trial)).collect()
+    }
+
+    pub fn summary(&self, metric: &Metric) -> Option<Summary> {
+        stats::summarise(&self.values(metric))
+    }
+
+    pub fn mean(&self, metric: &Metric) -> Option<f64> {
+        stats::mean(&self.values(metric))
+    }
+
+    pub fn invalid(&self) -> usize {
+        self.trials.iter().filter(|trial| !trial.valid).count()
+    }
+}

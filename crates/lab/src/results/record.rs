@@ -1,0 +1,183 @@
+//! `run.json` and the trials' files. Their fields are public: add to them, but never rename or remove one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Verdict;
+use crate::load::{Counts, Intervals, Quantiles};
+use crate::watch::Machine;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub format: u32,
+    pub lab_version: String,
+    pub name: String,
+    pub description: String,
+    pub started: String,
+    pub machine: Machine,
+    pub seed: u64,
+    pub repeats: u32,
+    pub is_search: bool,
+    pub cells: Vec<CellName>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CellName {
+    pub broker: String,
+    pub broker_identity: String,
+    /// Texts, in the order of the axes.
+    pub parameters: Map<String, Value>,
+}
+
+/// One repeat of one cell, or one step of its search. Numbers count from 1.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    pub id: String,
+    pub cell: usize,
+    pub repeat: u32,
+    pub step: u32,
+    /// Whether it ends its repeat.
+    pub is_last: bool,
+    pub broker: String,
+    pub parameters: Map<String, Value>,
+    pub searched_rate: Option<f64>,
+    pub started: String,
+    pub valid: bool,
+    /// Why it is invalid.
+    pub reason: Option<String>,
+    /// Whether it is valid and meets every threshold.
+    pub holds: bool,
+    pub thresholds: Vec<Verdict>,
+    #[serde(flatten)]
+    pub scores: Option<Scores>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Scores {
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub seconds: f64,
+    pub sent_per_s: f64,
+    pub delivered_per_s: f64,
+    pub kept_pace: bool,
+    pub latency_ms: Option<Quantiles>,
+    pub latency_growth_ms_per_s: Option<f64>,
+    pub jitter_ms: Option<f64>,
+    pub interval_ms: Option<Intervals>,
+    pub ack_ms: Option<Quantiles>,
+    pub connect_ms: Option<Quantiles>,
+    pub probe_ms: Option<Quantiles>,
+    pub probes_unanswered: u64,
+    pub broker_usage: Option<BrokerUsage>,
+    pub host: Option<HostUsage>,
+    pub lab: LabUsage,
+    pub notes: Vec<String>,
+    pub groups: Vec<Share>,
+    pub phases: Vec<Share>,
+    pub settings: Settings,
+    pub sys: BTreeMap<String, String>,
+    /// Percentiles, each with its latency.
+    pub latency_curve_ms: Vec<(f64, f64)>,
+}
+
+/// A group of subscribers, or a phase. Counts are not kept by phase.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
+    pub name: String,
+    pub expected: Option<u64>,
+    pub lost: Option<u64>,
+    pub latency_ms: Option<Quantiles>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BrokerUsage {
+    pub cpu_s: f64,
+    pub cpu_percent: f64,
+    pub deliveries_per_cpu_s: Option<f64>,
+    pub peak_memory_bytes: u64,
+    pub switches_per_s: f64,
+    pub processes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HostUsage {
+    pub user_percent: f64,
+    pub system_percent: f64,
+    pub idle_percent: f64,
+    pub iowait_percent: f64,
+    pub steal_percent: f64,
+    pub runnable: f64,
+    pub interrupts_per_s: f64,
+    pub switches_per_s: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LabUsage {
+    pub was_bottleneck: bool,
+    pub busy_percent: f64,
+    pub lag_ms: Option<Quantiles>,
+    pub peak_memory_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub run_tag: String,
+    pub transport: String,
+    pub tcp_nodelay: bool,
+    pub inflight: Option<u16>,
+    pub threads: usize,
+    pub lab_cores: Vec<usize>,
+    /// These two are known only for a broker that the lab started.
+    pub broker_cores: Vec<usize>,
+    pub broker_config: Vec<String>,
+    /// From `weir-lab watch`.
+    pub broker_machine: Option<Machine>,
+}
+
+impl Run {
+    pub fn brokers(&self) -> Vec<&str> {
+        distinct(self.cells.iter().map(|cell| cell.broker.as_str()))
+    }
+
+    /// Each with its values.
+    pub fn axes(&self) -> Vec<(&str, Vec<&str>)> {
+        let names = self.cells.iter().take(1).flat_map(|cell| cell.parameters.keys());
+        names.map(|name| (name.as_str(), distinct(self.cells.iter().map(|cell| cell.value(name))))).collect()
+    }
+}
+
+/// In the order of their first appearance.
+pub fn distinct<T: Eq + std::hash::Hash + Clone>(items: impl Iterator<Item = T>) -> Vec<T> {
+    let mut seen = std::collections::HashSet::new();
+    items.filter(|item| seen.insert(item.clone())).collect()
+}
+
+impl CellName {
+    /// The broker is an axis too.
+    pub fn value(&self, axis: &str) -> &str {
+        if axis == "broker" {
+            &self.broker
+        } else {
+            self.parameters.get(axis).and_then(Value::as_str).unwrap_or_default()
+        }
+    }
+
+    /// Its values on all axes but these.
+    pub fn label_without(&self, axes: &[&str]) -> String {
+        let broker = (!axes.contains(&"broker")).then(|| self.broker.clone());
+        let others = self.parameters.keys().filter(|axis| !axes.contains(&axis.as_str()));
+        broker
+            .into_iter()
+            .chain(others.map(|axis| format!("{axis} {}", self.value(axis))))
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+
+    pub fn label(&self, with_broker: bool) -> String {
+        self.label_without(if with_broker || self.parameters.is_empty() { &[] } else { &["broker"] })
+    }
+}

@@ -1,0 +1,93 @@
+//! Reads `[[broker]]`, and the keys that set up a broker that the lab starts.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use super::Setup;
+use super::document::Table;
+use super::values::{self, boolean, within, words};
+use crate::broker::{Broker, Launch, Place, Remote};
+use crate::net::{Scheme, Secret, TlsFiles, Url};
+use crate::text;
+use crate::units::Parsed;
+
+fn config(table: &Table<'_>) -> Result<Vec<String>> {
+    let texts = table.list("config", words)?;
+    Ok(texts
+        .iter()
+        .flat_map(|text| text.lines())
+        .map(str::trim)
+        .filter(|line| !line.is_empty())
+        .map(str::to_owned)
+        .collect())
+}
+
+pub fn setup(root: &Table<'_>) -> Result<Setup> {
+    let setup = Setup {
+        transport: root.get("transport", Scheme::parse)?.unwrap_or(Scheme::Mqtt),
+        mutual_tls: root.get("mutual_tls", boolean)?.unwrap_or(false),
+        config: config(root)?,
+        pin: root.get("pin", boolean)?.unwrap_or(true),
+    };
+    Ok(setup)
+}
+
+/// The first line of the file.
+pub fn password_from(path: &Path) -> Result<Secret> {
+    Ok(Secret::new(text::read_file(path, 65_535)?.lines().next().unwrap_or_default()))
+}
+
+fn secret(text: &str) -> Parsed<Secret> {
+    match text {
+        Secret::MASK => Err("this is a scenario as kept with results, without its secrets: put them back".to_owned()),
+        _ => Ok(Secret::new(text)),
+    }
+}
+
+/// Paths count from `folder`, the scenario's.
+pub fn read(table: &Table<'_>, folder: &Path) -> Result<Broker> {
+    let path = |text: &str| Ok(folder.join(text));
+    let program = |text: &str| Ok(if text.contains('/') { folder.join(text) } else { PathBuf::from(text) });
+    let from_environment =
+        |name: &str| std::env::var(name).map(Secret::new).map_err(|_| format!("{name:?} is not set"));
+    let from_file = |text: &str| password_from(&folder.join(text)).map_err(|error| format!("{error:#}"));
+    let name = table.get("name", values::name)?;
+    let places = (table.get("url", Url::parse)?, table.get("spawn", program)?, table.get("command", words)?);
+    let (config, prefix) = (config(table)?, table.get("prefix", values::prefix)?.unwrap_or_default());
+    let (pid, watch) = (table.get("pid", within(1..=i32::MAX as u64))?, table.get("watch", words)?);
+    let tls = TlsFiles {
+        ca: table.get("ca", path)?,
+        cert: table.get("cert", path)?,
+        key: table.get("key", path)?,
+        insecure: table.get("insecure", boolean)?.unwrap_or(false),
+    };
+    let username = table.get("username", secret)?;
+    let passwords = [
+        table.get("password", secret)?,
+        table.get("password_env", from_environment)?,
+        table.get("password_file", from_file)?,
+    ];
+    table.reject_unknown()?;
+    table.ensure(passwords.iter().flatten().count() <= 1, "password", "it is given in more than one way")?;
+    let place = match places {
+        (Some(url), None, None) => Place::Remote(Box::new(Remote { url, tls, pid, watch })),
+        (None, Some(program), None) => Place::Spawned(Launch::Program(program)),
+        (None, None, Some(command)) => Place::Spawned(Launch::Command(command)),
+        _ => bail!(table.error("broker", "give one of `url`, `spawn` and `command`")),
+    };
+    let misplaced = match place {
+        Place::Remote(_) => &["config"][..],
+        Place::Spawned(_) => &["pid", "watch", "ca", "cert", "key", "insecure"],
+    };
+    if let Some(key) = misplaced.iter().find(|key| table.has(key)) {
+        bail!(
+            table.error(
+                key,
+                if *key == "config" { "it is for a broker that the lab starts" } else { "it needs a `url`" }
+            )
+        );
+    }
+    let credentials = crate::net::Credentials { username, password: passwords.into_iter().flatten().next() };
+    Broker::new(name, place, credentials, prefix, config).map_err(|why| table.error("broker", why))
+}

@@ -1,0 +1,131 @@
+//! Scenario files: from TOML to the cells that are to be run. Nothing here touches a network.
+
+mod brokers;
+mod document;
+mod groups;
+mod matrix;
+mod plan;
+pub mod redact;
+pub mod values;
+mod workload;
+
+pub use brokers::password_from;
+pub use document::Source;
+pub use plan::{Group, Phase, Plan, Publishers, Rate, Setup, Subscribers};
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::broker::Broker;
+use crate::results::Threshold;
+use crate::search::Search;
+use crate::{text, units};
+use document::Table;
+use matrix::{MOST_CELLS, Matrix};
+use values::within;
+
+const MOST_TRIALS: usize = 20_000;
+const MOST_FILE_BYTES: u64 = 1 << 20;
+
+pub struct Scenario {
+    pub name: String,
+    pub description: String,
+    /// Without its secrets.
+    pub text: String,
+    pub repeats: u32,
+    pub seed: Option<u64>,
+    pub cells: Vec<Cell>,
+}
+
+/// One broker under one combination of the matrix's values.
+pub struct Cell {
+    pub broker: Broker,
+    pub parameters: Vec<(String, String)>,
+    pub plan: Plan,
+    pub setup: Setup,
+    pub thresholds: Vec<Threshold>,
+    pub search: Option<Search>,
+}
+
+fn search(table: &Table<'_>) -> Result<Search> {
+    let (from, to) = (table.get("from", values::paced_rate)?, table.get("to", values::paced_rate)?);
+    let precision = table.get("precision", units::percent)?.unwrap_or(5.0);
+    table.reject_unknown()?;
+    let from = from.filter(|from| *from > 0.0).ok_or_else(|| table.error("from", "a search needs a lowest rate"))?;
+    let to =
+        to.filter(|to| *to > from).ok_or_else(|| table.error("to", "a search needs a highest rate, above `from`"))?;
+    table.ensure((0.1..=100.0).contains(&precision), "precision", "it must be from 0.1% to 100%")?;
+    Ok(Search { from, to, precision: precision / 100.0 })
+}
+
+impl Scenario {
+    /// Brokers that are given take the place of the file's.
+    pub fn read(path: &Path, brokers: &[Broker]) -> Result<Self> {
+        let source = Source { file: Some(path.display().to_string()), text: text::read_file(path, MOST_FILE_BYTES)? };
+        Self::parse(&source, path, brokers)
+    }
+
+    pub fn parse(source: &Source, path: &Path, given: &[Broker]) -> Result<Self> {
+        let (tree, folder) = (source.parse()?, path.parent().unwrap_or(Path::new("")));
+        let mut matrix = Matrix::read(source, &tree)?;
+        let name = text::tame(&path.file_stem().unwrap_or_default().to_string_lossy());
+        let text = redact::scenario(&source.text);
+        let mut scenario = Self { name, description: String::new(), text, repeats: 1, seed: None, cells: Vec::new() };
+        for choice in matrix.choices() {
+            let filled = matrix.fill(&tree, &choice)?;
+            let root = Table::open(source, &filled, "")?;
+            root.node("matrix");
+            scenario.name = root.get("name", values::name)?.unwrap_or(scenario.name);
+            scenario.description = root.get("description", values::words)?.unwrap_or_default();
+            scenario.repeats = root.get("repeats", within(1..=1000))?.unwrap_or(1);
+            scenario.seed = root.get("seed", within(0..=u32::MAX.into()))?;
+            let (listed, setup) = (root.tables("broker", 64)?, brokers::setup(&root)?);
+            let thresholds = root.list("thresholds", Threshold::parse)?;
+            let search = root.table("search")?.as_ref().map(search).transpose()?;
+            let plan = workload::read(&root)?;
+
+            let is_searched = plan.publishers.iter().any(|publishers| publishers.rate == Rate::Search);
+            root.ensure(is_searched == search.is_some(), "search", "[search] and rate = \"search\" need each other")?;
+            root.ensure(!is_searched || !thresholds.is_empty(), "search", "it needs `thresholds` to meet")?;
+            root.ensure(
+                !setup.mutual_tls || setup.transport.is_tls(),
+                "mutual_tls",
+                "it needs a `transport` with TLS",
+            )?;
+            let mut brokers = given.to_vec();
+            if given.is_empty() {
+                brokers = listed.iter().map(|table| brokers::read(table, folder)).collect::<Result<_>>()?;
+            }
+            ensure!(
+                !brokers.is_empty(),
+                "no broker is named: give --broker URL or --spawn EXECUTABLE, or add a [[broker]]"
+            );
+            Broker::number_namesakes(&mut brokers);
+            scenario.cells.extend(brokers.into_iter().map(|broker| {
+                let (plan, setup, thresholds) = (plan.clone(), setup.clone(), thresholds.clone());
+                Cell { broker, parameters: matrix.labels(&choice), plan, setup, thresholds, search }
+            }));
+            root.ensure(scenario.cells.len() <= MOST_CELLS, "matrix", format_args!("it has over {MOST_CELLS} cells"))?;
+            root.ensure(
+                scenario.trials() <= MOST_TRIALS,
+                "repeats",
+                format_args!("the run has over {MOST_TRIALS} trials"),
+            )?;
+        }
+        matrix.reject_unused()?;
+        Ok(scenario)
+    }
+
+    /// A search counts as one.
+    pub fn trials(&self) -> usize {
+        self.cells.len() * self.repeats as usize
+    }
+}
+
+impl Cell {
+    /// The plan at the most that it may ask of a broker.
+    pub fn heaviest_plan(&self) -> Plan {
+        self.plan.with_searched_rate(self.search.map_or(0.0, |search| search.to))
+    }
+}

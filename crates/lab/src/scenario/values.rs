@@ -1,0 +1,100 @@
+//! The values that scenario keys and flags take.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use weir_codec::{QoS, Version};
+
+use super::Rate;
+use crate::load::STAMP_BYTES;
+use crate::text;
+use crate::units::{self, Parsed, show};
+
+/// The protocol's limit on a packet, less room for a topic.
+const MOST_PAYLOAD_BYTES: u64 = 0x0fff_ffff - 1024;
+
+pub fn within<T: TryFrom<u64>>(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<T> + Clone {
+    move |text| {
+        let count = Some(units::count(text)?).filter(|count| range.contains(count));
+        let wrong = || format!("{text:?} is not from {} to {}", show(*range.start() as f64), show(*range.end() as f64));
+        count.and_then(|count| count.try_into().ok()).ok_or_else(wrong)
+    }
+}
+
+pub fn boolean(text: &str) -> Parsed<bool> {
+    text::choice(text, &[("true", true), ("false", false)])
+}
+
+pub fn words(text: &str) -> Parsed<String> {
+    Ok(text.to_owned())
+}
+
+pub fn name(text: &str) -> Parsed<String> {
+    match text::tame(text) {
+        name if (1..=60).contains(&name.chars().count()) => Ok(name),
+        _ => Err("a name has 1 to 60 characters".to_owned()),
+    }
+}
+
+pub fn version(text: &str) -> Parsed<Version> {
+    let text = text.trim().trim_start_matches(['v', 'V']).trim_end_matches(".0");
+    text::choice(text, &[("3.1", Version::V31), ("3.1.1", Version::V311), ("5", Version::V5)])
+}
+
+pub fn qos(text: &str) -> Parsed<QoS> {
+    text::choice(text, &[("0", QoS::AtMostOnce), ("1", QoS::AtLeastOnce), ("2", QoS::ExactlyOnce)])
+}
+
+pub fn qos_or_random(text: &str) -> Parsed<Vec<QoS>> {
+    let all = [QoS::AtMostOnce, QoS::AtLeastOnce, QoS::ExactlyOnce];
+    text::choice(text, &[("0", &all[..1]), ("1", &all[1..2]), ("2", &all[2..]), ("random", &all)]).map(<[QoS]>::to_vec)
+}
+
+pub fn size(text: &str) -> Parsed<usize> {
+    match units::size(text)? {
+        size if size < STAMP_BYTES as u64 => {
+            Err(format!("a payload needs {STAMP_BYTES} bytes for the stamp by which the lab knows it"))
+        }
+        size if size > MOST_PAYLOAD_BYTES => {
+            Err(format!("MQTT has room for {} bytes", show(MOST_PAYLOAD_BYTES as f64)))
+        }
+        size => Ok(size as usize),
+    }
+}
+
+/// Zero is a pause.
+pub fn paced_rate(text: &str) -> Parsed<f64> {
+    Some(units::rate(text)?).filter(|rate| *rate <= 1e8).ok_or_else(|| format!("{text:?} is over 100M a second"))
+}
+
+pub fn rate(text: &str) -> Parsed<Rate> {
+    text::choice(text, &[("max", Rate::Max), ("search", Rate::Search)])
+        .or_else(|_| paced_rate(text).map(Rate::PerSecond).map_err(|why| format!("{why}; \"max\" is one too")))
+}
+
+pub fn at_least(
+    least: Duration,
+    parse: fn(&str) -> Parsed<Duration>,
+) -> impl Fn(&str) -> Parsed<Duration> + Clone + Send + Sync {
+    move |text| {
+        let too_short = || format!("{text:?} is less than {}", units::show_duration(least));
+        Some(parse(text)?).filter(|duration| *duration >= least).ok_or_else(too_short)
+    }
+}
+
+pub fn length(text: &str) -> Parsed<Duration> {
+    at_least(Duration::from_millis(1), units::duration_or_seconds)(text)
+}
+
+pub fn keepalive(text: &str) -> Parsed<u16> {
+    let duration = Some(units::duration_or_seconds(text)?).filter(|duration| duration.subsec_nanos() == 0);
+    let secs = duration.and_then(|duration| duration.as_secs().try_into().ok());
+    secs.ok_or_else(|| "MQTT takes whole seconds, up to 65,535".to_owned())
+}
+
+pub fn prefix(text: &str) -> Parsed<String> {
+    if text.contains(['+', '#', '\0']) || text.len() > 200 {
+        return Err("a prefix has at most 200 bytes, and no wildcard".to_owned());
+    }
+    Ok(if text.is_empty() || text.ends_with('/') { text.to_owned() } else { format!("{text}/") })
+}

@@ -1,0 +1,151 @@
+//! Reads a cell's plan, and checks that its parts fit together.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use weir_codec::Version;
+
+use super::document::Table;
+use super::groups::{self, DEFAULT_TOPIC, Surroundings};
+use super::values::{self, at_least, within};
+use super::{Group, Phase, Plan, Rate};
+use crate::link::{Contacts, Faults, Outage};
+use crate::text;
+use crate::units::{self, LONGEST};
+
+const MOST_GROUPS: usize = 16;
+const MOST_PHASES: usize = 32;
+/// Longer runs are sampled less often.
+const MOST_SAMPLES: u32 = 3600;
+
+fn link(table: &Table<'_>) -> Result<(String, Faults)> {
+    let name = table.get("name", values::name)?.unwrap_or("link".to_owned());
+    let (contact, period) = (table.get("contact", units::duration)?, table.get("period", units::duration)?);
+    let between = table.get("between", Outage::parse)?;
+    let faults = Faults {
+        delay: table.get("delay", units::duration)?.unwrap_or_default(),
+        jitter: table.get("jitter", units::duration)?.unwrap_or_default(),
+        bandwidth: table.get("bandwidth", units::bandwidth)?,
+        cuts: table.list("cut", units::span)?,
+        black_holes: table.list("black_hole", units::span)?,
+        contacts: None,
+    };
+    table.reject_unknown()?;
+    let contacts = Contacts::new(contact, period, between).map_err(|why| table.error("contact", why))?;
+    Ok((name, Faults { contacts, ..faults }))
+}
+
+fn phase(table: &Table<'_>, index: usize, plan: &Plan) -> Result<Phase> {
+    let name = table.get("name", values::name)?.unwrap_or(format!("phase {}", index + 1));
+    let duration = table.get("duration", values::length)?;
+    let names = || plan.groups().map(|group| group.name.as_str());
+    let offline = table.list("offline", |name| {
+        names().find(|known| *known == name).map(str::to_owned).ok_or_else(|| text::unknown("group", name, names()))
+    })?;
+    let mut rates = Vec::new();
+    if let Some(listed) = table.table("rates")? {
+        let names = plan.publishers.iter().map(|publishers| publishers.group.name.as_str());
+        for entry in listed.entries {
+            let group = plan.publishers.iter().find(|publishers| publishers.group.name == entry.key);
+            let group =
+                group.ok_or_else(|| listed.error(&entry.key, text::unknown("group", &entry.key, names.clone())))?;
+            listed.ensure(group.rate != Rate::Max, &entry.key, "its rate is \"max\"; to pause it, use `offline`")?;
+            rates.push((entry.key.clone(), listed.read(&entry.key, &entry.node, values::paced_rate)?));
+        }
+    }
+    table.reject_unknown()?;
+    let duration = duration.ok_or_else(|| table.error("duration", "a phase needs one"))?;
+    Ok(Phase { name, duration, rates, offline })
+}
+
+/// The caller has asked `root` for its own keys.
+pub fn read(root: &Table<'_>) -> Result<Plan> {
+    let version = root.get("mqtt", values::version)?.unwrap_or(Version::V311);
+    let (duration, phases) = (root.get("duration", values::length)?, root.tables("phase", MOST_PHASES)?);
+    let (link_tables, sample) =
+        (root.tables("link", MOST_GROUPS)?, at_least(Duration::from_millis(50), units::duration));
+    let (publishers, subscribers) = (root.tables("publishers", MOST_GROUPS)?, root.tables("subscribers", MOST_GROUPS)?);
+    let mut plan = Plan {
+        warmup: root.get("warmup", units::duration_or_seconds)?.unwrap_or_default(),
+        drain: root.get("drain", values::length)?.unwrap_or(Duration::from_secs(5)),
+        sample: root.get("sample", sample)?.unwrap_or(Duration::from_secs(1)),
+        threads: root.get("threads", within(1..=256))?,
+        phases: Vec::new(),
+        publishers: Vec::new(),
+        subscribers: Vec::new(),
+        links: Vec::new(),
+    };
+    root.reject_unknown()?;
+
+    let links = link_tables.iter().map(link).collect::<Result<Vec<_>>>()?;
+    let mut around = Surroundings { version, links: &links, topic: (DEFAULT_TOPIC, 1) };
+    for (index, table) in publishers.iter().enumerate() {
+        plan.publishers.push(groups::publishers(table, index, &around)?);
+    }
+    if let Some(first) = plan.publishers.first() {
+        around.topic = (&first.group.topic, first.group.topics);
+    }
+    let qos = plan.publishers.iter().flat_map(|publishers| &publishers.qos).max().copied().unwrap_or_default();
+    for (index, table) in subscribers.iter().enumerate() {
+        plan.subscribers.push(groups::subscribers(table, index, &around, qos)?);
+    }
+    plan.phases = phases.iter().enumerate().map(|(index, table)| phase(table, index, &plan)).collect::<Result<_>>()?;
+    if let Some(duration) = duration {
+        root.ensure(phases.is_empty(), "duration", "the phases give the duration already")?;
+        plan.phases.push(Phase { name: "run".to_owned(), duration, rates: Vec::new(), offline: Vec::new() });
+    }
+    for (index, table) in link_tables.iter().enumerate() {
+        let is_used = plan.groups().any(|group| group.link == Some(index));
+        table.ensure(is_used, "name", format_args!("no group has link = {:?}", links[index].0))?;
+    }
+    plan.links = links.into_iter().map(|(_, faults)| faults).collect();
+    check_end(root, &publishers, &plan)?;
+    check_groups(publishers.iter().chain(&subscribers), &plan)?;
+    check_shares(&subscribers, &plan)?;
+    plan.sample = plan.sample.max(plan.likely_duration().unwrap_or_default() / MOST_SAMPLES);
+    Ok(plan)
+}
+
+fn check_end(root: &Table<'_>, publishers: &[Table<'_>], plan: &Plan) -> Result<()> {
+    if plan.phases.is_empty() {
+        let endless = "a run needs an end: give `duration`, phases, or a `count` for every group of publishers";
+        root.ensure(!publishers.is_empty(), "duration", endless)?;
+        for (table, publishers) in publishers.iter().zip(&plan.publishers) {
+            table.ensure(publishers.count.is_some(), "count", endless)?;
+            table.ensure(publishers.rate != Rate::PerSecond(0.0), "rate", "at zero, the count is never reached")?;
+            table.ensure(publishers.rate != Rate::Search, "rate", "a search needs a `duration`")?;
+        }
+    }
+    let has_count = plan.publishers.iter().any(|publishers| publishers.count.is_some());
+    root.ensure(!has_count || plan.warmup.is_zero(), "warmup", "a run with a `count` has none")?;
+    root.ensure(
+        plan.likely_duration().is_none_or(|duration| duration <= LONGEST),
+        "duration",
+        "the run is over 30 days",
+    )
+}
+
+fn check_groups<'a>(tables: impl Iterator<Item = &'a Table<'a>>, plan: &Plan) -> Result<()> {
+    let end = plan.duration().unwrap_or(LONGEST);
+    for (index, (table, group)) in tables.zip(plan.groups()).enumerate() {
+        let is_unique = plan.groups().take(index).all(|other| other.name != group.name);
+        table.ensure(is_unique, "name", "another group has this name")?;
+        table.ensure(group.start < end, "start", "the run is over by then")?;
+        table.ensure(group.start + group.ramp <= end, "ramp", "the run is over before all have connected")?;
+    }
+    Ok(())
+}
+
+fn check_shares(tables: &[Table<'_>], plan: &Plan) -> Result<()> {
+    for (index, (table, subscribers)) in tables.iter().zip(&plan.subscribers).enumerate() {
+        let (Some(_), group @ Group { persistent, .. }) = (&subscribers.share, &subscribers.group) else { continue };
+        let is_unique = plan.subscribers[..index].iter().all(|other| other.share != subscribers.share);
+        table.ensure(is_unique, "share", "another group shares under this name")?;
+        let mut levels = plan.publishers.iter().flat_map(|publishers| &publishers.qos).chain([&subscribers.qos]);
+        let keeps_all = *persistent && levels.all(|qos| *qos as u8 > 0);
+        let why = "a member that leaves may rightly take messages with it, so loss could not be told: \
+                   make the group persistent, and all QoS 1 or 2";
+        table.ensure(keeps_all || !plan.leaves(group), "share", why)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! The search for the highest rate that meets the thresholds: it doubles until one fails, then halves the gap.
+
+/// Rates are for each publisher.
+#[derive(Clone, Copy, Debug)]
+pub struct Search {
+    pub from: f64,
+    pub to: f64,
+    /// It ends when the lowest failure is within this share of the highest success.
+    pub precision: f64,
+}
+
+impl Search {
+    /// `tried` has each rate so far, and whether it held.
+    pub fn next(&self, tried: &[(f64, bool)]) -> Option<f64> {
+        let rates = |held: bool| tried.iter().filter(move |step| step.1 == held).map(|step| step.0);
+        match (rates(true).reduce(f64::max), rates(false).reduce(f64::min)) {
+            (None, None) => Some(self.from),
+            (None, Some(_)) => None,
+            (Some(held), None) => (held < self.to).then(|| (2.0 * held).min(self.to)),
+            (Some(held), Some(failed)) => (failed > held * (1.0 + self.precision)).then(|| held.midpoint(failed)),
+        }
+    }
+
+    pub fn most_steps(&self) -> u32 {
+        (1.0 + (self.to / self.from).log2().ceil() + (1.0 / self.precision).log2().ceil()) as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_finds_any_limit_within_its_precision_and_its_steps() {
+        let search = Search { from: 10.0, to: 5000.0, precision: 0.05 };
+        for limit in (1..6000).step_by(7).map(f64::from) {
+            let mut tried = Vec::new();
+            while let Some(rate) = search.next(&tried) {
+                tried.push((rate, rate <= limit));
+            }
+            let found = tried.iter().filter(|step| step.1).map(|step| step.0).reduce(f64::max);
+            assert!(tried.len() <= search.most_steps() as usize);
+            assert_eq!(found.is_some(), limit >= 10.0);
+            assert!(found.is_none_or(|found| found * 1.05 >= limit.min(5000.0)), "{limit}: {found:?}");
+        }
+    }
+}

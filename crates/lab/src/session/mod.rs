@@ -1,0 +1,180 @@
+//! A whole run: every cell's repeats in a shuffled order, each kept as soon as it ends.
+
+pub mod preflight;
+mod progress;
+pub mod resume;
+
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+
+use crate::interrupt::{self, Interrupted};
+use crate::net::Endpoint;
+use crate::results::{CellName, FORMAT, Folder, Results, Run, Trial, Verdict};
+use crate::scenario::{Cell, Scenario};
+use crate::trial::{self, Order};
+use crate::units::show;
+use crate::watch::Machine;
+use progress::Bar;
+
+fn now() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
+}
+
+pub fn describe(scenario: &Scenario) -> Run {
+    let mut identities = HashMap::new();
+    let name = |cell: &Cell| CellName {
+        broker: cell.broker.name.clone(),
+        broker_identity: identities
+            .entry(format!("{:?}", cell.broker.place))
+            .or_insert_with(|| cell.broker.identity())
+            .clone(),
+        parameters: cell.parameters.iter().map(|(axis, value)| (axis.clone(), value.as_str().into())).collect(),
+    };
+    Run {
+        format: FORMAT,
+        lab_version: env!("CARGO_PKG_VERSION").to_owned(),
+        name: scenario.name.clone(),
+        description: scenario.description.clone(),
+        started: now(),
+        machine: Machine::this(),
+        seed: scenario.seed.unwrap_or_else(|| fastrand::u32(..).into()),
+        repeats: scenario.repeats,
+        is_search: scenario.cells.iter().any(|cell| cell.search.is_some()),
+        cells: scenario.cells.iter().map(name).collect(),
+    }
+}
+
+/// Cells and repeats, from 1. Each round has every cell once, so that a drift of the machine falls on all alike.
+fn shuffled(run: &Run) -> Vec<(usize, u32)> {
+    let mut random = fastrand::Rng::with_seed(run.seed);
+    let round = |repeat| {
+        let mut round: Vec<_> = (1..=run.cells.len()).map(|cell| (cell, repeat)).collect();
+        random.shuffle(&mut round);
+        round
+    };
+    (1..=run.repeats).flat_map(round).collect()
+}
+
+/// At most.
+pub fn steps(cell: &Cell) -> u32 {
+    cell.search.map_or(1, |search| search.most_steps())
+}
+
+/// Zero where it is unknown.
+pub fn planned_time(cell: &Cell) -> Duration {
+    cell.plan.likely_duration().unwrap_or_default()
+}
+
+pub struct Session<'s> {
+    pub scenario: &'s Scenario,
+    pub endpoints: &'s [Option<Endpoint>],
+    pub folder: Option<&'s Folder>,
+}
+
+impl Session<'_> {
+    /// Adds the trials that `results` lacks.
+    pub fn run(&self, results: &mut Results) -> Result<()> {
+        let mut tried: HashMap<(usize, u32), Vec<&Trial>> = HashMap::new();
+        results.trials.iter().for_each(|trial| tried.entry((trial.cell, trial.repeat)).or_default().push(trial));
+        let mut repeats = Vec::new();
+        for (cell, repeat) in shuffled(&results.run) {
+            let tried = tried.remove(&(cell, repeat)).unwrap_or_default();
+            if !tried.iter().any(|trial| trial.is_last) {
+                repeats.push((
+                    cell,
+                    repeat,
+                    tried.iter().filter_map(|trial| Some((trial.searched_rate?, trial.holds))).collect::<Vec<_>>(),
+                ));
+            }
+        }
+        let left = repeats.iter().map(|(cell, _, tried)| {
+            let cell = &self.scenario.cells[cell - 1];
+            (steps(cell).saturating_sub(tried.len() as u32), planned_time(cell))
+        });
+        let mut bar =
+            Bar::new(left.clone().map(|(steps, _)| steps).sum(), left.map(|(steps, time)| time * steps).sum());
+        for (cell, repeat, mut tried) in repeats {
+            let mut has_ended = false;
+            while !has_ended {
+                let trial = self.run_trial(&results.run, cell, repeat, &mut tried, &mut bar)?;
+                has_ended = trial.is_last;
+                results.trials.push(trial);
+            }
+        }
+        Ok(())
+    }
+
+    fn run_trial(
+        &self,
+        run: &Run,
+        number: usize,
+        repeat: u32,
+        tried: &mut Vec<(f64, bool)>,
+        bar: &mut Bar,
+    ) -> Result<Trial> {
+        interrupt::check()?;
+        let (cell, name, step) = (&self.scenario.cells[number - 1], &run.cells[number - 1], tried.len() as u32 + 1);
+        let searched_rate = cell.search.and_then(|search| search.next(tried));
+        let (mut id, mut label) = (format!("c{number:04}-r{repeat:03}"), name.label(true));
+        if let Some(rate) = searched_rate {
+            (id, label) = (format!("{id}-s{step:02}"), format!("{label}, at {}/s", show(rate)));
+        }
+        let (plan, started) = (&cell.plan.with_searched_rate(searched_rate.unwrap_or(0.0)), now());
+        let order =
+            Order { cell, plan, endpoint: self.endpoints[number - 1].as_ref(), seed: run.seed + u64::from(repeat) };
+        let (scores, raw, reason) = match trial::run(&order, &mut |progress| bar.show(&label, progress)) {
+            Ok((scores, raw)) => (Some(scores), Some(raw), None),
+            Err(error) if error.is::<Interrupted>() => return Err(error),
+            Err(error) => {
+                // Ctrl-C may have ended a broker in the same terminal, which is no finding.
+                interrupt::check()?;
+                (None, None, Some(format!("{error:#}")))
+            }
+        };
+        let (broker, parameters, valid) = (name.broker.clone(), name.parameters.clone(), scores.is_some());
+        let (is_last, holds, thresholds) = (true, false, Vec::new());
+        let mut trial = Trial {
+            id,
+            cell: number,
+            repeat,
+            step,
+            is_last,
+            broker,
+            parameters,
+            searched_rate,
+            started,
+            valid,
+            reason,
+            holds,
+            thresholds,
+            scores,
+        };
+        judge(&mut trial, cell);
+        if let Some((search, rate)) = cell.search.zip(searched_rate) {
+            tried.push((rate, trial.holds));
+            trial.is_last = search.next(tried).is_none();
+        }
+        self.folder.map_or(Ok(()), |folder| folder.keep(&trial, raw.as_ref()))?;
+        bar.finish_trial(
+            &label,
+            &trial,
+            planned_time(cell),
+            if trial.is_last { steps(cell).saturating_sub(step) } else { 0 },
+        );
+        Ok(trial)
+    }
+}
+
+fn judge(trial: &mut Trial, cell: &Cell) {
+    let Some(scores) = &trial.scores else { return };
+    // A rate that was never reached has not been met, however well the slower load went.
+    let pace = cell.search.map(|_| Verdict {
+        threshold: "publishers keep pace".to_owned(),
+        found: format!("{}/s sent", show(scores.sent_per_s)),
+        holds: scores.kept_pace,
+    });
+    trial.thresholds = cell.thresholds.iter().map(|threshold| threshold.judge(trial)).chain(pace).collect();
+    trial.holds = trial.thresholds.iter().all(|verdict| verdict.holds);
+}

@@ -1,0 +1,111 @@
+//! Everything that can be found wrong before any load is sent.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use crate::broker::{self, Launch, Place, Running, consent};
+use crate::load::Layout;
+use crate::net::{Endpoint, Secret};
+use crate::scenario::{Cell, Plan, Scenario};
+use crate::units::{plural, show, show_bytes};
+use crate::watch::Host;
+use crate::{interrupt, trial};
+
+/// For threads' pollers, links' listeners, the probe, and files.
+const SPARE_FILES: usize = 32;
+
+/// Returns how many files may be open. A broker that the lab starts inherits the limit.
+pub fn raise_file_limit() -> Result<u64> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard))
+}
+
+fn local_ports() -> Option<usize> {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let mut ends = range.split_whitespace().map(str::parse::<usize>);
+    let (low, high) = (ends.next()?.ok()?, ends.next()?.ok()?);
+    (high + 1).checked_sub(low)
+}
+
+fn check_machine(cell: &Cell, plan: &Plan, most_files: u64) -> Result<()> {
+    let (clients, threads) =
+        (plural(plan.clients(), "client"), plan.threads.or(std::thread::available_parallelism().ok().map(usize::from)));
+    let linked: usize = plan.groups().filter(|group| group.link.is_some()).map(|group| group.clients).sum();
+    let files = plan.clients() + 2 * linked + 2 * threads.unwrap_or(1) + 4 * plan.links.len() + SPARE_FILES;
+    let (needed, most) = (show(files as f64), show(most_files as f64));
+    ensure!(
+        files as u64 <= most_files,
+        "too few file descriptors: {needed} are needed for {clients}, and the limit is {most}; raise `ulimit -n`"
+    );
+    if let Some(ports) = local_ports().filter(|ports| plan.clients() > *ports) {
+        bail!(
+            "too few local ports: {clients} need one each, and net.ipv4.ip_local_port_range has {}",
+            show(ports as f64)
+        );
+    }
+    let bytes = Layout::new(plan, &cell.broker.prefix, "000000")?.bytes as u64;
+    if let Some(host) = Host::read().filter(|host| bytes > host.available_bytes) {
+        let (needed, free) = (show_bytes(bytes as f64), show_bytes(host.available_bytes as f64));
+        bail!("too little memory: the lab may need {needed} for these clients and sizes, and {free} is free");
+    }
+    Ok(())
+}
+
+/// The first address that lets the lab in. Of several failures, one that says more than "refused" is reported.
+fn reach(endpoints: &[Endpoint], plan: &Plan) -> Result<Endpoint> {
+    let mut errors = Vec::new();
+    for endpoint in endpoints {
+        match trial::greet(endpoint, plan) {
+            Ok(()) => return Ok(endpoint.clone()),
+            Err(error) => errors.push(error),
+        }
+    }
+    let most_telling = errors.into_iter().max_by_key(|error| !error.to_string().contains("nothing listens"));
+    Err(most_telling.context("the host has no address")?)
+}
+
+/// Returns where each cell's broker is, if it runs already. No broker is contacted unless all cells are allowed.
+pub fn check(scenario: &Scenario, is_owner: bool) -> Result<Vec<Option<Endpoint>>> {
+    let key = |cell: &Cell| {
+        let password = cell.broker.credentials.password.as_ref().map(Secret::reveal).map(str::to_owned);
+        (format!("{:?} {:?}", cell.broker, trial::version_of(&cell.plan)), password)
+    };
+    let (most_files, mut addresses) = (raise_file_limit()?, HashMap::new());
+    for cell in &scenario.cells {
+        interrupt::check()?;
+        let plan = cell.heaviest_plan();
+        match &cell.broker.place {
+            Place::Spawned(Launch::Program(program)) => drop(broker::find(program)?),
+            Place::Spawned(Launch::Command(_)) => {}
+            Place::Remote(remote) => {
+                if !addresses.contains_key(&key(cell)) {
+                    addresses.insert(key(cell), cell.broker.endpoints(remote)?);
+                }
+                let objection =
+                    |endpoint: &Endpoint| consent::objection(endpoint.address.ip(), &cell.broker.prefix, &plan);
+                if let Some(why) = addresses[&key(cell)].iter().find_map(objection).filter(|_| !is_owner) {
+                    let (url, flag) = (&remote.url, consent::FLAG);
+                    bail!(
+                        "{url} is not on loopback, and this load is not gentle: {why}. If the broker is yours to test, say so with {flag}"
+                    );
+                }
+            }
+        }
+        check_machine(cell, &plan, most_files)?;
+    }
+    let (mut reached, mut endpoints) = (HashMap::new(), Vec::new());
+    for cell in &scenario.cells {
+        if let Place::Remote(remote) = &cell.broker.place
+            && !reached.contains_key(&key(cell))
+        {
+            let endpoint = reach(&addresses[&key(cell)], &cell.plan)
+                .with_context(|| format!("cannot connect to {}", remote.url))?;
+            trial::watcher(cell, &Running::at(endpoint.clone()))?.read()?;
+            reached.insert(key(cell), endpoint);
+        }
+        endpoints.push(reached.get(&key(cell)).cloned());
+    }
+    Ok(endpoints)
+}

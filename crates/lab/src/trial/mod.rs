@@ -1,0 +1,188 @@
+//! One trial from a clean state: start the broker, load it, watch it, and leave nothing behind.
+
+mod observer;
+mod scoring;
+mod tidy;
+mod timeline;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use weir_codec::Version;
+
+use crate::broker::{Place, Running};
+use crate::clock::{Clock, MILLISECOND, NEVER, Nanos};
+use crate::cores::Cores;
+use crate::interrupt::{self, Interrupted};
+use crate::link::Link;
+use crate::load::{Brief, Job, Layout, ListedFlow, Load, Outcome, Progress, Sample};
+use crate::net::{Endpoint, Solo};
+use crate::results::{Scores, Settings, Timeline};
+use crate::scenario::{Cell, Plan};
+use crate::units::nanos;
+use crate::watch::{Listeners, Watcher, remote};
+use observer::Observer;
+
+/// After the last message that is owed, so that a repeat of it is seen.
+const LINGER: Nanos = 300 * MILLISECOND;
+const REPORT_EVERY: Nanos = 250 * MILLISECOND;
+
+/// What is kept in files of its own.
+pub struct Raw {
+    pub samples: Vec<Sample>,
+    pub flows: Vec<ListedFlow>,
+    pub timeline: Timeline,
+}
+
+#[derive(Clone, Copy)]
+pub struct Order<'o> {
+    pub cell: &'o Cell,
+    /// The cell's, with the rate that a search has come to.
+    pub plan: &'o Plan,
+    /// Where a broker that runs already was found.
+    pub endpoint: Option<&'o Endpoint>,
+    pub seed: u64,
+}
+
+/// Sets a trial's topics, client identifiers and payloads apart. It is never seeded: leftovers must not match.
+pub fn new_tag() -> (u32, String) {
+    let tag = fastrand::u32(..1 << 24);
+    (tag, format!("{tag:06x}"))
+}
+
+pub fn version_of(plan: &Plan) -> Version {
+    plan.groups().next().map_or(Version::V311, |group| group.version)
+}
+
+/// Logs in and out.
+pub fn greet(endpoint: &Endpoint, plan: &Plan) -> Result<()> {
+    Solo::connect(endpoint, version_of(plan), &format!("lab{}hello", new_tag().1), Clock::start()).map(Solo::disconnect)
+}
+
+pub fn watcher(cell: &Cell, broker: &Running) -> Result<Watcher> {
+    let is_here = broker.endpoint.address.ip().to_canonical().is_loopback();
+    match &cell.broker.place {
+        Place::Spawned(_) => Watcher::local(broker.pid()),
+        Place::Remote(remote) => match &remote.watch {
+            Some(address) => remote::Client::connect(address).map(Watcher::Remote),
+            None if is_here || remote.pid.is_some() => Watcher::local(remote.pid),
+            None => Ok(Watcher::Blind),
+        },
+    }
+}
+
+/// An error is the reason why the trial is invalid, unless it is [`Interrupted`].
+pub fn run(order: &Order<'_>, on_progress: &mut dyn FnMut(Progress)) -> Result<(Scores, Raw)> {
+    let Order { cell, plan, .. } = order;
+    let cores = Cores::share(order.endpoint.is_none() && cell.setup.pin)?;
+    let broker = match &cell.broker.place {
+        Place::Spawned(launch) => Running::spawn(&cell.broker, launch, &cell.setup, &cores)?,
+        Place::Remote(_) => Running::at(order.endpoint.expect("a broker that runs is found before the run").clone()),
+    };
+    let (tag, run) = new_tag();
+    let layout = Layout::new(plan, &cell.broker.prefix, &run)?;
+    let measured = measure(order, &broker, &cores, &layout, (tag, &run), on_progress);
+    if !measured.as_ref().is_err_and(|error| error.is::<Interrupted>()) {
+        if measured.is_err() {
+            // A broker's sockets close a moment before it is seen to have ended.
+            thread::sleep(std::time::Duration::from_millis(100));
+        }
+        broker.check_alive()?;
+    }
+    let leftovers = order.endpoint.and_then(|endpoint| tidy::up(endpoint, plan, &layout, &run).err());
+    let (mut scores, raw) = measured?;
+    scores.notes.extend(
+        leftovers
+            .map(|error| format!("Sessions or retained messages tagged {run} may be left on the broker: {error:#}.")),
+    );
+    Ok((scores, raw))
+}
+
+/// How many threads the load gets, and whether they have their cores to themselves.
+fn threads(plan: &Plan, cores: &Cores, endpoint: &Endpoint) -> (usize, bool) {
+    let shares_cores = !cores.is_split() && endpoint.address.ip().to_canonical().is_loopback();
+    let free = (cores.lab.len() / if shares_cores { 2 } else { 1 }).saturating_sub(plan.links.len());
+    let threads = plan.threads.unwrap_or(free.max(1));
+    (threads, threads <= free)
+}
+
+fn measure(
+    order: &Order<'_>,
+    broker: &Running,
+    cores: &Cores,
+    layout: &Layout,
+    (tag, run): (u32, &str),
+    on_progress: &mut dyn FnMut(Progress),
+) -> Result<(Scores, Raw)> {
+    let (Order { cell, plan, seed, .. }, direct, clock) = (*order, &broker.endpoint, Clock::start());
+    let listen = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+    let links = plan.links.iter().map(|faults| Link::open(listen, direct.address, faults.clone(), clock, seed));
+    let mut links = links.collect::<Result<Vec<_>, _>>().context("cannot open a link")?;
+    let linked: &Vec<_> = &links.iter().map(|link| Endpoint { address: link.address, ..direct.clone() }).collect();
+    let probe_topic = &format!("{}lab-probe/{run}", cell.broker.prefix);
+    let listeners = Listeners::start(direct, version_of(plan), clock, run, probe_topic, nanos(plan.sample))?;
+    let mut observer = Observer::new(watcher(cell, broker)?, listeners, plan, clock);
+    let (threads, may_spin) = threads(plan, cores, direct);
+    let job = Job::new(Brief { plan, layout, run, tag, seed, clock, direct, linked, probe_topic, threads, may_spin });
+
+    let outcome = thread::scope(|scope| conduct(Load::start(scope, &job)?, &job, &links, &mut observer, on_progress))?;
+    let link_cpu = links.iter_mut().map(Link::close).collect::<Result<Vec<_>, _>>().context("a link failed")?;
+    let counts = &outcome.counts;
+    if counts.lost + counts.unacknowledged + counts.unsent > 0 {
+        greet(direct, plan).context("the broker stopped answering")?;
+    }
+    ensure!(counts.written > 0 || counts.planned == 0, "no message could be sent");
+    let settings = Settings {
+        run_tag: run.to_owned(),
+        transport: direct.url.scheme.name().to_owned(),
+        tcp_nodelay: true,
+        inflight: outcome.inflight,
+        threads: job.workers(),
+        lab_cores: cores.lab.clone(),
+        broker_cores: if broker.pid().is_some() { cores.broker.clone() } else { Vec::new() },
+        broker_config: broker.config.clone(),
+        broker_machine: observer.machine(),
+    };
+    let observed = observer.finish();
+    let timeline = timeline::assemble(&observed, &job.take_ticks(), plan);
+    let scores = scoring::score(plan, &outcome, observed, &link_cpu, settings);
+    let Outcome { samples, mut faulty_flows, sound_flows, .. } = outcome;
+    faulty_flows.extend(sound_flows);
+    Ok((scores, Raw { samples, flows: faulty_flows, timeline }))
+}
+
+/// Takes the load through its stages, and the readings on time.
+fn conduct<'scope, 't: 'scope>(
+    mut load: Load<'scope, 't>,
+    job: &Job<'_>,
+    links: &[Link],
+    observer: &mut Observer,
+    on_progress: &mut dyn FnMut(Progress),
+) -> Result<Outcome> {
+    let (plan, clock) = (job.plan, job.clock);
+    let (mut reached, mut restore_at, mut close_at) = (Progress::Connecting, NEVER, NEVER);
+    while clock.now() < close_at {
+        interrupt::check()?;
+        on_progress(reached);
+        let progress = load.wait(observer.next_at().min(restore_at).min(close_at).min(clock.now() + REPORT_EVERY))?;
+        observer.catch_up()?;
+        if reached < Progress::Ready && progress >= Progress::Ready {
+            let origin = load.begin();
+            observer.start(origin);
+            links.iter().for_each(|link| link.start_schedule(origin + nanos(plan.warmup)));
+            restore_at = plan.duration().map_or(NEVER, |duration| origin + nanos(plan.warmup + duration));
+        }
+        if clock.now() >= restore_at || (reached < Progress::Loaded && progress >= Progress::Loaded) {
+            links.iter().for_each(Link::restore);
+            restore_at = NEVER;
+        }
+        if reached < Progress::Drained && progress == Progress::Drained {
+            observer.mark()?;
+            close_at = clock.now() + LINGER + nanos(plan.links.iter().map(|link| link.round_trip(0)).sum());
+        }
+        reached = progress;
+    }
+    observer.close()?;
+    load.finish()
+}

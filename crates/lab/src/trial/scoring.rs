@@ -1,0 +1,178 @@
+//! From what a trial counted and read to its scores, and the notes that say how far to trust them.
+
+use super::observer::{Observed, Snapshot};
+use crate::clock::{MILLISECOND, Nanos, millis, seconds};
+use crate::load::{Outcome, Quantiles, Spread};
+use crate::results::{BrokerUsage, HostUsage, LabUsage, Scores, Settings, Share};
+use crate::scenario::Plan;
+use crate::stats;
+use crate::units::{nanos, plural, show, show_millis};
+
+/// A thread that works for more of its time than this was what limited the rate.
+const SATURATED: f64 = 0.9;
+
+fn ends<'s>(span: &[&'s Snapshot]) -> Option<(&'s Snapshot, &'s Snapshot, f64)> {
+    let (first, last) = (span.first()?, span.last()?);
+    (last.at > first.at).then(|| (*first, *last, seconds(last.at - first.at)))
+}
+
+pub fn broker_usage(span: &[&Snapshot], deliveries: u64) -> Option<BrokerUsage> {
+    let (first, last, secs) = ends(span)?;
+    let (before, after) = (first.reading.process?, last.reading.process?);
+    let (cpu_s, usages) = (after.cpu_s - before.cpu_s, span.iter().filter_map(|snapshot| snapshot.reading.process));
+    Some(BrokerUsage {
+        cpu_s,
+        cpu_percent: 100.0 * cpu_s / secs,
+        deliveries_per_cpu_s: (cpu_s > 0.0 && deliveries > 0).then(|| deliveries as f64 / cpu_s),
+        peak_memory_bytes: usages.clone().map(|usage| usage.memory_bytes).max()?,
+        switches_per_s: after.switches.saturating_sub(before.switches) as f64 / secs,
+        processes: usages.map(|usage| usage.processes).max()?,
+    })
+}
+
+pub fn host_usage(span: &[&Snapshot]) -> Option<HostUsage> {
+    let (first, last, secs) = ends(span)?;
+    let counters = |host: crate::watch::Host| {
+        [host.user, host.system, host.idle, host.iowait, host.steal, host.interrupts, host.switches]
+    };
+    let (before, after) = (counters(first.reading.host?), counters(last.reading.host?));
+    let [user, system, idle, iowait, steal, interrupts, switches] =
+        std::array::from_fn(|at| after[at].saturating_sub(before[at]) as f64);
+    let percent = Some(100.0 / (user + system + idle + iowait + steal)).filter(|percent| percent.is_finite())?;
+    let runnable: Vec<f64> =
+        span[1..].iter().filter_map(|snapshot| Some(snapshot.reading.host?.runnable as f64)).collect();
+    Some(HostUsage {
+        user_percent: user * percent,
+        system_percent: system * percent,
+        idle_percent: idle * percent,
+        iowait_percent: iowait * percent,
+        steal_percent: steal * percent,
+        runnable: stats::mean(&runnable)?,
+        interrupts_per_s: interrupts / secs,
+        switches_per_s: switches / secs,
+    })
+}
+
+fn merged<'s>(spreads: impl Iterator<Item = &'s Spread>) -> Spread {
+    let mut all = Spread::default();
+    spreads.for_each(|spread| all.add(spread));
+    all
+}
+
+/// Says why the lab was the bottleneck, if it was.
+fn judge_lab(busy: f64, lag: Option<Quantiles>, latency: Option<Quantiles>) -> Option<String> {
+    if busy >= SATURATED {
+        let busy = show((100.0 * busy).round());
+        return Some(format!(
+            "The lab was the bottleneck: it was busy {busy}% of the time, so the broker may be able to do more."
+        ));
+    }
+    let lag = lag.filter(|lag| lag.p99 >= 1.0 && latency.is_some_and(|latency| lag.p99 >= latency.p99 / 2.0))?;
+    let lag = show_millis(lag.p99);
+    Some(format!(
+        "The lab was the bottleneck: it sent {lag} late at the 99th percentile, which is much of the latency."
+    ))
+}
+
+fn notes(scores: &Scores) -> impl Iterator<Item = String> {
+    let counts = &scores.counts;
+    let silence =
+        "Nothing arrived. A broker may drop, without a word, what its access rules forbid: check them and the prefix.";
+    let slow = "Publishers fell behind their plan, so the broker was offered less than the rate that was asked for.";
+    let counted = [
+        (counts.unsent, "message", "could not be sent in time"),
+        (counts.refused, "message", "the broker refused"),
+        (counts.unacknowledged, "message", "got no acknowledgement"),
+        (counts.damaged, "message", "arrived damaged"),
+        (counts.misrouted, "message", "arrived on the wrong topic or at the wrong subscriber"),
+        (counts.foreign, "message", "arrived that this trial did not send"),
+        (counts.disconnects, "connection", "broke"),
+        (counts.sessions_lost, "persistent session", "the broker had forgotten"),
+    ];
+    let counted = counted.into_iter().filter(|(count, ..)| *count > 0).map(|(count, noun, what)| {
+        match what.strip_prefix("the ") {
+            Some(deed) => format!("The {deed} {}.", plural(count, noun)),
+            None => format!("{} {what}.", plural(count, noun)),
+        }
+    });
+    let stated = [(counts.expected > 0 && counts.delivered == 0, silence), (!scores.kept_pace, slow)];
+    stated.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()).chain(counted)
+}
+
+/// How long sending was meant to take, where that is known.
+fn planned_time(plan: &Plan) -> Option<Nanos> {
+    let is_steady = plan.publishers.iter().all(|publishers| publishers.group.stay.is_none());
+    plan.duration().or(plan.likely_duration().filter(|_| is_steady)).map(nanos)
+}
+
+/// The scored time runs from the warm-up to the planned end, or to the last arrival if that is later.
+pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, link_cpu: &[Nanos], settings: Settings) -> Scores {
+    let Observed { origin, zero, snapshots, heard } = observed;
+    let allowed = planned_time(plan);
+    let sending_end =
+        allowed.map_or(outcome.last_arrival, |allowed| zero + allowed).max(outcome.last_sent).max(zero + MILLISECOND);
+    let end = sending_end.max(outcome.last_arrival);
+    let snapshots: Vec<&Snapshot> = snapshots.iter().collect();
+    let first_at = |time| snapshots.partition_point(|snapshot| snapshot.at < time).min(snapshots.len() - 1);
+    let scored = &snapshots[first_at(zero)..=first_at(end)];
+
+    let all_latencies = merged(outcome.groups.iter().flat_map(|(_, spreads)| spreads));
+    let (latency_ms, lag_ms) = (all_latencies.quantiles_ms(), outcome.lag.quantiles_ms());
+    let (times, latencies): (Vec<f64>, Vec<f64>) =
+        outcome.samples.iter().map(|sample| (seconds(sample.planned), millis(sample.latency))).unzip();
+    let (probes, mut round_trips) =
+        (heard.probes.iter().filter(|probe| (zero..end).contains(&probe.sent_at)), Spread::default());
+    probes.clone().filter_map(|probe| probe.round_trip).for_each(|round_trip| round_trips.record(round_trip, 1));
+    let links_busy = link_cpu.iter().map(|cpu| (*cpu as f64 / (end - origin).max(500 * MILLISECOND) as f64).min(1.0));
+    // Threads that share a core can fill it between them.
+    let together =
+        (outcome.busy * settings.threads as f64 + links_busy.clone().sum::<f64>()) / settings.lab_cores.len() as f64;
+    let busy = links_busy.fold(outcome.busy.max(together.min(1.0)), f64::max);
+    let bottleneck = judge_lab(busy, lag_ms, latency_ms);
+    let own_peak = procfs::process::Process::myself().and_then(|lab| lab.status()).ok().and_then(|status| status.vmhwm);
+
+    let groups = plan.subscribers.iter().zip(&outcome.groups).map(|(role, (counts, spreads))| Share {
+        name: role.group.name.clone(),
+        expected: Some(counts.expected),
+        lost: Some(counts.lost),
+        latency_ms: merged(spreads.iter()).quantiles_ms(),
+    });
+    let phases = plan.phases.iter().enumerate().map(|(at, phase)| Share {
+        name: phase.name.clone(),
+        expected: None,
+        lost: None,
+        latency_ms: merged(outcome.groups.iter().map(|(_, spreads)| &spreads[at])).quantiles_ms(),
+    });
+    let is_late = |allowed: Nanos| sending_end - zero > allowed + (allowed / 20).max(50 * MILLISECOND);
+    let mut scores = Scores {
+        counts: outcome.counts.clone(),
+        seconds: seconds(end - zero),
+        sent_per_s: outcome.sent as f64 / seconds(sending_end - zero),
+        delivered_per_s: outcome.arrivals as f64 / seconds(end - zero),
+        kept_pace: outcome.counts.unsent == 0 && !allowed.is_some_and(is_late),
+        latency_ms,
+        latency_growth_ms_per_s: stats::slope(&times, &latencies),
+        jitter_ms: outcome.rhythm.jitter_ms(),
+        interval_ms: outcome.rhythm.intervals_ms(),
+        ack_ms: outcome.acknowledgements.quantiles_ms(),
+        connect_ms: outcome.connect_times.quantiles_ms(),
+        probe_ms: round_trips.quantiles_ms(),
+        probes_unanswered: probes.filter(|probe| probe.round_trip.is_none()).count() as u64,
+        broker_usage: broker_usage(scored, outcome.arrivals),
+        host: host_usage(scored),
+        lab: LabUsage {
+            was_bottleneck: bottleneck.is_some(),
+            busy_percent: 100.0 * busy,
+            lag_ms,
+            peak_memory_bytes: own_peak.map(|kib| kib << 10),
+        },
+        notes: Vec::new(),
+        groups: groups.collect(),
+        phases: phases.collect(),
+        settings,
+        sys: heard.sys,
+        latency_curve_ms: all_latencies.curve_ms(),
+    };
+    scores.notes = bottleneck.into_iter().chain(notes(&scores)).collect();
+    scores
+}

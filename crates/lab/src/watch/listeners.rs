@@ -1,0 +1,161 @@
+//! Two clients beside the load, each with its own thread and connection: the probe, and the reader of `$SYS`.
+//!
+//! A broker may refuse either. Then its figures are missing, and the trial stands.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::Result;
+use weir_codec::{Packet, Version};
+
+use crate::clock::{Clock, MILLISECOND, Nanos, SECOND};
+use crate::load::Ticks;
+use crate::net::{Endpoint, Solo};
+
+const MOST_SYS_TOPICS: usize = 300;
+/// How soon a thread notices that it is to stop.
+const SLICE: Nanos = 100 * MILLISECOND;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    pub sent_at: Nanos,
+    pub round_trip: Option<Nanos>,
+}
+
+#[derive(Clone, Default)]
+pub struct Heard {
+    pub probes: Vec<Probe>,
+    /// The last value of each topic, named from below `$SYS/broker/`.
+    pub sys: BTreeMap<String, String>,
+}
+
+struct Shared {
+    endpoint: Endpoint,
+    version: Version,
+    clock: Clock,
+    is_over: AtomicBool,
+    heard: Mutex<Heard>,
+}
+
+/// They stop when it is dropped.
+pub struct Listeners {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Shared {
+    fn heard(&self) -> std::sync::MutexGuard<'_, Heard> {
+        self.heard.lock().expect("its users do not panic")
+    }
+
+    /// Calls `listen` until the end, and dials again every two seconds after a failure.
+    fn keep_listening(&self, client_id: &str, filter: &str, mut listen: impl FnMut(&mut Solo) -> Result<()>) {
+        while !self.is_over.load(Relaxed) {
+            let session = Solo::connect(&self.endpoint, self.version, client_id, self.clock).and_then(|mut solo| {
+                solo.subscribe(filter)?;
+                while !self.is_over.load(Relaxed) {
+                    listen(&mut solo)?;
+                }
+                Ok(solo)
+            });
+            match session {
+                Ok(solo) => solo.disconnect(),
+                Err(_) => thread::park_timeout(Duration::from_nanos(2 * SECOND)),
+            }
+        }
+    }
+
+    fn read_sys(&self, client_id: &str) {
+        self.keep_listening(client_id, "$SYS/broker/#", |solo| {
+            let note = |packet: Packet<'_>, _| {
+                let Packet::Publish(publish) = packet else { return Ok(false) };
+                let topic = publish.topic.map(|topic| topic.to_string()).unwrap_or_default();
+                // The log names clients and their users.
+                if let Some(name) = topic.strip_prefix("$SYS/broker/").filter(|name| !name.starts_with("log/")) {
+                    let (name, sys) = (self.endpoint.quote(name), &mut self.heard().sys);
+                    if sys.len() < MOST_SYS_TOPICS || sys.contains_key(&name) {
+                        sys.insert(name, self.endpoint.quote(&String::from_utf8_lossy(publish.payload)));
+                    }
+                }
+                Ok(false)
+            };
+            solo.receive(self.clock.now() + SLICE, note).map(drop)
+        });
+    }
+
+    /// A probe leaves on time whether or not the last has come back.
+    fn probe(&self, client_id: &str, topic: &str, every: Nanos) {
+        let mut due_at = None;
+        self.keep_listening(client_id, topic, |solo| {
+            let now = self.clock.now();
+            let due_at = due_at.get_or_insert(now + every.min(SLICE));
+            if now >= *due_at {
+                *due_at = now + every - (now - *due_at) % every;
+                let number = self.heard().probes.len();
+                if number < 2 * Ticks::MOST && !solo.is_backed_up() {
+                    self.heard().probes.push(Probe { sent_at: self.clock.now(), round_trip: None });
+                    solo.publish(topic, format!("probe {number:06}").as_bytes(), false)?;
+                }
+            }
+            let note = |packet: Packet<'_>, now: Nanos| {
+                let Packet::Publish(publish) = packet else { return Ok(false) };
+                let number =
+                    str::from_utf8(publish.payload).ok().and_then(|text| text.strip_prefix("probe ")?.parse().ok());
+                if let Some(probe) = self.heard().probes.get_mut(number.unwrap_or(usize::MAX)) {
+                    probe.round_trip.get_or_insert(now.saturating_sub(probe.sent_at));
+                }
+                Ok(false)
+            };
+            solo.receive((*due_at).min(now + SLICE), note).map(drop)
+        });
+    }
+}
+
+impl Listeners {
+    pub fn start(
+        endpoint: &Endpoint,
+        version: Version,
+        clock: Clock,
+        run: &str,
+        probe_topic: &str,
+        every: Nanos,
+    ) -> Result<Self> {
+        let shared = Shared {
+            endpoint: endpoint.clone(),
+            version,
+            clock,
+            is_over: AtomicBool::new(false),
+            heard: Mutex::default(),
+        };
+        let mut listeners = Self { shared: Arc::new(shared), threads: Vec::new() };
+        let (shared, id) = (Arc::clone(&listeners.shared), format!("lab{run}sys"));
+        listeners.threads.push(thread::Builder::new().name("sys".into()).spawn(move || shared.read_sys(&id))?);
+        let (shared, id, topic) = (Arc::clone(&listeners.shared), format!("lab{run}probe"), probe_topic.to_owned());
+        listeners
+            .threads
+            .push(thread::Builder::new().name("probe".into()).spawn(move || shared.probe(&id, &topic, every))?);
+        Ok(listeners)
+    }
+
+    /// The last values of these topics, where they are numbers.
+    pub fn sys_numbers(&self, topics: &[&str]) -> Vec<Option<f64>> {
+        let heard = self.shared.heard();
+        let number = |topic: &&str| heard.sys.get(*topic)?.parse().ok().filter(|number: &f64| number.is_finite());
+        topics.iter().map(number).collect()
+    }
+
+    pub fn heard(&self) -> Heard {
+        self.shared.heard().clone()
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        self.shared.is_over.store(true, Relaxed);
+        self.threads.iter().for_each(|thread| thread.thread().unpark());
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
