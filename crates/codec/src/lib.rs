@@ -3,6 +3,8 @@
 //! [`Header::decode`] finds where a packet ends, and [`Packet::decode`] checks it and returns a view that
 //! borrows the input, so decoding never allocates. Encoders append to a buffer that the caller reuses.
 
+#![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
+
 mod ack;
 mod connect;
 mod error;

@@ -2,6 +2,8 @@
 //!
 //! One table, in `options`, feeds both the parser and the reference in `docs/configuration.md`.
 
+#![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
+
 mod draft;
 mod file;
 mod options;

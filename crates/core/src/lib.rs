@@ -3,6 +3,8 @@
 //! A [`Broker`] holds what shards share. Each [`Shard`] owns some sessions and their connections, and is
 //! driven by one thread: time and bytes go in as arguments, and every effect comes out through [`Io`].
 
+#![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
+
 #[macro_use]
 mod log;
 

@@ -5,6 +5,8 @@
 //! the scribe take their turns in any order, and the broker may be killed or lose power at any change
 //! that it makes to the disk.
 
+#![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
+
 mod device;
 mod disk;
 mod network;

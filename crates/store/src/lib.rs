@@ -4,6 +4,8 @@
 //! add up to, except for messages, which stay on disk and are found through each segment's index.
 //! It has no thread or clock, and reaches files only through [`Disk`].
 
+#![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
+
 mod append;
 mod compact;
 mod disk;
@@ -140,14 +142,6 @@ impl<D: Disk> Store<D> {
     }
 
     fn note_damage(&mut self, segment: usize) {
-        eprintln!(
-            "DBG {} seg {} of {} cp {:?} len {}",
-            std::panic::Location::caller(),
-            self.segments[segment].number,
-            self.segments.len(),
-            self.checkpoint,
-            self.segments[segment].len
-        );
         let segment = &mut self.segments[segment];
         self.counters.damaged_ranges += 1;
         if !std::mem::replace(&mut segment.is_damaged, true) {
