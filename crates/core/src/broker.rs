@@ -204,6 +204,16 @@ impl Broker {
         result
     }
 
+    /// Whether there is a journal, and what waits for it will not wait long.
+    pub(crate) fn is_journal_working(&self) -> bool {
+        self.journal.as_ref().is_some_and(|journal| !journal.is_impaired())
+    }
+
+    /// Whether there is a journal, and it has no room for another session or subscription.
+    pub(crate) fn is_journal_refusing(&self) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.is_impaired() || journal.is_swamped())
+    }
+
     pub(crate) fn retained_bytes(&self) -> usize {
         self.retained_bytes.load(Relaxed)
     }

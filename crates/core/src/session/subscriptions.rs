@@ -125,10 +125,7 @@ impl Session {
             Err("it has reached max_subscriptions")
         } else if self.subscriptions.cost + replays + growth > settings.memory_limit / SHARE_OF_BUDGET {
             Err("its subscriptions take an eighth of memory_limit")
-        } else if is_new
-            && self.lasting_key().is_some()
-            && cx.broker.journal.as_ref().is_some_and(|it| it.is_impaired() || it.is_swamped())
-        {
+        } else if is_new && self.lasting_key().is_some() && cx.broker.is_journal_refusing() {
             Err("the store cannot take it")
         } else if !cx.account.has_room(growth, tier) {
             Err("there is no room within memory_limit")

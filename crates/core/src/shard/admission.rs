@@ -29,10 +29,16 @@ pub(super) enum Admission {
     Refused(DropReason),
 }
 
+/// Whether any subscriber could get the message at QoS 1 or 2.
+#[inline]
+pub(super) fn may_be_acknowledged(content: &Content<'_>, cx: &Context) -> bool {
+    content.envelope.qos != QoS::AtMostOnce || cx.settings().upgrade_outgoing_qos
+}
+
 /// Whether a message needs a copy of its own even for a subscriber that takes it at once.
 #[inline]
 pub(super) fn must_be_stored(content: &Content<'_>, cx: &Context) -> bool {
-    content.envelope.qos != QoS::AtMostOnce || content.len() > MAX_COPIED_LEN || cx.settings().upgrade_outgoing_qos
+    may_be_acknowledged(content, cx) || content.len() > MAX_COPIED_LEN
 }
 
 /// How a message changes what is retained.
@@ -75,7 +81,7 @@ pub(super) fn fits_retained(content: &Content<'_>, cx: &Context) -> bool {
 
 /// Whether a recipient would hold on to the message for a long time.
 pub(super) fn lingers(content: &Content<'_>, routes: &Routes, publisher: Option<Address>, cx: &Context) -> bool {
-    let is_acknowledged = content.envelope.qos != QoS::AtMostOnce || cx.settings().upgrade_outgoing_qos;
+    let is_acknowledged = may_be_acknowledged(content, cx);
     routes.any_pace(content.topic, publisher, |pace, _| match pace {
         Pace::Lagging => is_acknowledged,
         Pace::Offline => is_acknowledged || cx.settings().queue_qos0_messages,

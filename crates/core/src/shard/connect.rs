@@ -115,10 +115,7 @@ impl Shard {
         if is_new_kind && !self.find_room(Session::cost(client_id), Session::tier(expiry_secs), Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for another session)"));
         }
-        if is_new_kind
-            && expiry_secs > 0
-            && self.cx.broker.journal.as_ref().is_some_and(|it| it.is_impaired() || it.is_swamped())
-        {
+        if is_new_kind && expiry_secs > 0 && self.cx.broker.is_journal_refusing() {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "the store cannot take another session"));
         }
         if old.is_some() {
@@ -148,7 +145,7 @@ impl Shard {
             session.record_will(cx);
         }
         // The old session must not come back after a crash, with identifiers that the client has forgotten.
-        if discards_stored && cx.broker.journal.as_ref().is_some_and(|journal| !journal.is_impaired()) {
+        if discards_stored && cx.broker.is_journal_working() {
             connection.hold(Barrier::ConnAck, cx);
         }
         _ = connection.send(&connack, cx);

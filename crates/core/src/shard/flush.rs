@@ -39,7 +39,7 @@ impl Shard {
         }
         let is_held = connection.output.flow == Flow::Open && connection.output.is_held();
         if connection.phase == Phase::Closed {
-            let is_worth_waiting = is_held && cx.broker.journal.as_ref().is_some_and(|journal| !journal.is_impaired());
+            let is_worth_waiting = is_held && cx.broker.is_journal_working();
             if !is_worth_waiting {
                 self.remove_connection(id, io);
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use weir_codec::{PacketId, QoS};
 use weir_store::{Addressee, Record, SessionKey};
 
-use super::admission::{is_stubbed, lingers};
+use super::admission::{is_stubbed, lingers, may_be_acknowledged};
 use super::{Io, Shard};
 use crate::budget::Tier;
 use crate::connection::Pause;
@@ -43,7 +43,7 @@ impl Shard {
         is_recorded_anyway: bool,
     ) -> Result<bool, Pause> {
         let (cx, is_kept) = (&self.cx, content.envelope.retain && !content.payload.is_empty());
-        let is_acknowledged = content.envelope.qos != QoS::AtMostOnce || cx.settings().upgrade_outgoing_qos;
+        let is_acknowledged = may_be_acknowledged(content, cx);
         if !(is_acknowledged || is_kept || cx.settings().queue_qos0_messages) {
             return Ok(true);
         }
@@ -159,7 +159,7 @@ impl Shard {
         let Some(journal) = self.cx.broker.journal.clone() else { return };
         let mut open = journal.open();
         while let Some((message, displaces)) = self.cx.broker.edit_retained(|retained| retained.next_unwritten()) {
-            if !is_last_chance && (journal.is_impaired() || !journal.is_at_ease(0)) && journal.has_backlog() {
+            if !is_last_chance && !journal.is_at_ease(0) && journal.has_backlog() {
                 return self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, self.cx.now + COALESCING / 100);
             }
             open.last_seq += 1;

@@ -136,8 +136,7 @@ impl Shard {
 
     /// An impaired journal takes no new subscription, and a client that repeats its old ones must not wait.
     fn hold_for_subscriptions(&mut self, id: ConnectionId, session: SessionId) {
-        let is_working = self.cx.broker.journal.as_ref().is_some_and(|journal| !journal.is_impaired());
-        if is_working && self.sessions[session].lasting_key().is_some() {
+        if self.cx.broker.is_journal_working() && self.sessions[session].lasting_key().is_some() {
             self.connections[id].hold(Barrier::SubAck, &mut self.cx);
         }
     }
