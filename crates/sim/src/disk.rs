@@ -3,12 +3,14 @@
 use std::cell::{RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::rc::Rc;
 
 use fastrand::Rng;
 use weir_store::{Disk, Name};
 
 const SECTOR: usize = 512;
+const EIO: i32 = 5;
 
 #[derive(Default)]
 struct File {
@@ -48,7 +50,11 @@ pub struct Medium {
     pub is_blown: bool,
     /// Pretends to sync, to show that this would be noticed.
     pub ignores: Option<fn(Option<Name>) -> bool>,
+    /// Reads that touch this stretch of a file fail.
+    pub unreadable: Option<(Name, Range<u64>)>,
     pub set_aside: Vec<Name>,
+    /// The most that has been in use.
+    pub peak: u64,
     rng: Rng,
 }
 
@@ -97,6 +103,8 @@ impl Medium {
     }
 
     fn change_name(&mut self, renaming: Renaming) {
+        let names = [renaming.0, renaming.1.map(|(name, _)| name)];
+        self.unreadable.take_if(|(name, _)| names.contains(&Some(*name)));
         rename(&mut self.names, renaming);
         self.unsynced_renamings.push(renaming);
     }
@@ -118,7 +126,9 @@ impl SimulatedDisk {
             fuse: None,
             is_blown: false,
             ignores: None,
+            unreadable: None,
             set_aside: Vec::new(),
+            peak: 0,
             rng: Rng::with_seed(seed),
         })))
     }
@@ -166,11 +176,16 @@ impl Disk for SimulatedDisk {
         file.cached.resize(file.cached.len().max(end), 0);
         file.cached[offset..end].copy_from_slice(&bytes[..end - offset]);
         file.dirty.extend(offset / SECTOR..end.div_ceil(SECTOR));
+        medium.peak = medium.peak.max(medium.used());
         if most < bytes.len() { Err(error.into()) } else { Ok(()) }
     }
 
     fn read(&mut self, name: Name, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let mut medium = self.medium();
+        let end = offset + into.len() as u64;
+        if medium.unreadable.as_ref().is_some_and(|(own, bad)| *own == name && offset < bad.end && bad.start < end) {
+            return Err(io::Error::from_raw_os_error(EIO));
+        }
         let bytes = medium.file(name)?.cached.get(offset as usize..offset as usize + into.len());
         into.copy_from_slice(bytes.ok_or(ErrorKind::UnexpectedEof)?);
         Ok(())

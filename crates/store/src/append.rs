@@ -1,4 +1,4 @@
-//! Adds to the journal: groups, syncs, new segments and checkpoints.
+//! Adds to the journal: groups, syncs and new segments.
 //!
 //! Any of these may fail, and then changes nothing that matters: the same call can be made again.
 
@@ -9,7 +9,7 @@ use crate::index::Builder;
 use crate::segment::{Index, Segment};
 use crate::{Disk, Group, Name, Store};
 
-const CHECKPOINT_CHUNK: usize = 128 << 10;
+const REWRITE_CHUNK: usize = 128 << 10;
 /// A checkpoint waits until the journal has grown by this many times the size of the last.
 pub(crate) const CHECKPOINT_SPACING: u64 = 4;
 
@@ -83,13 +83,21 @@ impl<D: Disk> Store<D> {
         self.sync_open()
     }
 
-    pub(crate) fn sync_open(&mut self) -> io::Result<()> {
+    fn sync_open(&mut self) -> io::Result<()> {
+        self.sync_open_with(D::read)
+    }
+
+    /// `read` fetches the bytes that must be written again.
+    pub(crate) fn sync_open_with(
+        &mut self,
+        read: fn(&mut D, Name, u64, &mut [u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         let (name, len) = (self.open().name(), self.open().len);
         if self.must_rewrite {
-            let mut bytes = vec![0; CHECKPOINT_CHUNK];
-            for offset in (self.synced_len..len).step_by(CHECKPOINT_CHUNK) {
-                let bytes = &mut bytes[..(len - offset).min(CHECKPOINT_CHUNK as u64) as usize];
-                self.disk.read(name, offset, bytes)?;
+            let mut bytes = vec![0; REWRITE_CHUNK];
+            for offset in (self.synced_len..len).step_by(REWRITE_CHUNK) {
+                let bytes = &mut bytes[..(len - offset).min(REWRITE_CHUNK as u64) as usize];
+                read(&mut self.disk, name, offset, bytes)?;
                 self.write(name, offset, bytes)?;
             }
         }
@@ -110,17 +118,17 @@ impl<D: Disk> Store<D> {
         Ok(())
     }
 
-    fn next_number(&self) -> u64 {
-        self.segments.last().map_or(0, |last| last.covers + 1).max(self.checkpoint.0)
+    pub(crate) fn next_number(&self) -> u64 {
+        self.segments.last().map_or(0, |last| last.covers + 1).max(self.checkpoint.number)
     }
 
     /// What recovery would have to read.
     pub(crate) fn bytes_since_checkpoint(&self) -> u64 {
-        self.segments.iter().rev().take_while(|it| it.number >= self.checkpoint.0).map(|it| it.len).sum()
+        self.segments.iter().rev().take_while(|it| it.number >= self.checkpoint.number).map(|it| it.len).sum()
     }
 
     fn open_segment(&mut self) -> io::Result<()> {
-        if self.bytes_since_checkpoint() > CHECKPOINT_SPACING * self.checkpoint.1 {
+        if self.bytes_since_checkpoint() > CHECKPOINT_SPACING * self.checkpoint.len {
             self.write_checkpoint()?;
         }
         let (number, salt) = (self.next_number(), self.salt());
@@ -135,28 +143,5 @@ impl<D: Disk> Store<D> {
         self.segments.push(Segment { is_open: true, ..Segment::new(number, Header::new(salt, number), BLOCK, index) });
         self.synced_len = BLOCK;
         Ok(())
-    }
-
-    /// No segment may be open. Afterwards, all of them hold nothing of use but messages.
-    pub(crate) fn write_checkpoint(&mut self) -> io::Result<()> {
-        let (number, salt) = (self.next_number(), self.salt());
-        self.disk.create(Name::Draft)?;
-        self.disk.write(Name::Draft, 0, &Header::new(salt, number).encode())?;
-        let (mut group, mut len) = (Group::default(), FIRST_FRAME);
-        let mark = self.state.mark(0, self.time);
-        let mut records = [mark].into_iter().chain(self.state.records()).chain([mark]).peekable();
-        while let Some(record) = records.next() {
-            group.push(&record);
-            if group.len() >= CHECKPOINT_CHUNK || records.peek().is_none() {
-                self.disk.write(Name::Draft, len, group.seal(salt, len))?;
-                len += group.len() as u64;
-                group.clear();
-            }
-        }
-        drop(records);
-        self.counters.bytes_written += len;
-        self.publish(Name::Draft, Name::Checkpoint(number))?;
-        let (old, _) = std::mem::replace(&mut self.checkpoint, (number, len));
-        if old != number { self.disk.remove(Name::Checkpoint(old)) } else { Ok(()) }
     }
 }

@@ -83,7 +83,7 @@ impl<D: Disk> Store<D> {
             return self.advance(job).map(|()| true).inspect_err(|_| _ = self.disk.remove(Name::Compacted));
         }
         let needs = self.needs();
-        let settled = self.segments.partition_point(|segment| segment.number < self.checkpoint.0);
+        let settled = self.segments.partition_point(|segment| segment.number < self.checkpoint.number);
         if let Some(at) = needs[..settled].iter().position(|need| need.bytes == 0) {
             // The records that made it unneeded must outlast it.
             self.sync()?;
@@ -103,15 +103,16 @@ impl<D: Disk> Store<D> {
         let is_due = match urgency {
             Urgency::Busy => false,
             Urgency::Quiet => {
-                waste > len / 2 && waste > (4 * WORTH_FREEING).max(CHECKPOINT_SPACING * self.checkpoint.1)
+                waste > len / 2 && waste > (4 * WORTH_FREEING).max(CHECKPOINT_SPACING * self.checkpoint.len)
             }
-            Urgency::Pressed => waste > len / 4 && waste > (self.options.segment_bytes / 4).max(self.checkpoint.1),
+            Urgency::Pressed => waste > len / 4 && waste > (self.options.segment_bytes / 4).max(self.checkpoint.len),
         };
-        if is_due || recent().any(|(segment, _)| segment.is_damaged) {
+        if is_due || self.checkpoint.is_damaged || recent().any(|(segment, _)| segment.is_damaged) {
             self.seal()?;
             self.write_checkpoint()?;
             return Ok(true);
         }
+        self.keep_spare();
         Ok(false)
     }
 

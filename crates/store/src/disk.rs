@@ -7,6 +7,8 @@ pub enum Name {
     Segment(u64),
     /// The state just before the segment of this number.
     Checkpoint(u64),
+    /// A copy of that checkpoint.
+    Spare(u64),
     /// A checkpoint or a new segment, until it is whole.
     Draft,
     /// A compacted segment, until it is whole.
@@ -18,7 +20,14 @@ pub enum Name {
 impl Name {
     pub fn parse(text: &str) -> Option<Self> {
         let number = text.split_once('.').and_then(|(number, _)| number.parse().ok()).unwrap_or(0);
-        let names = [Self::Segment(number), Self::Checkpoint(number), Self::Draft, Self::Compacted, Self::Reserve];
+        let names = [
+            Self::Segment(number),
+            Self::Checkpoint(number),
+            Self::Spare(number),
+            Self::Draft,
+            Self::Compacted,
+            Self::Reserve,
+        ];
         names.into_iter().find(|name| name.to_string() == text)
     }
 }
@@ -28,6 +37,7 @@ impl fmt::Display for Name {
         match self {
             Self::Segment(number) => write!(f, "{number:012}.log"),
             Self::Checkpoint(number) => write!(f, "{number:012}.state"),
+            Self::Spare(number) => write!(f, "{number:012}.spare"),
             Self::Draft => f.write_str("draft.tmp"),
             Self::Compacted => f.write_str("compacted.tmp"),
             Self::Reserve => f.write_str("reserve"),

@@ -12,6 +12,7 @@ pub const BLOCK: u64 = 4096;
 pub const FRAME_HEAD: usize = 12;
 /// Small records share a frame up to this size.
 const SHARED_FRAME: usize = 512;
+const LONGEST_MARK: usize = FRAME_HEAD + 1 + 5 * 10;
 const READ_AHEAD: usize = 128 << 10;
 
 const MAGIC: &[u8; 8] = b"WEIRJRNL";
@@ -52,13 +53,42 @@ impl Header {
     /// `None` if neither copy is whole.
     pub fn read(disk: &mut impl Disk, name: Name, len: u64) -> io::Result<Option<Self>> {
         let mut bytes = [0; FIRST_FRAME as usize];
-        disk.read(name, 0, &mut bytes[..len.min(FIRST_FRAME) as usize])?;
+        read_what_can_be(disk, name, 0, &mut bytes[..len.min(FIRST_FRAME) as usize])?;
         let is_whole = |copy: &&[u8]| {
             copy.starts_with(MAGIC) && crc32fast::hash(&copy[..HEADER_LEN - 4]) == le_u32(copy, HEADER_LEN - 4)
         };
         let copy = bytes.chunks(SECOND_HEADER).find(is_whole);
         Ok(copy.map(|copy| Self { version: le_u32(copy, 8), salt: le_u32(copy, 12), covers: le_u64(copy, 16) }))
     }
+}
+
+/// Finds the salt of a file that has lost its header, from the frame that ends the file.
+///
+/// Only such fixed places are tried, because a payload could hold frames under a salt of its own.
+pub fn salt_at_end(disk: &mut impl Disk, name: Name, len: u64) -> io::Result<Option<u32>> {
+    let start = len.saturating_sub(2 * BLOCK);
+    let mut bytes = vec![0; (len - start) as usize];
+    read_what_can_be(disk, name, start, &mut bytes)?;
+    Ok((0..bytes.len()).rev().find_map(|at| salt_of(&bytes[at..], start + at as u64)))
+}
+
+/// Does the same from the mark that follows the first block of a segment that has not been compacted.
+pub fn salt_after_first_block(disk: &mut impl Disk, name: Name) -> io::Result<Option<u32>> {
+    let mut bytes = [0; LONGEST_MARK];
+    read_what_can_be(disk, name, BLOCK, &mut bytes)?;
+    Ok(bytes.get(..FRAME_HEAD.saturating_add(le_u32(&bytes, 0) as usize)).and_then(|frame| salt_of(frame, BLOCK)))
+}
+
+/// The salt under which `frame` is exactly one whole frame. The body's check, run backwards, gives the only
+/// candidate, and the head's check confirms it.
+fn salt_of(frame: &[u8], offset: u64) -> Option<u32> {
+    const POLYNOMIAL: u32 = 0xedb8_8320;
+    let (head, body) =
+        frame.split_at_checked(FRAME_HEAD).filter(|(head, body)| le_u32(head, 0) as usize == body.len())?;
+    let undo_bit = |crc: u32, _| if crc >> 31 == 1 { (crc ^ POLYNOMIAL) << 1 | 1 } else { crc << 1 };
+    let initial = !body.iter().rev().fold(!le_u32(head, 8), |crc, byte| (0..8).fold(crc, undo_bit) ^ u32::from(*byte));
+    let salt = initial ^ le_u32(head, 4);
+    verify(frame, salt, offset).map(|_| salt)
 }
 
 #[inline]
@@ -274,11 +304,14 @@ pub fn read_what_can_be(disk: &mut impl Disk, name: Name, offset: u64, into: &mu
         Err(error) if is_damage(&error) => {}
         other => return other,
     }
-    for (block, offset) in into.chunks_mut(BLOCK as usize).zip((offset..).step_by(BLOCK as usize)) {
+    let (first, rest) = into.split_at_mut(into.len().min((BLOCK - offset % BLOCK) as usize));
+    let mut offset = offset;
+    for block in [first].into_iter().chain(rest.chunks_mut(BLOCK as usize)) {
         match disk.read(name, offset, block) {
             Err(error) if is_damage(&error) => block.fill(0xff),
             other => other?,
         }
+        offset += block.len() as u64;
     }
     Ok(())
 }

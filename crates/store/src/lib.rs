@@ -7,6 +7,7 @@
 #![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
 
 mod append;
+mod checkpoint;
 mod compact;
 mod disk;
 mod folder;
@@ -30,11 +31,12 @@ pub use recover::{Findings, OpenError};
 pub use shed::Shed;
 pub use state::{Exchange, Session, State};
 
+use checkpoint::Checkpoint;
 use compact::Job;
 use segment::Segment;
 
 /// The version of the format that is written, and the newest that is read.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -67,8 +69,7 @@ pub struct Store<D> {
     state: State,
     /// Oldest first. Only the last can be open for appending.
     segments: Vec<Segment>,
-    /// The segment that the newest checkpoint leads up to, and the checkpoint's size.
-    checkpoint: (u64, u64),
+    checkpoint: Checkpoint,
     /// How much of the open segment is known to be on the medium.
     synced_len: u64,
     /// After a failed sync, the kernel may have forgotten that these bytes were never written.
@@ -109,7 +110,7 @@ impl<D: Disk> Store<D> {
     }
 
     pub fn disk_bytes(&self) -> u64 {
-        self.checkpoint.1 + self.segments.iter().map(|segment| segment.len).sum::<u64>()
+        self.checkpoint.disk_bytes() + self.segments.iter().map(|segment| segment.len).sum::<u64>()
     }
 
     /// About what it holds in memory, apart from its [`State`].

@@ -4,8 +4,9 @@
 
 use std::io;
 
-use crate::frame::{FIRST_FRAME, FRAME_HEAD, Found, Header, Scanner};
-use crate::index::Builder;
+use crate::checkpoint::Checkpoint;
+use crate::frame::{self, BLOCK, FIRST_FRAME, FRAME_HEAD, Found, Header};
+use crate::index::{Builder, Queue};
 use crate::segment::{Index, Segment};
 use crate::{Counters, Disk, FORMAT_VERSION, Name, Options, Record, State, Store, Time};
 
@@ -22,10 +23,50 @@ pub enum OpenError {
 pub struct Findings {
     /// Bytes at the end of the journal that a crash left unfinished. None of them had been synced.
     pub torn_bytes: u64,
-    /// Files without a header, of which nothing can be trusted.
-    unreadable: Vec<Name>,
+    /// Damaged files that hold nothing which can be read and is not also elsewhere.
+    pub(crate) useless: Vec<Name>,
+    /// Damaged copies of the checkpoint, when there is no whole one.
+    pub(crate) salvaged: Vec<Name>,
+    pub(crate) has_only_spare: bool,
     leftovers: Vec<Name>,
-    is_checkpoint_damaged: bool,
+}
+
+/// A segment or a checkpoint whose frames can be checked.
+pub(crate) struct File {
+    pub name: Name,
+    number: u64,
+    pub len: u64,
+    pub header: Header,
+    /// Its header is lost, and has been worked out.
+    pub is_headless: bool,
+}
+
+/// In the order of their names.
+fn survey(disk: &mut impl Disk, findings: &mut Findings) -> Result<Vec<File>, OpenError> {
+    let (mut listed, mut files) = (disk.list()?, Vec::new());
+    listed.sort();
+    let checkpoint = |name| if let Name::Checkpoint(number) | Name::Spare(number) = name { number } else { 0 };
+    let first_uncompacted = listed.iter().map(|(name, _)| checkpoint(*name)).max().unwrap_or(0);
+    for (name, len) in listed {
+        let (Name::Segment(number) | Name::Checkpoint(number) | Name::Spare(number)) = name else {
+            findings.leftovers.extend((name != Name::Reserve).then_some(name));
+            continue;
+        };
+        let mut header = Header::read(disk, name, len)?;
+        let is_headless = header.is_none();
+        if is_headless && name == Name::Segment(number) && number >= first_uncompacted {
+            header = frame::salt_after_first_block(disk, name)?.map(|salt| Header::new(salt, number));
+        }
+        if header.is_none() {
+            header = frame::salt_at_end(disk, name, len)?.map(|salt| Header::new(salt, number));
+        }
+        match header {
+            Some(header) if header.version > FORMAT_VERSION => return Err(OpenError::Newer(name, header.version)),
+            Some(header) => files.push(File { name, number, len, header, is_headless }),
+            None => findings.useless.push(name),
+        }
+    }
+    Ok(files)
 }
 
 /// Applies a frame that is, or has just been put, at `offset`.
@@ -43,79 +84,59 @@ pub(crate) fn take_frame(state: &mut State, mut builder: Option<&mut Builder>, o
 impl<D: Disk> Store<D> {
     /// Reads the store. Call [`Self::mend`] before changing it.
     pub fn read(mut disk: D, options: Options) -> Result<(Self, Findings), OpenError> {
-        let (mut files, mut findings) = (Vec::new(), Findings::default());
-        let mut listed = disk.list()?;
-        listed.sort();
-        for (name, len) in listed {
-            match name {
-                Name::Reserve => {}
-                Name::Draft | Name::Compacted => findings.leftovers.push(name),
-                Name::Segment(_) | Name::Checkpoint(_) => match Header::read(&mut disk, name, len)? {
-                    Some(header) if header.version > FORMAT_VERSION => {
-                        return Err(OpenError::Newer(name, header.version));
-                    }
-                    Some(header) => files.push((name, len, header)),
-                    None => findings.unreadable.push(name),
-                },
-            }
-        }
+        let mut findings = Findings::default();
+        let mut files = survey(&mut disk, &mut findings)?;
         let mut store = Self {
             disk,
             options,
             state: State::default(),
             segments: Vec::new(),
-            checkpoint: (0, 0),
+            checkpoint: Checkpoint::default(),
             synced_len: 0,
             must_rewrite: false,
             has_stray_tail: false,
             job: None,
             time: Time::default(),
-            counters: Counters { damaged_ranges: findings.unreadable.len() as u64, ..Counters::default() },
-            newly_damaged: findings.unreadable.clone(),
+            counters: Counters { damaged_ranges: findings.useless.len() as u64, ..Counters::default() },
+            newly_damaged: findings.useless.clone(),
         };
-        if let Some((Name::Checkpoint(number), len, header)) = files.last().copied() {
-            files.pop();
-            store.read_checkpoint(number, len, header, &mut findings)?;
+        let mut copies = files.split_off(files.partition_point(|file| matches!(file.name, Name::Segment(_))));
+        if let Some(newest) = copies.iter().map(|copy| copy.number).max() {
+            findings.leftovers.extend(copies.extract_if(.., |copy| copy.number < newest).map(|copy| copy.name));
+            store.read_checkpoint(newest, &copies, &mut findings)?;
         }
-        for (name, len, header) in files {
-            match name {
-                Name::Segment(number) if store.segments.last().is_none_or(|last| last.covers < number) => {
-                    let index = Index::Written(Vec::new());
-                    store.segments.push(Segment::new(number, header, len, index));
-                }
-                _ => findings.leftovers.push(name),
+        for File { name, number, len, header, is_headless } in files {
+            if store.segments.last().is_some_and(|last| last.covers >= number) {
+                findings.leftovers.push(name);
+                continue;
+            }
+            store.segments.push(Segment::new(number, header, len, Index::Written(Vec::new())));
+            if is_headless {
+                store.note_damage(store.segments.len() - 1);
             }
         }
         (0..store.segments.len()).try_for_each(|at| store.read_segment(at, &mut findings))?;
+        store.forget_merged(&mut findings);
         store.time = store.state.time;
         Ok((store, findings))
     }
 
-    fn read_checkpoint(&mut self, number: u64, len: u64, header: Header, findings: &mut Findings) -> io::Result<()> {
-        let (mut scanner, mut marks) = (Scanner::new(Name::Checkpoint(number), header.salt, FIRST_FRAME, len), 0);
-        let before = self.counters.damaged_ranges;
-        while let Some(found) = scanner.next(&mut self.disk)? {
-            match found {
-                Found::Frame { offset, body } => {
-                    marks += usize::from(matches!(Record::all_in(body).next(), Some(Record::Mark { .. })));
-                    take_frame(&mut self.state, None, offset, body);
-                }
-                Found::Gap { .. } => self.counters.damaged_ranges += 1,
-            }
-        }
-        if marks < 2 || self.counters.damaged_ranges > before {
-            self.counters.damaged_ranges = self.counters.damaged_ranges.max(before + 1);
-            self.newly_damaged.push(Name::Checkpoint(number));
-            findings.is_checkpoint_damaged = true;
-        }
-        self.checkpoint = (number, len);
-        Ok(())
+    /// A lost header no longer says which segments were merged into its own, but their messages' numbers do.
+    fn forget_merged(&mut self, findings: &mut Findings) {
+        let mut last = 0;
+        self.segments.retain(|segment| {
+            let Some(all) = segment.extent(Queue::ALL) else { return true };
+            let is_merged = all.last <= last && segment.number < self.checkpoint.number;
+            findings.leftovers.extend(is_merged.then(|| segment.name()));
+            last = if segment.is_damaged { last.max(all.last) } else { last };
+            !is_merged
+        });
     }
 
     fn read_segment(&mut self, at: usize, findings: &mut Findings) -> io::Result<()> {
         let is_last = at + 1 == self.segments.len();
         let segment = &mut self.segments[at];
-        let needs_replay = segment.number >= self.checkpoint.0;
+        let needs_replay = segment.number >= self.checkpoint.number;
         if is_last && needs_replay {
             return self.read_last_segment(at, findings);
         }
@@ -149,7 +170,7 @@ impl<D: Disk> Store<D> {
             }
         }
         let segment = &mut self.segments[at];
-        let torn = gaps.into_iter().find(|(offset, is_torn)| *offset >= synced_len && *is_torn);
+        let torn = gaps.into_iter().find(|(offset, is_torn)| *offset >= synced_len.max(BLOCK) && *is_torn);
         let end = torn.map_or(segment.len, |(offset, _)| offset);
         findings.torn_bytes = std::mem::replace(&mut segment.len, end) - end;
         self.replay(at, Some(&mut builder))?;
@@ -171,7 +192,7 @@ impl<D: Disk> Store<D> {
 
     /// Reads all that [`Self::read`] left unread, to find any damage in it.
     pub fn verify(&mut self) -> io::Result<()> {
-        for at in 0..self.segments.partition_point(|segment| segment.number < self.checkpoint.0) {
+        for at in 0..self.segments.partition_point(|segment| segment.number < self.checkpoint.number) {
             let mut scanner = self.segments[at].scanner();
             while let Some(found) = scanner.next(&mut self.disk)? {
                 if matches!(found, Found::Gap { .. }) {
@@ -186,14 +207,10 @@ impl<D: Disk> Store<D> {
     /// needs no free space.
     pub fn mend(&mut self, findings: &Findings) -> io::Result<()> {
         self.disk.sync_folder()?;
-        for name in &findings.unreadable {
-            self.disk.set_aside(*name)?;
-        }
-        findings.unreadable.iter().chain(&findings.leftovers).try_for_each(|name| self.disk.remove(*name))?;
-        if findings.is_checkpoint_damaged {
-            self.disk.set_aside(Name::Checkpoint(self.checkpoint.0))?;
-            // So that the next is written at the first chance.
-            self.checkpoint.1 = 0;
+        findings.useless.iter().chain(&findings.salvaged).try_for_each(|name| self.disk.set_aside(*name))?;
+        findings.useless.iter().chain(&findings.leftovers).try_for_each(|name| self.disk.remove(*name))?;
+        if findings.has_only_spare {
+            self.disk.rename(Name::Spare(self.checkpoint.number), Name::Checkpoint(self.checkpoint.number))?;
         }
         // The last process may have been killed before its sync, or after one that failed.
         (self.has_stray_tail, self.must_rewrite) = (findings.torn_bytes > 0, !self.is_synced());
@@ -201,7 +218,8 @@ impl<D: Disk> Store<D> {
             if self.has_stray_tail {
                 self.disk.truncate(last.name(), last.len)?;
             }
-            self.sync_open()?;
+            // What cannot be read has been counted as damage.
+            self.sync_open_with(frame::read_what_can_be)?;
             self.has_stray_tail = false;
         }
         Ok(())

@@ -138,14 +138,9 @@ impl State {
 
     /// Records that add up to this state.
     pub(crate) fn records(&self) -> impl Iterator<Item = Record<'_>> {
-        let heads = || {
-            self.sessions.iter().map(|(key, Session { client_id, expiry_secs, disconnected, .. })| {
-                Record::Session(
-                    *key,
-                    SessionRecord { client_id, expiry_secs: *expiry_secs, disconnected: *disconnected },
-                )
-            })
-        };
+        let heads = self.sessions.iter().map(|(key, Session { client_id, expiry_secs, disconnected, .. })| {
+            Record::Session(*key, SessionRecord { client_id, expiry_secs: *expiry_secs, disconnected: *disconnected })
+        });
         let details = self.sessions.iter().flat_map(|(key, own)| {
             let session = *key;
             let taken = Lane::ALL.map(|lane| Record::Taken { session, lane, seq: own.taken[lane as usize] });
@@ -162,7 +157,6 @@ impl State {
             taken.into_iter().chain(inbound).chain(exchanges).chain(subscriptions).chain(will)
         });
         let retained = self.retained.iter().map(|(seq, len)| Record::Retained { seq: *seq, len: *len });
-        // A whole backlog hangs on a session's record, so there are two.
-        heads().chain(heads()).chain(details).chain(retained)
+        heads.chain(details).chain(retained)
     }
 }

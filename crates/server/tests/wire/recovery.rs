@@ -68,11 +68,13 @@ fn damage_costs_only_the_records_that_it_touches() {
         let at = bytes.len() / 3 + bytes[bytes.len() / 3..].windows(200).position(is_padding).unwrap();
         bytes[at + 100] ^= 1;
     }
-    let cases: [(&str, isize, Damage, std::ops::Range<usize>); 5] = [
+    let cases: [(&str, isize, Damage, std::ops::Range<usize>); 7] = [
         ("a payload in an old segment", 1, |bytes| flip_payload(bytes), 1..2),
         ("a payload in the newest", -1, |bytes| flip_payload(bytes), 1..2),
         ("a block", 1, |bytes| bytes[40_960..45_056].fill(0), 1..7),
         ("a header and an index", 1, |bytes| [20, bytes.len() - 30].into_iter().for_each(|at| bytes[at] ^= 1), 0..1),
+        ("the first block of an old segment", 1, |bytes| bytes[..4096].fill(0), 0..1),
+        ("the first block of the newest", -1, |bytes| bytes[..4096].fill(0), 0..1),
         ("a whole file", 1, |bytes| bytes.fill(0), 100..300),
     ];
     for (what, which, damage, expected) in cases {
@@ -106,6 +108,14 @@ fn a_damaged_checkpoint_does_not_cost_a_session() {
 }
 
 #[test]
+fn a_checkpoint_that_is_lost_whole_costs_nothing() {
+    let weir = with_backlog().restart_after(SIGTERM, |store| edit(&files(store, "state")[0], |bytes| bytes.fill(0)));
+    weir.logged(&[".state in the store is damaged"]);
+    assert!(weir.connect(&hello("away", 5).lasting()).session_present);
+    assert_eq!(missing(&weir.restart(SIGKILL)), []);
+}
+
+#[test]
 fn a_second_broker_is_kept_out() {
     let weir = Weir::stored("");
     for arguments in [&["-p", &free_port().to_string(), "--data"][..], &["store", "check"]] {
@@ -125,14 +135,14 @@ fn a_newer_format_is_refused_untouched() {
         });
         let original = fs::read(&newest).unwrap();
         edit(&newest, |bytes| {
-            bytes[8] = 2;
+            bytes[8] = 3;
             let check = crc32fast::hash(&bytes[..24]);
             bytes[24..28].copy_from_slice(&check.to_le_bytes());
             bytes.extend([0; 100]);
         });
         let (before, config) = (contents(), store.with_file_name("weir.conf"));
         let (status, error) = run(&["-c"], &config);
-        assert!(status == Some(1) && error.contains("has format version 2"), "{error}");
+        assert!(status == Some(1) && error.contains("has format version 3"), "{error}");
         assert!(contents() == before);
         fs::write(newest, original).unwrap();
     });

@@ -1,0 +1,113 @@
+//! The store alone, on a disk with damage in chosen places.
+
+use std::ops::Range;
+
+use weir_sim::SimulatedDisk;
+use weir_store::{Addressee, Disk, Group, Lane, Message, Name, Options, Record, SessionRecord, Store, Urgency};
+
+const OPTIONS: Options = Options { segment_bytes: 64 << 10, segment_entries: 10_000, seed: 1 };
+const COUNT: u64 = 200;
+const SESSION: u64 = 1;
+
+fn open(disk: &SimulatedDisk) -> Store<SimulatedDisk> {
+    let (mut store, findings) = Store::read(disk.clone(), OPTIONS).unwrap();
+    store.mend(&findings).unwrap();
+    store
+}
+
+fn commit(store: &mut Store<SimulatedDisk>, records: &[Record<'_>]) {
+    let mut group = Group::default();
+    records.iter().for_each(|record| group.push(record));
+    store.append(&mut group).and_then(|()| store.sync()).unwrap();
+}
+
+fn tidy(store: &mut Store<SimulatedDisk>) {
+    while store.tidy(Urgency::Quiet).unwrap() {}
+}
+
+/// A session with a subscription, and a backlog over several segments. Its first message is also retained.
+fn filled() -> SimulatedDisk {
+    let (disk, mut addressees) = (SimulatedDisk::new(0, 1 << 30), Vec::new());
+    let mut store = open(&disk);
+    let head = SessionRecord { client_id: b"away", expiry_secs: 60, disconnected: None };
+    let subscription = Record::Subscribe { session: SESSION, filter: b"a", options: 1, subscription_id: 0 };
+    commit(&mut store, &[Record::Session(SESSION, head), subscription]);
+    Addressee { session: SESSION, qos: 1, retain_as_published: false, is_overlap: false, subscription_id: 0 }
+        .encode(&mut addressees);
+    let message = |seq| {
+        Record::Message(Message {
+            seq,
+            lane: Lane::Normal,
+            qos: 1,
+            retain: seq == 1,
+            is_kept: seq == 1,
+            displaces: 0,
+            origin: None,
+            received: 0,
+            lifetime_secs: None,
+            addressees: &addressees,
+            topic: b"a",
+            properties: &[],
+            payload: &[7; 1000],
+        })
+    };
+    (1..=COUNT).step_by(5).for_each(|first| commit(&mut store, &Vec::from_iter((first..first + 5).map(message))));
+    disk
+}
+
+fn names(disk: &SimulatedDisk) -> Vec<Name> {
+    disk.clone().list().unwrap().into_iter().map(|(name, _)| name).collect()
+}
+
+/// How many messages of the backlog can be read.
+fn readable(store: &mut Store<SimulatedDisk>) -> u64 {
+    let (mut after, mut count) = (0, 0);
+    while after < COUNT {
+        let batch = store.next_in(SESSION, &[Lane::Normal], after, 1 << 20, 1).unwrap();
+        store.load(&batch, |_| count += 1).unwrap();
+        after = batch.through;
+    }
+    count
+}
+
+fn blank(disk: &SimulatedDisk, name: Name, range: Range<usize>) {
+    disk.medium().corrupt(name, |bytes| bytes.iter_mut().take(range.end).skip(range.start).for_each(|byte| *byte = 0));
+}
+
+#[test]
+fn losing_the_start_of_any_file_costs_only_the_messages_there() {
+    let all = names(&filled());
+    assert!(all.len() > 4 && matches!(all[..], [.., Name::Checkpoint(_), Name::Spare(_)]), "{all:?}");
+    for (name, is_unreadable) in all.into_iter().flat_map(|name| [(name, false), (name, true)]) {
+        // The second block of the first segment starts with the session, which the checkpoint has too.
+        for (len, most_lost) in [(4096, 0), (8192, 5)] {
+            let (disk, case) = (filled(), format!("{len} bytes of {name}, unreadable: {is_unreadable}"));
+            match is_unreadable {
+                true => disk.medium().unreadable = Some((name, 0..len as u64)),
+                false => blank(&disk, name, 0..len),
+            }
+            let mut store = open(&disk);
+            assert_eq!(store.take_damaged(), [name], "{case}");
+            tidy(&mut store);
+            assert_eq!(disk.medium().set_aside, [name], "{case}");
+
+            let mut store = open(&disk);
+            store.verify().unwrap();
+            assert_eq!(store.counters().damaged_ranges, 0, "{case}");
+            assert!(readable(&mut store) >= COUNT - most_lost, "{case}");
+            assert_eq!((store.state().sessions[&SESSION].subscriptions.len(), store.state().retained.len()), (1, 1));
+            assert!(matches!(names(&disk)[..], [.., Name::Checkpoint(_), Name::Spare(_)]), "{case}");
+        }
+    }
+}
+
+#[test]
+fn two_damaged_copies_of_a_checkpoint_make_up_for_each_other() {
+    let disk = filled();
+    let [.., first, spare] = names(&disk)[..] else { panic!("there are too few files") };
+    disk.medium().corrupt(first, |bytes| *bytes.last_mut().unwrap() ^= 1);
+    blank(&disk, spare, 0..1070);
+    tidy(&mut open(&disk));
+    let mut store = open(&disk);
+    assert_eq!((readable(&mut store), store.counters().damaged_ranges), (COUNT, 0));
+}
