@@ -28,7 +28,7 @@ pub use frame::Group;
 pub use read::Batch;
 pub use record::{Addressee, Lane, Message, Record, Seq, SessionKey, SessionRecord, Time};
 pub use recover::{Findings, OpenError};
-pub use shed::Shed;
+pub use shed::{Freed, Shed};
 pub use state::{Exchange, Session, State};
 
 use checkpoint::Checkpoint;

@@ -11,6 +11,16 @@ pub struct Exchange {
     order: u64,
     /// 0 once only PUBREL is owed.
     pub seq: Seq,
+    /// The one that its message left. A checkpoint of version 1 does not say.
+    pub(crate) lane: Option<Lane>,
+    /// Its message is no longer kept for it. This is not recorded: it can be shed again.
+    pub(crate) is_shed: bool,
+}
+
+impl Exchange {
+    pub(crate) fn needs_message(&self) -> bool {
+        self.seq != 0 && !self.is_shed
+    }
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -23,7 +33,7 @@ pub struct Session {
     pub inbound: BTreeSet<u16>,
     /// By [`Lane`], the last message to have left it.
     pub taken: [Seq; 3],
-    exchanges: BTreeMap<u16, Exchange>,
+    pub(crate) exchanges: BTreeMap<u16, Exchange>,
     /// Its encoded record.
     will: Option<Box<[u8]>>,
 }
@@ -110,7 +120,8 @@ impl State {
             }
             Record::Sent { session, id, seq, lane } => {
                 self.exchanges_begun += 1;
-                sessions.get_mut(&session)?.exchanges.insert(id, Exchange { order: self.exchanges_begun, seq });
+                let exchange = Exchange { order: self.exchanges_begun, seq, lane, is_shed: false };
+                sessions.get_mut(&session)?.exchanges.insert(id, exchange);
                 self.apply_to_session(&Record::Taken { session, lane: lane?, seq });
             }
             Record::Received { session, id } => sessions.get_mut(&session)?.exchanges.get_mut(&id)?.seq = 0,
@@ -129,7 +140,7 @@ impl State {
     /// The messages that exchanges still need.
     pub(crate) fn in_flight(&self) -> impl Iterator<Item = Seq> {
         let exchanges = self.sessions.values().flat_map(|session| session.exchanges.values());
-        exchanges.map(|exchange| exchange.seq).filter(|seq| *seq != 0)
+        exchanges.filter(|exchange| exchange.needs_message()).map(|exchange| exchange.seq)
     }
 
     pub(crate) fn mark(&self, synced_len: u64, time: Time) -> Record<'static> {
@@ -151,8 +162,12 @@ impl State {
                 subscription_id: *id,
             });
             let inbound = own.inbound.iter().map(move |id| Record::Inbound { session, id: *id, is_held: true });
-            let exchanges =
-                own.exchanges().into_iter().map(move |(id, it)| Record::Sent { session, id, seq: it.seq, lane: None });
+            let exchanges = own.exchanges().into_iter().map(move |(id, it)| Record::Sent {
+                session,
+                id,
+                seq: it.seq,
+                lane: it.lane,
+            });
             let will = own.will().map(|will| Record::Will(session, Some(will)));
             taken.into_iter().chain(inbound).chain(exchanges).chain(subscriptions).chain(will)
         });

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::Duration;
 
-use weir_store::{Disk, Group, Lane, Name, Shed, Store, Time, Urgency};
+use weir_store::{Disk, Freed, Group, Lane, Name, Shed, Store, Time, Urgency};
 
 use super::{Fetch, Figures, Journal, JournalSettings, Report};
 use crate::broker::unpoisoned;
@@ -291,10 +291,16 @@ impl<D: Disk> Scribe<D> {
         io.wake(ShardId::FIRST);
         let mut freed = 0;
         while freed < room / 64
-            && let Some(shed) = self.store.shed(reach == Class::Normal)?
+            && let Some(victim) = self.store.shed(reach == Class::Normal)?
         {
-            freed += shed.bytes;
-            self.announce(shed, if shed.lane == Lane::Low { DropReason::ShedLow } else { DropReason::Shed }, io);
+            match victim {
+                Freed::InFlight(bytes) => freed += bytes,
+                Freed::Waiting(shed) => {
+                    freed += shed.bytes;
+                    let reason = if shed.lane == Lane::Low { DropReason::ShedLow } else { DropReason::Shed };
+                    self.announce(shed, reason, io);
+                }
+            }
         }
         if freed == 0 {
             self.give_up(reach);

@@ -274,7 +274,7 @@ impl Session {
                 stored.is_fetching_repeats = false;
                 if is_online {
                     let lost = self.window.reload(&seqs, deliveries);
-                    // A message can also be shed from the disk just as it is sent.
+                    // The disk also sheds what is in flight.
                     let is_damaged =
                         cx.broker.journal.as_ref().is_some_and(|it| it.figures().counters.damaged_ranges > 0);
                     self.count_drops(if is_damaged { DropReason::Damaged } else { DropReason::Shed }, lost, cx);

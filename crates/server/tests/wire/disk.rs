@@ -114,6 +114,32 @@ fn at_the_disk_limit_low_gives_way_then_normal_is_refused_and_critical_displaces
 }
 
 #[test]
+fn messages_that_are_never_acknowledged_give_way_like_those_that_wait() {
+    let config = "disk_limit 4MiB\noverflow_policy refuse\ntopic_priority low low\ntopic_priority alarm critical";
+    for (topic, restarts) in [("low", false), ("low", true), ("data", true)] {
+        let mut weir = Weir::stored(&format!("sys_interval 1\n{config}"));
+        weir.leave_session("away", "alarm", 1);
+        let silent = hello("silent", 5).lasting().with(receive_maximum(u16::MAX));
+        let mut reader = weir.connect(&silent).subscribed(topic, 1);
+        let mut publisher = weir.client("publisher", 5);
+        for number in 0..260 {
+            publisher.publish(&numbered(topic, number, SIZE, 1));
+            reader.message();
+        }
+        if restarts {
+            weir = weir.restart(SIGKILL);
+        }
+        assert_eq!(pour(&weir, |number| numbered("alarm", number, SIZE, 1), 200), 200, "{topic}");
+
+        let mut back = weir.connect(&silent);
+        let oldest = back.take().number();
+        assert!((120..220).contains(&oldest), "{oldest}");
+        (oldest + 1..260).for_each(|number| assert_eq!(back.take().number(), number));
+        weir.expect_drops("shed", oldest);
+    }
+}
+
+#[test]
 fn a_few_pinned_messages_in_every_segment_do_not_hold_its_space() {
     stored("disk_limit 64MiB", |weir| {
         weir.leave_session("old", "rare", 1);
