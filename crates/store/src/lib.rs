@@ -26,7 +26,7 @@ pub use disk::{Disk, Name};
 pub use folder::Folder;
 pub use frame::Group;
 pub use read::Batch;
-pub use record::{Addressee, Lane, Message, Record, Seq, SessionKey, SessionRecord, Time};
+pub use record::{Addressee, Lane, Message, Ordinal, Record, Seq, SessionKey, SessionRecord, Time};
 pub use recover::{Findings, OpenError};
 pub use shed::{Freed, Shed};
 pub use state::{Exchange, Session, State};

@@ -59,6 +59,16 @@ impl Addressee {
     }
 }
 
+/// Which of a session's copies of one message is meant. It has several if it is in several share groups, or if
+/// its subscriptions overlap and are not merged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ordinal {
+    /// From 0, in the order of the addressees.
+    pub index: u32,
+    /// It is not the last, so the message stays in its lane.
+    pub is_followed: bool,
+}
+
 /// A message with all that taking it changes, so that either all of that is stored or none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message<'a> {
@@ -165,13 +175,14 @@ pub enum Record<'a> {
         lane: Lane,
         seq: Seq,
     },
-    /// An exchange has begun. `seq` is 0 for a message that is not in the journal. With a lane, it is
-    /// also [`Self::Taken`].
+    /// A copy has gone, and begun an exchange unless `id` is 0. `seq` is 0 for a message that is not in the
+    /// journal. With a lane, the last copy is also [`Self::Taken`].
     Sent {
         session: SessionKey,
         id: u16,
         seq: Seq,
         lane: Option<Lane>,
+        copy: Ordinal,
     },
     /// The client has the QoS 2 message, and only PUBREL is owed.
     Received {
@@ -217,8 +228,13 @@ impl<'a> Record<'a> {
             Self::Unsubscribe { session, filter } => _ = out.number(7u8).number(session).bytes(filter),
             Self::Inbound { session, id, is_held } => _ = out.number(8u8).number(session).number(id).number(is_held),
             Self::Taken { session, lane, seq } => _ = out.number(9u8).number(session).number(lane as u8).number(seq),
-            Self::Sent { session, id, seq, lane } => {
-                _ = out.number(10u8).number(session).number(id).number(seq).optional(lane.map(|lane| lane as u8))
+            Self::Sent { session, id, seq, lane, copy } => {
+                let is_only = copy == Ordinal::default();
+                out.number(if is_only { 10u8 } else { 14 });
+                out.number(session).number(id).number(seq).optional(lane.map(|lane| lane as u8));
+                if !is_only {
+                    out.number(copy.index).number(copy.is_followed);
+                }
             }
             Self::Received { session, id } => _ = out.number(11u8).number(session).number(id),
             Self::Finished { session, id } => _ = out.number(12u8).number(session).number(id),
@@ -257,11 +273,15 @@ impl<'a> Record<'a> {
             7 => Self::Unsubscribe { session: r.number()?, filter: r.bytes()? },
             8 => Self::Inbound { session: r.number()?, id: r.number()?, is_held: r.flag()? },
             9 => Self::Taken { session: r.number()?, lane: Lane::read(r)?, seq: r.number()? },
-            10 => Self::Sent {
+            kind @ (10 | 14) => Self::Sent {
                 session: r.number()?,
                 id: r.number()?,
                 seq: r.number()?,
                 lane: r.optional::<usize>()?.and_then(|lane| Lane::ALL.get(lane).copied()),
+                copy: match kind {
+                    10 => Ordinal::default(),
+                    _ => Ordinal { index: r.number()?, is_followed: r.flag()? },
+                },
             },
             11 => Self::Received { session: r.number()?, id: r.number()? },
             12 => Self::Finished { session: r.number()?, id: r.number()? },

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Lane, Message, Record, Seq, SessionKey, SessionRecord, Time};
+use crate::{Lane, Message, Ordinal, Record, Seq, SessionKey, SessionRecord, Time};
 
 /// A message that the client has been sent and has not finished with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +11,8 @@ pub struct Exchange {
     order: u64,
     /// 0 once only PUBREL is owed.
     pub seq: Seq,
+    /// See [`Ordinal::index`].
+    pub copy: u32,
     /// The one that its message left. A checkpoint of version 1 does not say.
     pub(crate) lane: Option<Lane>,
     /// Its message is no longer kept for it. This is not recorded: it can be shed again.
@@ -33,6 +35,8 @@ pub struct Session {
     pub inbound: BTreeSet<u16>,
     /// By [`Lane`], the last message to have left it.
     pub taken: [Seq; 3],
+    /// By [`Lane`], the last message of which only some copies had gone, and how many.
+    begun: [(Seq, u32); 3],
     pub(crate) exchanges: BTreeMap<u16, Exchange>,
     /// Its encoded record.
     will: Option<Box<[u8]>>,
@@ -44,6 +48,11 @@ impl Session {
         let mut exchanges: Vec<_> = self.exchanges.iter().map(|(id, exchange)| (*id, *exchange)).collect();
         exchanges.sort_by_key(|(_, exchange)| exchange.order);
         exchanges
+    }
+
+    /// The message at the head of the lane, if some of its copies have gone, and how many.
+    pub fn partly_taken(&self, lane: Lane) -> Option<(Seq, u32)> {
+        Some(self.begun[lane as usize]).filter(|(seq, _)| *seq > self.taken[lane as usize])
     }
 
     /// With its delay in seconds.
@@ -118,11 +127,18 @@ impl State {
                 let taken = &mut sessions.get_mut(&session)?.taken[lane as usize];
                 *taken = seq.max(*taken);
             }
-            Record::Sent { session, id, seq, lane } => {
-                self.exchanges_begun += 1;
-                let exchange = Exchange { order: self.exchanges_begun, seq, lane, is_shed: false };
-                sessions.get_mut(&session)?.exchanges.insert(id, exchange);
-                self.apply_to_session(&Record::Taken { session, lane: lane?, seq });
+            Record::Sent { session, id, seq, lane, copy } => {
+                let own = sessions.get_mut(&session)?;
+                if id != 0 {
+                    self.exchanges_begun += 1;
+                    let order = self.exchanges_begun;
+                    own.exchanges.insert(id, Exchange { order, seq, copy: copy.index, lane, is_shed: false });
+                }
+                let at = lane? as usize;
+                if copy.is_followed {
+                    own.begun[at] = own.begun[at].max((seq, copy.index.saturating_add(1)));
+                }
+                own.taken[at] = own.taken[at].max(seq.saturating_sub(copy.is_followed.into()));
             }
             Record::Received { session, id } => sessions.get_mut(&session)?.exchanges.get_mut(&id)?.seq = 0,
             Record::Finished { session, id } => _ = sessions.get_mut(&session)?.exchanges.remove(&id),
@@ -162,14 +178,17 @@ impl State {
                 subscription_id: *id,
             });
             let inbound = own.inbound.iter().map(move |id| Record::Inbound { session, id: *id, is_held: true });
-            let exchanges = own.exchanges().into_iter().map(move |(id, it)| Record::Sent {
-                session,
-                id,
-                seq: it.seq,
-                lane: it.lane,
+            let exchanges = own.exchanges().into_iter().map(move |(id, Exchange { seq, copy, lane, .. })| {
+                let is_followed = lane.is_some_and(|lane| seq > own.taken[lane as usize]);
+                Record::Sent { session, id, seq, lane, copy: Ordinal { index: copy, is_followed } }
+            });
+            let begun = Lane::ALL.into_iter().filter_map(move |lane| {
+                let (seq, gone) = own.partly_taken(lane)?;
+                let copy = Ordinal { index: gone - 1, is_followed: true };
+                Some(Record::Sent { session, id: 0, seq, lane: Some(lane), copy })
             });
             let will = own.will().map(|will| Record::Will(session, Some(will)));
-            taken.into_iter().chain(inbound).chain(exchanges).chain(subscriptions).chain(will)
+            taken.into_iter().chain(begun).chain(inbound).chain(exchanges).chain(subscriptions).chain(will)
         });
         let retained = self.retained.iter().map(|(seq, len)| Record::Retained { seq: *seq, len: *len });
         heads.chain(details).chain(retained)

@@ -78,6 +78,11 @@ impl Fetch {
                 while let Some(&seq) =
                     seqs.get(count).filter(|seq| **seq <= store.state().last_seq && bytes <= most_bytes)
                 {
+                    // Exchanges for the copies of one message are neighbours, and one read serves them all.
+                    if count > 0 && seqs[count - 1] == seq {
+                        count += 1;
+                        continue;
+                    }
                     let batch = store.find(seq)?;
                     if self.load(&batch, store, &mut fetched.deliveries, cx)?.is_none() {
                         break;
@@ -123,6 +128,8 @@ impl Fetch {
                 is_overlap: it.is_overlap,
                 ..Recipient::new(self.address, it.subscription_id)
             }));
+            let last = copies.iter().rposition(|it| !it.is_overlap).unwrap_or(0);
+            copies[..last].iter_mut().for_each(|it| it.is_followed = true);
             for copy in Recipient::copies(&copies) {
                 let (qos, retain) =
                     (outgoing_qos(published, copy[0].qos, cx), stored.retain && copy[0].retain_as_published);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use weir_codec::TopicName;
 
-use super::{Address, Gauge, Pace, Recipient, Routes, Subscriber};
+use super::{Address, Gauge, Pace, Recipient, Routes, Storage, Subscriber};
 
 /// Reused from message to message, so that routing does not allocate.
 #[derive(Default)]
@@ -107,6 +107,22 @@ impl Audience {
         for copy in self.recipients.chunk_by_mut(|_, next| next.is_overlap).take_while(|_| !self.stored.is_empty()) {
             if let Ok(at) = self.stored.binary_search_by_key(&copy[0].address, |(address, _)| *address) {
                 visit(copy, &self.stored[at].1);
+            }
+        }
+    }
+
+    /// Marks each recorded copy that is not its session's last, and shows `visit` the gauge.
+    #[inline]
+    pub fn mark_followed(&mut self, mut visit: impl FnMut(&Gauge)) {
+        if self.stored.windows(2).all(|pair| pair[0].0 != pair[1].0) {
+            return;
+        }
+        let mut is_seen = vec![false; self.stored.len()];
+        for first in self.recipients.iter_mut().rev().filter(|it| !it.is_overlap && it.storage == Storage::Disk) {
+            let at = self.stored.partition_point(|(address, _)| *address < first.address);
+            first.is_followed = std::mem::replace(&mut is_seen[at], true);
+            if first.is_followed {
+                visit(&self.stored[at].1);
             }
         }
     }

@@ -35,13 +35,24 @@ pub struct Recipient {
     /// What the publisher's shard did about the journal for this copy, and under which key.
     pub storage: Storage,
     pub key: SessionKey,
+    /// A later copy in the list is recorded for the same session.
+    pub is_followed: bool,
 }
 
 impl Recipient {
     /// At QoS 0, with no options.
     pub fn new(address: Address, subscription_id: u32) -> Self {
         let (qos, storage) = (QoS::AtMostOnce, Storage::Memory);
-        Self { address, qos, retain_as_published: false, subscription_id, is_overlap: false, storage, key: 0 }
+        Self {
+            address,
+            qos,
+            retain_as_published: false,
+            subscription_id,
+            is_overlap: false,
+            storage,
+            key: 0,
+            is_followed: false,
+        }
     }
 }
 

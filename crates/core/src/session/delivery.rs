@@ -192,9 +192,9 @@ impl Session {
     /// Accounts for a message that [`send`] has dealt with.
     #[inline]
     fn conclude(&mut self, delivery: Delivery, fate: Fate, cx: &mut Context) -> Growth {
-        self.note_gone(&delivery, fate.unwrap_or(None), cx);
+        let copy = self.note_gone(&delivery, fate.unwrap_or(None), cx);
         match fate {
-            Ok(Some(_)) => return self.window.push(delivery),
+            Ok(Some(_)) => return self.window.push(delivery, copy),
             Ok(None) => cx.spares.keep(delivery.message),
             Err(reason) => self.count_drops(reason, 1, cx),
         }

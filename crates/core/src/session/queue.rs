@@ -31,6 +31,8 @@ pub struct Delivery {
     pub retain: bool,
     /// Where it is recorded for the session, if it is.
     pub lane: Option<weir_store::Lane>,
+    /// Another copy of the message is recorded for the session, and comes next.
+    pub is_followed: bool,
     /// 0 for none.
     subscription_id: u32,
     #[expect(clippy::box_collection, reason = "rare, and one word keeps every entry small")]
@@ -40,13 +42,13 @@ pub struct Delivery {
 impl Delivery {
     #[inline]
     pub fn new(message: Message, qos: QoS, retain: bool, copy: &[Recipient]) -> Self {
-        if let [only] = copy {
-            return Self { message, qos, retain, lane: None, subscription_id: only.subscription_id, more_ids: None };
+        if let [Recipient { is_followed, subscription_id, .. }] = *copy {
+            return Self { message, qos, retain, lane: None, is_followed, subscription_id, more_ids: None };
         }
         let mut ids = Recipient::subscription_ids(copy);
         let subscription_id = ids.next().unwrap_or(0);
         let more_ids = ids.next().map(|second| Box::new(std::iter::once(second).chain(ids).collect()));
-        Self { message, qos, retain, lane: None, subscription_id, more_ids }
+        Self { message, qos, retain, lane: None, is_followed: copy[0].is_followed, subscription_id, more_ids }
     }
 
     #[inline]

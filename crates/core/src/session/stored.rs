@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use weir_codec::{PacketId, QoS};
-use weir_store::{Lane, Record, Seq, SessionKey, SessionRecord};
+use weir_store::{Lane, Ordinal, Record, Seq, SessionKey, SessionRecord};
 
 use super::queue::Delivery;
 use super::{Session, Will};
@@ -31,6 +31,8 @@ pub struct Tail {
     loaded: Seq,
     /// The newest. Those after `loaded` are only on disk.
     pub last: Seq,
+    /// The last message of which a copy has gone, and how many have.
+    gone: (Seq, u32),
     is_fetching: bool,
 }
 
@@ -57,6 +59,22 @@ impl Tail {
             self.entries = VecDeque::new();
         }
         delivery
+    }
+
+    /// Returns the index of the copy.
+    #[inline]
+    fn note_gone(&mut self, seq: Seq) -> u32 {
+        let index = if self.gone.0 == seq { self.gone.1 } else { 0 };
+        self.gone = (seq, index + 1);
+        index
+    }
+
+    /// Takes what was read after `loaded`, which has every copy of each message.
+    fn load(&mut self, deliveries: Vec<Delivery>, through: Seq) {
+        let (last, (seq, count)) = (self.last, self.gone);
+        let gone = deliveries.iter().take(count as usize).take_while(|it| it.seq() == seq).count();
+        deliveries.into_iter().skip(gone).filter(|it| it.seq() <= last).for_each(|delivery| self.push(delivery));
+        self.loaded = through.min(last);
     }
 
     fn unload(&mut self) {
@@ -194,25 +212,33 @@ impl Session {
         self.settle(cx);
     }
 
-    /// Records that a message has gone, or been dropped. `id` is that of the exchange that it began.
+    /// Records that a copy has gone, or been dropped, and says which of its message's it was. `id` is that of
+    /// the exchange that it began.
     #[inline]
-    pub(super) fn note_gone(&self, delivery: &Delivery, id: Option<PacketId>, cx: &mut Context) {
-        let Some(session) = self.stored.as_ref().map(|stored| stored.key) else { return };
-        let (lane, seq, is_lasting) = (delivery.lane, delivery.seq(), self.expiry_secs > 0);
-        if lane.is_some() {
+    pub(super) fn note_gone(&mut self, delivery: &Delivery, id: Option<PacketId>, cx: &mut Context) -> u32 {
+        let Some(stored) = &mut self.stored else { return 0 };
+        let (session, lane, seq, is_lasting) = (stored.key, delivery.lane, delivery.seq(), self.expiry_secs > 0);
+        let mut copy = Ordinal::default();
+        if let Some(lane) = lane {
+            let index = stored.tails[usize::from(lane == Lane::Critical)].note_gone(seq);
+            copy = Ordinal { index, is_followed: delivery.is_followed };
             if self.gauge.key().0 == 0 {
                 self.gauge.set_key(session, is_lasting);
             }
-            self.gauge.note_taken(1, delivery.message.payload_len() as u64);
+            if !copy.is_followed {
+                self.gauge.note_taken(1, delivery.message.payload_len() as u64);
+            }
         }
         match (id, lane) {
             // The client will hold a QoS 2 identifier, whether or not the message is in the journal.
             (Some(id), _) if lane.is_some() || (is_lasting && delivery.qos == QoS::ExactlyOnce) => {
-                cx.pen.write(&Record::Sent { session, id: id.get(), seq, lane });
+                cx.pen.write(&Record::Sent { session, id: id.get(), seq, lane, copy });
             }
+            _ if copy.is_followed => cx.pen.write(&Record::Sent { session, id: 0, seq, lane, copy }),
             (_, Some(lane)) => cx.pen.write(&Record::Taken { session, lane, seq }),
             _ => {}
         }
+        copy.index
     }
 
     /// Takes up where the store left off. `backlogs` are as [`weir_store::Store::backlog`] gives them.
@@ -228,10 +254,11 @@ impl Session {
         for (lane, (count, payload_bytes, last)) in Lane::ALL.into_iter().zip(backlogs) {
             let tail = &mut stored.tails[usize::from(lane == Lane::Critical)];
             tail.last = tail.last.max(last);
+            tail.gone = tail.gone.max(kept.partly_taken(lane).unwrap_or_default());
             self.gauge.add_recorded(count, payload_bytes);
         }
         for (id, exchange) in kept.exchanges() {
-            PacketId::new(id).into_iter().for_each(|id| self.window.restore(id, exchange.seq));
+            PacketId::new(id).into_iter().for_each(|id| self.window.restore(id, exchange.seq, exchange.copy));
         }
         (self.stored, self.disconnected) = (Some(stored), disconnected);
         self.gauge.set_key(key, true);
@@ -265,9 +292,7 @@ impl Session {
                 tail.is_fetching = false;
                 // It may have been unloaded since it asked.
                 if is_online && tail.loaded == after {
-                    let last = tail.last;
-                    deliveries.into_iter().filter(|it| it.seq() <= last).for_each(|delivery| tail.push(delivery));
-                    tail.loaded = through.min(last);
+                    tail.load(deliveries, through);
                 }
             }
             (Wanted::Repeats(seqs), Some(stored)) => {

@@ -28,6 +28,8 @@ struct Slot {
     delivery: Option<Delivery>,
     /// Where the journal has its message, or 0.
     seq: Seq,
+    /// Which of the session's copies of that message it is.
+    copy: u32,
 }
 
 impl Slot {
@@ -178,7 +180,7 @@ impl Window {
 
     /// Records a message that has been sent with [`Self::next_id`].
     #[inline]
-    pub fn push(&mut self, delivery: Delivery) -> Growth {
+    pub fn push(&mut self, delivery: Delivery, copy: u32) -> Growth {
         let mut growth = Growth::of(self.totals.weights[kind_of(&delivery)], &delivery);
         if self.slots.len() == self.slots.capacity() {
             self.slots.reserve_exact(self.slots.len().max(FIRST_CAPACITY));
@@ -186,7 +188,7 @@ impl Window {
         }
         self.totals.apply(&delivery, |total, part| *total += part);
         let (awaits, seq) = (first_ack(&delivery), delivery.seq());
-        self.slots.push_back(Slot { serial: self.next_serial, awaits, delivery: Some(delivery), seq });
+        self.slots.push_back(Slot { serial: self.next_serial, awaits, delivery: Some(delivery), seq, copy });
         self.next_serial += 1;
         self.sent += 1;
         if self.vacancies() == 0 { Growth::Notable } else { growth }
@@ -325,7 +327,7 @@ impl Window {
         {
             let fits =
                 |it: &&Delivery| it.qos != QoS::AtMostOnce && (slot.awaits == EITHER || slot.awaits == first_ack(it));
-            match found.iter().filter(|it| it.seq() == slot.seq).find(fits) {
+            match found.iter().filter(|it| it.seq() == slot.seq).skip(slot.copy as usize).find(fits) {
                 Some(delivery) => {
                     self.totals.apply(delivery, |total, part| *total += part);
                     (slot.awaits, slot.delivery) = (first_ack(delivery), Some(delivery.clone()));
@@ -337,10 +339,10 @@ impl Window {
     }
 
     /// Adds an exchange from before the start. With `seq` 0, only PUBREL is owed.
-    pub fn restore(&mut self, id: PacketId, seq: Seq) {
+    pub fn restore(&mut self, id: PacketId, seq: Seq, copy: u32) {
         let serial = self.next_serial + (u64::from(id.get()) - 1 + IDS - self.next_serial % IDS) % IDS;
         let awaits = if seq == 0 { AckKind::PubComp } else { EITHER };
-        self.slots.push_back(Slot { serial, awaits, delivery: None, seq });
+        self.slots.push_back(Slot { serial, awaits, delivery: None, seq, copy });
         self.next_serial = serial + 1;
     }
 

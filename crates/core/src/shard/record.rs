@@ -94,6 +94,8 @@ impl Shard {
                 }
             }
         });
+        // A queue on disk counts messages, however many copies of them it is owed.
+        self.audience.mark_followed(|gauge| gauge.note_taken(1, content.payload.len() as u64));
     }
 
     /// Records, retains and dispatches a message whose audience has been gathered.

@@ -184,6 +184,23 @@ fn fill_fixture(weir: &Weir) {
     writer.expect(&ack(PUBREC, 9));
 }
 
+/// What version 2 adds: a session that has been sent one of its two copies of a message.
+fn leave_second_copy(weir: &Weir) {
+    let mut member =
+        weir.connect(&hello("member", 5).resuming().with(session_expiry(u32::MAX)).with(receive_maximum(1)));
+    member.subscribe_all(&[], &[("$share/a/job/1", 1), ("$share/b/job/1", 1)]);
+    weir.client("publisher", 5).publish(&message("job/1", "twice", 1));
+    member.message();
+    member.leave();
+}
+
+fn check_second_copy(weir: &Weir) {
+    let mut member = weir.connect(&hello("member", 5).lasting());
+    assert_eq!(member.message(), message("job/1", "twice", 1).repeated());
+    assert_eq!(member.message(), message("job/1", "twice", 1).with_id(2));
+    member.expect_nothing();
+}
+
 fn check_fixture(weir: &Weir) {
     let mut writer = weir.connect(&hello("writer", 5).lasting());
     writer.publish(&message("alarm", "held", 2).with_id(9).repeated());
@@ -201,21 +218,30 @@ fn check_fixture(weir: &Weir) {
 
 /// A fixture is never written again once its version is released. `WEIR_WRITE_FIXTURE=DIR` writes a new one.
 #[test]
-fn a_store_of_format_version_1_opens_whole() {
+fn a_store_of_each_format_version_opens_whole() {
     let copy = |from: &Path, to: &Path| {
-        for path in [files(from, "log"), files(from, "state")].concat() {
+        for path in [files(from, "log"), files(from, "state"), files(from, "spare")].concat() {
             fs::copy(&path, to.join(path.file_name().unwrap())).unwrap();
         }
     };
     let weir = Weir::stored(FIXTURE_CONFIG);
+    leave_second_copy(&weir);
     fill_fixture(&weir);
-    let weir = weir.restart_after(SIGTERM, |store| {
+    let mut weir = weir.restart_after(SIGTERM, |store| {
         std::env::var_os("WEIR_WRITE_FIXTURE").inspect(|folder| copy(store, Path::new(folder)));
     });
     check_fixture(&weir);
-    check_fixture(&weir.restart_after(SIGTERM, |store| {
-        fs::remove_dir_all(store).and_then(|()| fs::create_dir(store)).unwrap();
-        copy(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1")), store);
-        assert!(files(store, "log").len() > 1 && files(store, "state").len() == 1);
-    }));
+    check_second_copy(&weir);
+    for version in 1..=weir_store::FORMAT_VERSION {
+        weir = weir.restart_after(SIGTERM, |store| {
+            fs::remove_dir_all(store).and_then(|()| fs::create_dir(store)).unwrap();
+            copy(Path::new(&format!("{}/tests/fixtures/format-{version}", env!("CARGO_MANIFEST_DIR"))), store);
+            assert!(files(store, "log").len() > 1 && files(store, "state").len() == 1);
+            assert_eq!(run(&["store", "check"], store).0, Some(0));
+        });
+        check_fixture(&weir);
+        if version >= 2 {
+            check_second_copy(&weir);
+        }
+    }
 }

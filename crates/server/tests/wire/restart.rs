@@ -50,6 +50,33 @@ fn sessions_keep_their_subscriptions_and_messages() {
 }
 
 #[test]
+fn each_copy_of_a_message_for_one_session_arrives_once() {
+    across_restarts("disk_limit 1MiB\nsys_interval 1", |mut weir, signal| {
+        let one_at_a_time = hello("member", 5).lasting().with(receive_maximum(1));
+        let mut member = weir.connect(&one_at_a_time);
+        for group in 1..=3 {
+            member.subscribe_all(&[0x0b, group], &[(&format!("$share/{group}/job"), 1)]);
+        }
+        weir.client("publisher", 5).publish(&message("job", "x", 1));
+        let mut groups = BTreeSet::new();
+        for round in 0..3 {
+            let unanswered = member.message();
+            member.leave();
+            weir.sys("disk/queued", |count| count == if round < 2 { "1" } else { "0" });
+            if round > 0 {
+                // Enough for a checkpoint.
+                crate::disk::pour(&weir, |number| numbered("state", number, 10_000, 1).retained(), 40);
+                weir = weir.restart(signal);
+            }
+            member = weir.connect(&one_at_a_time);
+            assert_eq!(member.take(), unanswered.clone().repeated());
+            assert!(groups.insert(unanswered.properties));
+        }
+        member.expect_nothing();
+    });
+}
+
+#[test]
 fn qos_2_goes_on_from_every_stage() {
     across_restarts("", |weir, signal| {
         let (to_reader, to_writer) = (hello("reader", 4).lasting(), hello("writer", 4).lasting());
