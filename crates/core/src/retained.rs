@@ -133,6 +133,22 @@ impl Retained {
         }
     }
 
+    /// The journal has lost the messages with these numbers, which are sorted. Those that are whole in memory
+    /// become unwritten. The others are removed, and returned.
+    pub fn note_damaged(&mut self, seqs: &[Seq]) -> Vec<Seq> {
+        let mut stubs = Vec::new();
+        for (ByTopic(message), (stamp, _)) in
+            self.messages.iter().filter(|(_, (_, seq))| seqs.binary_search(seq).is_ok())
+        {
+            if message.envelope().is_stub {
+                stubs.push(message.clone());
+            } else {
+                self.unwritten.insert(*stamp, message.clone());
+            }
+        }
+        stubs.iter().map(|stub| self.remove(stub.content().topic)).collect()
+    }
+
     fn add(&mut self, seq: Seq, message: Message, account: &Account) {
         self.last_stamp += 1;
         self.bytes += message.cost() + INDEX_COST;

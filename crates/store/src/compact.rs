@@ -9,7 +9,7 @@ use crate::append::CHECKPOINT_SPACING;
 use crate::frame::{FIRST_FRAME, FRAME_HEAD, Found, Header, Scanner};
 use crate::index::{Builder, Queue};
 use crate::segment::{Index, Segment};
-use crate::{Disk, Group, Name, Record, Seq, Store};
+use crate::{Disk, Group, Losses, Name, Record, Seq, Store};
 
 /// How much one step reads, so that commits are not held up for long.
 const STEP_BYTES: u64 = 1 << 20;
@@ -223,11 +223,18 @@ impl<D: Disk> Store<D> {
         let (number, covers) = job.sources.into_inner();
         let position = |number| self.segments.partition_point(|segment| segment.number < number);
         let sources = position(number)..position(covers + 1);
-        sources.clone().try_for_each(|at| self.set_aside_if_damaged(at))?;
+        let mut losses = Losses::default();
+        for at in sources.clone() {
+            if self.segments[at].is_damaged {
+                self.compare(at, &job.builder, &mut losses)?;
+                self.disk.set_aside(self.segments[at].name())?;
+            }
+        }
         // The records that made the rest unneeded must outlast it.
         self.sync()?;
         self.sync_file(Name::Compacted)?;
         self.disk.rename(Name::Compacted, Name::Segment(number))?;
+        self.losses.add(losses);
         let (salt, len, index) = (job.salt, job.len, Index::Written(extents));
         let merged = Segment { overhead: None, ..Segment::new(number, Header::new(salt, covers), len, index) };
         let absorbed: Vec<Name> = self.segments.splice(sources, [merged]).skip(1).map(|it| it.name()).collect();

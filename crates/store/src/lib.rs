@@ -16,6 +16,7 @@ mod index;
 mod read;
 mod record;
 mod recover;
+mod salvage;
 mod segment;
 mod shed;
 mod state;
@@ -28,6 +29,7 @@ pub use frame::Group;
 pub use read::Batch;
 pub use record::{Addressee, Lane, Message, Ordinal, Record, Seq, SessionKey, SessionRecord, Time};
 pub use recover::{Findings, OpenError};
+pub use salvage::{Loss, Losses};
 pub use shed::{Freed, Shed};
 pub use state::{Exchange, Session, State};
 
@@ -81,6 +83,8 @@ pub struct Store<D> {
     counters: Counters,
     /// Files in which damage was found, not yet reported.
     newly_damaged: Vec<Name>,
+    /// Likewise.
+    losses: Losses,
 }
 
 impl<D: Disk> Store<D> {

@@ -40,7 +40,7 @@ impl<D: Disk> Store<D> {
             if let Some(entries) = self.segments[segment].entries(&mut self.disk, queue, after, most)? {
                 return Ok(entries);
             }
-            self.segments[segment].rebuild_index(&mut self.disk)?;
+            self.salvage(segment)?;
             self.note_damage(segment);
         }
     }
@@ -88,7 +88,8 @@ impl<D: Disk> Store<D> {
         Ok(Batch { segment, entries, through: seq })
     }
 
-    /// Shows `visit` each message of the batch that is whole, and says how many were not.
+    /// Shows `visit` each message of the batch that is whole, and says how many were not. After any, the index
+    /// has changed.
     pub fn load(&mut self, batch: &Batch, mut visit: impl FnMut(&Message<'_>)) -> io::Result<usize> {
         let (mut rest, mut damaged) = (&batch.entries[..], 0);
         while let Some(first) = rest.first() {
@@ -111,6 +112,9 @@ impl<D: Disk> Store<D> {
                     }
                 }
             }
+        }
+        if damaged > 0 {
+            self.salvage(batch.segment)?;
         }
         Ok(damaged)
     }

@@ -8,7 +8,7 @@ use crate::checkpoint::Checkpoint;
 use crate::frame::{self, BLOCK, FIRST_FRAME, FRAME_HEAD, Found, Header};
 use crate::index::{Builder, Queue};
 use crate::segment::{Index, Segment};
-use crate::{Counters, Disk, FORMAT_VERSION, Name, Options, Record, State, Store, Time};
+use crate::{Counters, Disk, FORMAT_VERSION, Losses, Name, Options, Record, State, Store, Time};
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -98,6 +98,7 @@ impl<D: Disk> Store<D> {
             job: None,
             time: Time::default(),
             counters: Counters { damaged_ranges: findings.useless.len() as u64, ..Counters::default() },
+            losses: Losses::default(),
             newly_damaged: findings.useless.clone(),
         };
         let mut copies = files.split_off(files.partition_point(|file| matches!(file.name, Name::Segment(_))));
@@ -117,8 +118,25 @@ impl<D: Disk> Store<D> {
         }
         (0..store.segments.len()).try_for_each(|at| store.read_segment(at, &mut findings))?;
         store.forget_merged(&mut findings);
+        store.count_losses(&findings)?;
         store.time = store.state.time;
         Ok((store, findings))
+    }
+
+    /// Tells whose the messages were that the replay missed, where an index still says.
+    fn count_losses(&mut self, findings: &Findings) -> io::Result<()> {
+        for at in self.segments.partition_point(|it| it.number < self.checkpoint.number)..self.segments.len() {
+            if self.segments[at].is_damaged && matches!(self.segments[at].index, Index::Written(_)) {
+                let addressed = self.salvage(at)?;
+                self.losses.unaddressed = self.losses.unaddressed.saturating_sub(addressed);
+            }
+        }
+        // Without a checkpoint, the replay meets the gaps that compaction has left.
+        let is_lost = self.checkpoint.len == 0 && findings.useless.iter().any(|name| !matches!(name, Name::Segment(_)));
+        if is_lost || self.checkpoint.is_damaged {
+            self.losses.unaddressed = 0;
+        }
+        Ok(())
     }
 
     /// A lost header no longer says which segments were merged into its own, but their messages' numbers do.
@@ -143,7 +161,7 @@ impl<D: Disk> Store<D> {
         match segment.read_extents(&mut self.disk)? {
             Some(extents) => segment.index = Index::Written(extents),
             None => {
-                segment.rebuild_index(&mut self.disk)?;
+                segment.index = Index::InMemory(segment.scan_index(&mut self.disk)?);
                 self.note_damage(at);
             }
         }
@@ -183,7 +201,13 @@ impl<D: Disk> Store<D> {
         let mut scanner = self.segments[at].scanner();
         while let Some(found) = scanner.next(&mut self.disk)? {
             match found {
-                Found::Frame { offset, body } => take_frame(&mut self.state, builder.as_deref_mut(), offset, body),
+                Found::Frame { offset, body } => {
+                    // Messages are numbered without gaps, and a mark repeats the last number.
+                    let is_message = matches!(Record::all_in(body).next(), Some(Record::Message(_)));
+                    let expected = self.state.last_seq + u64::from(is_message);
+                    take_frame(&mut self.state, builder.as_deref_mut(), offset, body);
+                    self.losses.unaddressed += self.state.last_seq.saturating_sub(expected);
+                }
                 Found::Gap { .. } => self.note_damage(at),
             }
         }

@@ -113,7 +113,8 @@ impl Segment {
         Ok(Some(extents))
     }
 
-    pub fn rebuild_index(&mut self, disk: &mut impl Disk) -> io::Result<()> {
+    /// An index of the messages that can be read.
+    pub fn scan_index(&self, disk: &mut impl Disk) -> io::Result<Builder> {
         let (mut scanner, mut builder) = (self.scanner(), Builder::default());
         while let Some(found) = scanner.next(disk)? {
             if let Found::Frame { offset, body } = found
@@ -122,7 +123,6 @@ impl Segment {
                 builder.add(&message, offset, (FRAME_HEAD + body.len()) as u32, |_| true);
             }
         }
-        self.index = Index::InMemory(builder);
-        Ok(())
+        Ok(builder)
     }
 }

@@ -58,20 +58,21 @@ pub fn content_of<'a>(message: &weir_store::Message<'a>) -> Content<'a> {
 }
 
 impl Fetch {
-    /// Returns `None` if it must wait, for memory or for its messages to be written. Otherwise also says how
-    /// many messages were damaged.
-    pub fn serve<D: Disk>(&self, store: &mut Store<D>, cx: &mut Context) -> io::Result<Option<(Fetched, usize)>> {
+    /// Returns `None` if it must be tried again: it waits for memory or for its messages to be written, or it has
+    /// met damage, which the store then leaves out.
+    pub fn serve<D: Disk>(&self, store: &mut Store<D>, cx: &mut Context) -> io::Result<Option<Fetched>> {
         let mut fetched =
             Fetched { address: self.address, wanted: self.wanted.clone(), deliveries: Vec::new(), through: 0 };
         let most_bytes = if cx.account.has_room(2 * self.most_bytes, Tier::Backlog) { self.most_bytes } else { 0 };
-        let mut damaged = 0;
         match &self.wanted {
             Wanted::Backlog { after, .. } if *after >= store.state().last_seq => return Ok(None),
             Wanted::Backlog { is_critical, after } => {
                 let lanes: &[Lane] = if *is_critical { &[Lane::Critical] } else { &[Lane::Low, Lane::Normal] };
                 let batch = store.next_in(self.key, lanes, *after, most_bytes, OVERHEAD)?;
-                let Some(lost) = self.load(&batch, store, &mut fetched.deliveries, cx)? else { return Ok(None) };
-                (fetched.through, damaged) = (batch.through, lost);
+                if !self.load(&batch, store, &mut fetched.deliveries, cx)? {
+                    return Ok(None);
+                }
+                fetched.through = batch.through;
             }
             Wanted::Repeats(seqs) | Wanted::Retained(seqs, _) => {
                 let (mut count, mut bytes) = (0, 0);
@@ -84,7 +85,7 @@ impl Fetch {
                         continue;
                     }
                     let batch = store.find(seq)?;
-                    if self.load(&batch, store, &mut fetched.deliveries, cx)?.is_none() {
+                    if !self.load(&batch, store, &mut fetched.deliveries, cx)? {
                         break;
                     }
                     (count, bytes) = (count + 1, bytes + batch.bytes() + OVERHEAD);
@@ -95,19 +96,20 @@ impl Fetch {
                 }
             }
         }
-        Ok(Some((fetched, damaged)))
+        Ok(Some(fetched))
     }
 
+    /// Says whether it loaded all of the batch.
     fn load<D: Disk>(
         &self,
         batch: &Batch,
         store: &mut Store<D>,
         into: &mut Vec<Delivery>,
         cx: &mut Context,
-    ) -> io::Result<Option<usize>> {
+    ) -> io::Result<bool> {
         if !cx.account.has_room(2 * batch.bytes() + OVERHEAD * batch.len(), Tier::Client) {
             cx.broker.note_contention(cx.now);
-            return Ok(None);
+            return Ok(false);
         }
         let (_read_buffer, mut copies) = (cx.account.charge(batch.bytes()), Vec::new());
         let visit = |stored: &weir_store::Message<'_>| {
@@ -136,6 +138,6 @@ impl Fetch {
                 into.push(Delivery::new(message.clone(), qos, retain, copy).recorded_in(Some(stored.lane)));
             }
         };
-        store.load(batch, visit).map(Some)
+        Ok(store.load(batch, visit)? == 0)
     }
 }

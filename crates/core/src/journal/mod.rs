@@ -18,7 +18,7 @@ pub use scribe::{Scribe, ScribeIo};
 
 use crate::broker::unpoisoned;
 use crate::drops::DropReason;
-use crate::session::{Class, SessionId};
+use crate::session::Class;
 use crate::{Instant, Priority};
 
 /// How full the disk's allowance may be for a backlog, and for a message that its readers will soon take.
@@ -53,8 +53,10 @@ pub enum Report {
     Fetched(Fetched),
     /// With the client id.
     Shed(Box<str>, weir_store::Shed, DropReason),
-    /// Messages that the session was owed could not be read.
-    Damaged(SessionId, usize),
+    /// Messages that waited for this client cannot be read.
+    Damaged(Box<str>, weir_store::Loss),
+    /// Nor can these retained messages.
+    DamagedRetained(Vec<Seq>),
 }
 
 /// What the scribe has not taken yet.

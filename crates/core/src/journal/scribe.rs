@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::Duration;
 
-use weir_store::{Disk, Freed, Group, Lane, Name, Shed, Store, Time, Urgency};
+use weir_store::{Disk, Freed, Group, Lane, Losses, Name, SessionKey, Shed, Store, Time, Urgency};
 
 use super::{Fetch, Figures, Journal, JournalSettings, Report};
 use crate::broker::unpoisoned;
@@ -100,6 +100,7 @@ impl<D: Disk> Scribe<D> {
         }
         self.share(io);
         let has_more_reads = self.serve_fetches(io);
+        self.report_damage(io);
         let has_grown =
             self.store.counters().bytes_written - self.tidied > (self.journal.disk_limit() / 128).min(8 << 20);
         if may_write && (self.need.is_some() || self.tidy_due <= now || has_grown) {
@@ -108,6 +109,7 @@ impl<D: Disk> Scribe<D> {
                 Err(error) if self.retry_due.is_none() => self.put_off_tidying(&error, io),
                 _ => {}
             }
+            self.report_damage(io);
             self.share(io);
         }
 
@@ -235,14 +237,10 @@ impl<D: Disk> Scribe<D> {
         for _ in 0..self.fetches.len() {
             let Some(fetch) = self.fetches.pop_front() else { break };
             // A read that fails for any reason but damage is tried again.
-            let Ok(Some((fetched, damaged))) = fetch.serve(&mut self.store, &mut self.cx) else {
+            let Ok(Some(fetched)) = fetch.serve(&mut self.store, &mut self.cx) else {
                 self.fetches.push_back(fetch);
                 continue;
             };
-            if damaged > 0 {
-                self.report(fetch.address.shard, Report::Damaged(fetch.address.session, damaged), io);
-                self.tidy_due = self.cx.now;
-            }
             self.report(fetch.address.shard, Report::Fetched(fetched), io);
             served += 1;
             if served == FETCHES_PER_ROUND {
@@ -312,9 +310,28 @@ impl<D: Disk> Scribe<D> {
         let before = self.group.len();
         self.group.push(&shed.record());
         self.journal.backlog.fetch_add(self.group.len() - before, Relaxed);
-        let client_id = self.store.state().sessions.get(&shed.session).map_or(&[][..], |it| &it.client_id);
+        self.report_to(shed.session, |client_id| Report::Shed(client_id, shed, reason), io);
+    }
+
+    fn report_to(&self, session: SessionKey, report: impl FnOnce(Box<str>) -> Report, io: &mut impl ScribeIo) {
+        let client_id = self.store.state().sessions.get(&session).map_or(&[][..], |it| &it.client_id);
         let client_id: Box<str> = String::from_utf8_lossy(client_id).into();
-        self.report(self.cx.broker.home_of(&client_id), Report::Shed(client_id, shed, reason), io);
+        self.report(self.cx.broker.home_of(&client_id), report(client_id), io);
+    }
+
+    fn report_damage(&mut self, io: &mut impl ScribeIo) {
+        for name in self.store.take_damaged() {
+            let line = format!("Error: {name} in the store is damaged. It is set aside, and the rest of it salvaged.");
+            io.log(LogKind::Error, line);
+            self.tidy_due = self.cx.now;
+        }
+        let Losses { waiting, retained, .. } = self.store.take_losses();
+        for loss in waiting {
+            self.report_to(loss.session, |client_id| Report::Damaged(client_id, loss), io);
+        }
+        if !retained.is_empty() {
+            self.report(ShardId::FIRST, Report::DamagedRetained(retained), io);
+        }
     }
 
     fn give_up(&mut self, reach: Class) {
@@ -337,12 +354,6 @@ impl<D: Disk> Scribe<D> {
     /// Tells the shards how things stand.
     fn share(&mut self, io: &mut impl ScribeIo) {
         let (journal, cx) = (&self.journal, &self.cx);
-        for name in self.store.take_damaged() {
-            io.log(
-                LogKind::Error,
-                format!("Error: {name} in the store is damaged. It is set aside, and the rest of it salvaged."),
-            );
-        }
         let groups = self.group.capacity() + journal.open().group.capacity();
         let state = self.store.index_bytes() + self.store.state().retained.len() * RETAINED_ENTRY_COST;
         self.charge.resize(groups + state, &cx.account);

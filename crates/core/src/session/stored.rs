@@ -322,6 +322,14 @@ impl Session {
         self.settle(cx);
     }
 
+    /// The store has found messages that waited for it damaged.
+    pub fn take_loss(&mut self, loss: weir_store::Loss, cx: &mut Context) {
+        if self.stored.as_ref().is_some_and(|stored| stored.key == loss.session) {
+            self.gauge.note_taken(loss.count, loss.payload_bytes);
+            self.count_drops(DropReason::Damaged, loss.count as usize, cx);
+        }
+    }
+
     /// How many recorded messages it has not been sent.
     pub fn queued_on_disk(&self) -> u64 {
         self.gauge.recorded()

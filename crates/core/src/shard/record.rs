@@ -4,17 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weir_codec::{PacketId, QoS};
-use weir_store::{Addressee, Record, SessionKey};
+use weir_store::{Addressee, Record, Seq, SessionKey};
 
 use super::admission::{is_stubbed, lingers, may_be_acknowledged};
 use super::{Io, Shard};
 use crate::budget::Tier;
 use crate::connection::Pause;
+use crate::context::Context;
 use crate::drops::DropReason;
 use crate::journal::{Journal, Report, Verdict, lane_of};
 use crate::message::{Content, MAX_COPIED_LEN, Message, Parcel};
 use crate::routes::{Address, Recipient, Routes, Storage};
-use crate::session::{SessionId, outgoing_qos};
+use crate::session::{Session, SessionId, outgoing_qos};
 use crate::sys;
 use crate::time::Timer;
 
@@ -184,20 +185,34 @@ impl Shard {
     }
 
     pub(super) fn take_report(&mut self, report: Report) {
-        let id = match &report {
-            Report::Fetched(fetched) => Some(fetched.address.session),
-            Report::Damaged(id, _) => Some(*id),
-            Report::Shed(client_id, ..) => self.session_of(client_id),
-        };
-        let Some(session) = id.and_then(|id| self.sessions.get_mut(id)) else { return };
         match report {
-            Report::Fetched(fetched) => session.take_fetched(fetched, &mut self.cx),
-            Report::Damaged(_, count) => session.count_drops(DropReason::Damaged, count, &mut self.cx),
-            Report::Shed(_, shed, reason) => session.take_shed(shed, reason, &mut self.cx),
+            Report::Fetched(fetched) => {
+                self.tell(Some(fetched.address.session), |session, cx| session.take_fetched(fetched, cx))
+            }
+            Report::Shed(client_id, shed, reason) => {
+                self.tell(self.session_of(&client_id), |session, cx| session.take_shed(shed, reason, cx))
+            }
+            Report::Damaged(client_id, loss) => {
+                self.tell(self.session_of(&client_id), |session, cx| session.take_loss(loss, cx))
+            }
+            Report::DamagedRetained(seqs) => self.take_damaged_retained(seqs),
         }
+    }
+
+    fn tell(&mut self, id: Option<SessionId>, news: impl FnOnce(&mut Session, &mut Context)) {
+        let Some(session) = id.and_then(|id| self.sessions.get_mut(id)) else { return };
+        news(session, &mut self.cx);
         if let Some(connection) = session.connection {
             session.pump(&mut self.connections[connection], &mut self.cx);
         }
+    }
+
+    fn take_damaged_retained(&mut self, mut seqs: Vec<Seq>) {
+        seqs.sort_unstable();
+        let lost = self.cx.broker.edit_retained(|retained| retained.note_damaged(&seqs));
+        lost.iter().for_each(|seq| self.cx.pen.write(&Record::Retained { seq: *seq, len: 0 }));
+        self.drops.count(None, DropReason::Damaged, lost.len(), &mut self.cx);
+        self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, self.cx.now);
     }
 
     /// Has the connections whose records have become safe written to.

@@ -1,5 +1,6 @@
 //! Gives the shards what the store held when the broker started.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use weir_codec::{PacketId, SubscribeOptions, SubscriptionFilter, Version};
@@ -7,9 +8,10 @@ use weir_store::{Disk, Lane, Record, SessionKey, Store};
 
 use super::Shard;
 use crate::Instant;
+use crate::drops::DropReason;
 use crate::journal::content_of;
 use crate::message::{Message, Parcel};
-use crate::session::Will;
+use crate::session::{SessionId, Will};
 
 pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io::Result<()> {
     let retained: Vec<_> = store.state().retained.keys().copied().collect();
@@ -27,22 +29,38 @@ pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io
         })?;
         if !is_found {
             first.cx.pen.write(&Record::Retained { seq, len: 0 });
+            first.count_drop(None, DropReason::Damaged);
         }
     }
     let keys: Vec<SessionKey> = store.state().sessions.keys().copied().collect();
-    for key in keys {
-        let backlogs =
-            [store.backlog(key, Lane::Low)?, store.backlog(key, Lane::Normal)?, store.backlog(key, Lane::Critical)?];
+    let (mut damaged, mut backlogs) = (BTreeMap::<SessionKey, usize>::new(), Vec::new());
+    // Measuring one backlog may find damage that shortens those measured before it.
+    loop {
+        let losses = store.take_losses();
+        let first = &mut shards[0];
+        first.drops.count(None, DropReason::Damaged, losses.unaddressed as usize, &mut first.cx);
+        losses.waiting.iter().for_each(|loss| *damaged.entry(loss.session).or_default() += loss.count as usize);
+        if losses.waiting.is_empty() && backlogs.len() == keys.len() {
+            break;
+        }
+        backlogs = keys.iter().map(|key| measure(store, *key)).collect::<io::Result<_>>()?;
+    }
+    for (key, backlogs) in keys.into_iter().zip(backlogs) {
         let kept = &store.state().sessions[&key];
         let client_id = String::from_utf8_lossy(&kept.client_id);
         let shard = &mut shards[shards[0].cx.broker.home_of(&client_id).index()];
         if kept.expiry_secs == 0 {
             shard.cx.pen.write(&Record::SessionEnd(key));
         } else {
-            shard.restore_session(key, &client_id, kept, backlogs);
+            let id = shard.restore_session(key, &client_id, kept, backlogs);
+            shard.sessions[id].count_drops(DropReason::Damaged, damaged.remove(&key).unwrap_or(0), &mut shard.cx);
         }
     }
     Ok(())
+}
+
+fn measure<D: Disk>(store: &mut Store<D>, key: SessionKey) -> io::Result<[(u64, u64, u64); 3]> {
+    Ok([store.backlog(key, Lane::Low)?, store.backlog(key, Lane::Normal)?, store.backlog(key, Lane::Critical)?])
 }
 
 impl Shard {
@@ -52,7 +70,7 @@ impl Shard {
         client_id: &str,
         kept: &weir_store::Session,
         backlogs: [(u64, u64, u64); 3],
-    ) {
+    ) -> SessionId {
         if let Some(older) = self.session_of(client_id) {
             self.sessions[older].will = None;
             self.end_session(older);
@@ -80,5 +98,6 @@ impl Shard {
             session.record_head(cx);
         }
         session.review_by(session.expires().min(session.will_due()), cx);
+        id
     }
 }

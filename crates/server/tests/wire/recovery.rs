@@ -1,6 +1,7 @@
 //! Stores that are torn, damaged, in use, or from another version.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -86,12 +87,72 @@ fn damage_costs_only_the_records_that_it_touches() {
         });
         let lost = missing(&weir).len();
         assert!(expected.contains(&lost), "{what}: {lost}");
+        // Nothing is left to say what a whole file held.
+        if what != "a whole file" {
+            weir.expect_drops("damaged", lost);
+        }
+        weir.sys("disk/queued", |count| count == "0");
         weir.logged(&["in the store is damaged"]);
         weir.sys("disk/damaged", |count| count != "0");
         eventually("the file to be set aside", || files(&weir.store(), "damaged").pop());
         sleep_ms(100);
         weir.restart_after(SIGTERM, |store| assert_eq!(run(&["store", "check"], store).0, Some(0), "{what}"));
     }
+}
+
+/// Damages the payload of the [`numbered`] message, in place.
+fn spoil(store: &Path, number: usize) {
+    let (start, mut found) = (numbered("", number, 20, 0).payload, 0);
+    for path in files(store, "log") {
+        if let Some(at) = fs::read(&path).unwrap().windows(start.len()).position(|run| run == start) {
+            fs::File::options().write(true).open(path).unwrap().write_all_at(b"spoilt", at as u64).unwrap();
+            found += 1;
+        }
+    }
+    assert_eq!(found, 1);
+}
+
+#[test]
+fn a_damaged_message_is_counted_once_for_each_session_that_it_waited_for() {
+    let weir = Weir::stored("disk_limit 8MiB\nsys_interval 1");
+    ["away", "other"].into_iter().for_each(|id| weir.leave_session(id, "a", 1));
+    pour(&weir, |number| numbered("a", number, 1000, 1), COUNT);
+    [300, 301].into_iter().for_each(|number| spoil(&weir.store(), number));
+    assert_eq!(missing(&weir), [300, 301]);
+    eventually("the file to be set aside", || files(&weir.store(), "damaged").pop());
+    weir.expect_drops("damaged", 4);
+    weir.logged(&["dropped for client other", "damaged 2"]);
+    weir.sys("disk/queued", |count| count == (COUNT + 1 - 2).to_string());
+}
+
+#[test]
+fn damage_that_compaction_finds_is_counted() {
+    let weir = Weir::stored("disk_limit 8MiB\nsys_interval 1");
+    weir.leave_session("away", "rare", 1);
+    weir.leave_session("busy", "common", 1);
+    pour(&weir, |number| numbered(if number % 100 == 0 { "rare" } else { "common" }, number, 1000, 1), COUNT);
+    spoil(&weir.store(), 300);
+    weir.client("busy", 5).leave();
+    weir.expect_drops("damaged", 1);
+    weir.sys("disk/queued", |count| count == "9");
+}
+
+#[test]
+fn a_damaged_retained_message_is_counted_or_written_again_from_memory() {
+    let weir = Weir::stored("disk_limit 8MiB\nsys_interval 1");
+    // Only the first is small enough to stay in memory.
+    let len = |number| if number == 0 { 100 } else { 20_000 };
+    pour(&weir, |number| numbered(&format!("s/{number:02}"), number, len(number), 1).retained(), 50);
+    let expect_all_but = |weir: &Weir, lost: &[usize]| {
+        let mut reader = weir.client("reader", 5).subscribed("s/#", 1);
+        (0..50).filter(|it| !lost.contains(it)).for_each(|number| assert_eq!(reader.take().number(), number));
+    };
+    [0, 1].into_iter().for_each(|number| spoil(&weir.store(), number));
+    expect_all_but(&weir, &[1]);
+    weir.expect_drops("damaged", 1);
+    let weir = weir.restart_after(SIGTERM, |store| spoil(store, 25));
+    weir.expect_drops("damaged", 1);
+    expect_all_but(&weir, &[1, 25]);
 }
 
 #[test]
