@@ -56,10 +56,12 @@ pub struct Scribe<D> {
 }
 
 impl<D: Disk> Scribe<D> {
-    pub(crate) fn new(store: Store<D>, broker: Arc<Broker>) -> Self {
+    pub(crate) fn new(mut store: Store<D>, broker: Arc<Broker>) -> Self {
         let journal = Arc::clone(broker.journal.as_ref().expect("a broker with a store has a journal"));
         let cx = Context::new(ShardId::FIRST, broker);
         journal.disk_used.store(store.disk_bytes(), Relaxed);
+        let has_reserve =
+            store.disk().list().is_ok_and(|files| files.iter().any(|(name, len)| *name == Name::Reserve && *len > 0));
         Self {
             store,
             journal,
@@ -72,7 +74,7 @@ impl<D: Disk> Scribe<D> {
             tidied: 0,
             last_append: cx.now,
             retry_due: None,
-            has_reserve: false,
+            has_reserve,
             looked: (0, Instant::START),
             is_short_of_space: false,
             charge: cx.account.charge(0),

@@ -65,3 +65,27 @@ fn a_full_disk_refuses_what_it_cannot_store_and_recovers_by_itself() {
     (10..=taken).for_each(|number| assert_eq!(back.take().number(), number));
     weir.sys("status", |status| status == "ok");
 }
+
+#[test]
+fn a_broker_that_starts_on_a_full_disk_gives_up_the_reserve_of_the_last() {
+    let mut first = Weir::stored("disk_limit 32MiB");
+    first.leave_session("away", "a", 2);
+    let mut publisher = first.client("publisher", 5);
+    (0..20).for_each(|number| publisher.publish(&numbered("a", number, 10_000, 2)));
+    first.signal(nix::sys::signal::Signal::SIGTERM);
+    assert!(first.child.wait().unwrap().success() && first.store().join("reserve").exists());
+
+    let place = tempfile::tempdir().unwrap();
+    let config = format!("persistence true\npersistence_location {}\ndisk_limit 32MiB", place.path().display());
+    let weir = Weir::start_with(&config, || {
+        let mut command = Command::new("unshare");
+        let script = "mount -t tmpfs -o size=8m tmpfs \"$0\" && cp -r --sparse=never \"$1\" \"$0\" && shift &&
+            ! head -c 8M /dev/zero 2>/dev/null >\"$0/filler\" && exec \"$@\"";
+        command.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(place.path()).arg(first.store()).arg(WEIR);
+        command
+    });
+    weir.logged(&["its disk is full"]);
+    // At QoS 2, nothing is sent until its record is safe.
+    let mut back = weir.connect(&hello("away", 5).lasting());
+    (0..20).for_each(|number| assert_eq!(back.take().number(), number));
+}
