@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weir_codec::TopicName;
+use weir_codec::{QoS, TopicName};
 
 use super::{Address, Gauge, Pace, Recipient, Routes, Storage, Subscriber};
 
@@ -12,7 +12,7 @@ pub struct Audience {
     recipients: Vec<Recipient>,
     shared: Vec<Recipient>,
     /// Those of the recipients that are in the journal, sorted.
-    stored: Vec<(Address, Arc<Gauge>)>,
+    stored: Vec<(Address, Arc<Gauge>, QoS)>,
     /// Lent to a caller that serves some recipients apart from the rest.
     pub stragglers: Vec<Recipient>,
     /// Whether any subscription matched, even one that No Local then left out.
@@ -64,7 +64,11 @@ impl Audience {
             let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, publisher));
             let mut note = |subscriber: &Subscriber| {
                 if has_journal && subscriber.gauge.key().0 != 0 {
-                    self.stored.push((subscriber.recipient.address, Arc::clone(&subscriber.gauge)));
+                    self.stored.push((
+                        subscriber.recipient.address,
+                        Arc::clone(&subscriber.gauge),
+                        subscriber.recipient.qos,
+                    ));
                 }
                 subscriber.recipient
             };
@@ -72,7 +76,7 @@ impl Audience {
             filters += usize::from(self.recipients.len() > before);
             self.shared.extend(subscribers.groups().map(|group| note(group.take_turn())));
         });
-        self.stored.sort_unstable_by_key(|(address, _)| *address);
+        self.stored.sort_unstable_by_key(|(address, ..)| *address);
         if filters > 1 && merge {
             self.merge_overlaps();
         }
@@ -95,17 +99,17 @@ impl Audience {
         }
     }
 
-    /// Whether any recipient's session outlasts the broker.
+    /// Whether `test` holds for the QoS of any recipient whose session outlasts the broker.
     #[inline]
-    pub fn has_lasting(&self) -> bool {
-        self.stored.iter().any(|(_, gauge)| gauge.key().1)
+    pub fn any_lasting(&self, test: impl Fn(QoS) -> bool) -> bool {
+        self.stored.iter().any(|(_, gauge, qos)| gauge.key().1 && test(*qos))
     }
 
     /// Visits each copy for a session that is in the journal.
     #[inline]
     pub fn for_each_stored(&mut self, mut visit: impl FnMut(&mut [Recipient], &Gauge)) {
         for copy in self.recipients.chunk_by_mut(|_, next| next.is_overlap).take_while(|_| !self.stored.is_empty()) {
-            if let Ok(at) = self.stored.binary_search_by_key(&copy[0].address, |(address, _)| *address) {
+            if let Ok(at) = self.stored.binary_search_by_key(&copy[0].address, |(address, ..)| *address) {
                 visit(copy, &self.stored[at].1);
             }
         }
@@ -119,7 +123,7 @@ impl Audience {
         }
         let mut is_seen = vec![false; self.stored.len()];
         for first in self.recipients.iter_mut().rev().filter(|it| !it.is_overlap && it.storage == Storage::Disk) {
-            let at = self.stored.partition_point(|(address, _)| *address < first.address);
+            let at = self.stored.partition_point(|(address, ..)| *address < first.address);
             first.is_followed = std::mem::replace(&mut is_seen[at], true);
             if first.is_followed {
                 visit(&self.stored[at].1);
@@ -157,12 +161,13 @@ impl Recipient {
 }
 
 impl Routes {
-    /// Whether `test` holds for any session that is subscribed to `topic`.
-    pub fn any_gauge(&self, topic: TopicName<'_>, test: impl Fn(&Gauge) -> bool) -> bool {
+    /// Whether `test` holds for any subscription that a message to `topic` could go to.
+    pub fn any_subscriber(&self, topic: TopicName<'_>, publisher: Address, test: impl Fn(&Subscriber) -> bool) -> bool {
         let mut found = false;
         self.visit(topic, |subscribers| {
             let members = subscribers.groups().flat_map(|group| group.members());
-            found = found || subscribers.individuals().chain(members).any(|subscriber| test(&subscriber.gauge));
+            let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, Some(publisher)));
+            found = found || hearing.chain(members).any(&test);
         });
         found
     }

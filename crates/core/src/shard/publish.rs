@@ -8,7 +8,7 @@ use weir_codec::{Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, 
 use super::Shard;
 use super::admission::{Admission, must_be_stored};
 use super::intake::{Stop, next_header};
-use super::record::Entry;
+use super::record::{Entry, is_recorded_for};
 use super::room::Room;
 use crate::budget::{Charge, Tier};
 use crate::connection::{Barrier, ConnectionId, Ending, Pause};
@@ -289,7 +289,11 @@ impl Shard {
                 _ if run.journal.is_none() => false,
                 Admission::Refused(_) => false,
                 Admission::Repeated => true,
-                _ => content.envelope.retain || entry.origin.is_some() || self.audience.has_lasting(),
+                _ => {
+                    content.envelope.retain
+                        || entry.origin.is_some()
+                        || self.audience.any_lasting(|granted| is_recorded_for(&content, granted, true, &self.cx))
+                }
             };
             if is_promise {
                 let barrier = if qos == QoS::AtLeastOnce { Barrier::PubAck } else { Barrier::PubRec };

@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::drops::DropReason;
 use crate::journal::{Journal, Report, Verdict, lane_of};
 use crate::message::{Content, MAX_COPIED_LEN, Message, Parcel};
-use crate::routes::{Address, Recipient, Routes, Storage};
+use crate::routes::{Address, Recipient, Routes, Storage, Subscriber};
 use crate::session::{Session, SessionId, outgoing_qos};
 use crate::sys;
 use crate::time::Timer;
@@ -33,6 +33,13 @@ pub(super) struct Entry {
     pub origin: Option<(SessionKey, PacketId)>,
 }
 
+/// Whether a message is recorded for a session in the journal, whose subscription was granted this QoS.
+#[inline]
+pub(super) fn is_recorded_for(content: &Content<'_>, granted: QoS, is_lasting: bool, cx: &Context) -> bool {
+    outgoing_qos(content.envelope.qos, granted, cx) != QoS::AtMostOnce
+        || (is_lasting && cx.settings().queue_qos0_messages)
+}
+
 impl Shard {
     /// Whether a message that memory has room for may also be recorded, if it has to be.
     pub(super) fn admit_to_disk(
@@ -48,12 +55,16 @@ impl Shard {
         if !(is_acknowledged || is_kept || cx.settings().queue_qos0_messages) {
             return Ok(true);
         }
+        let is_addressee = |subscriber: &Subscriber| {
+            let (key, is_lasting) = subscriber.gauge.key();
+            key != 0 && is_recorded_for(content, subscriber.recipient.qos, is_lasting, cx)
+        };
         let is_recorded =
-            || is_kept || is_recorded_anyway || routes.any_gauge(content.topic, |gauge| gauge.key().0 != 0);
+            || is_kept || is_recorded_anyway || routes.any_subscriber(content.topic, publisher, is_addressee);
         let lingers = || {
             is_kept
                 || lingers(content, routes, Some(publisher), cx)
-                || routes.any_gauge(content.topic, |gauge| gauge.recorded() > SHORT_BACKLOG)
+                || routes.any_subscriber(content.topic, publisher, |it| it.gauge.recorded() > SHORT_BACKLOG)
         };
         if !journal.is_at_ease(content.len()) && !is_recorded() {
             return Ok(true);
@@ -78,8 +89,7 @@ impl Shard {
         let (cx, settings) = (&self.cx, self.cx.settings());
         self.audience.for_each_stored(|copy, gauge| {
             let (key, is_lasting) = gauge.key();
-            let is_acknowledged = outgoing_qos(content.envelope.qos, copy[0].qos, cx) != QoS::AtMostOnce;
-            let storage = if key == 0 || !(is_acknowledged || (is_lasting && settings.queue_qos0_messages)) {
+            let storage = if key == 0 || !is_recorded_for(content, copy[0].qos, is_lasting, cx) {
                 Storage::Memory
             } else if gauge.note_recorded(content.payload.len(), settings) {
                 Storage::Disk

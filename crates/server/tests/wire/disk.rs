@@ -140,6 +140,18 @@ fn messages_that_are_never_acknowledged_give_way_like_those_that_wait() {
 }
 
 #[test]
+fn a_full_store_passes_a_message_that_it_would_not_have_to_keep() {
+    stored("disk_limit 4MiB\noverflow_policy refuse", |weir| {
+        weir.leave_session("away", "a", 1);
+        weir.leave_session("casual", "b", 0);
+        let mut reader = weir.connect(&hello("reader", 5).lasting()).subscribed("b", 0);
+        assert!(pour(&weir, |number| numbered("a", number, SIZE, 1), 1000) < 1000);
+        weir.client("publisher", 5).publish(&numbered("b", 7, 20 * SIZE, 1));
+        assert_eq!(reader.take().number(), 7);
+    });
+}
+
+#[test]
 fn a_few_pinned_messages_in_every_segment_do_not_hold_its_space() {
     stored("disk_limit 64MiB", |weir| {
         weir.leave_session("old", "rare", 1);
