@@ -37,7 +37,7 @@ use crate::budget::{Charge, Tier, block};
 use crate::connection::{Connection, ConnectionId};
 use crate::context::Context;
 use crate::drops::{DropReason, Drops};
-use crate::message::Message;
+use crate::message::{Content, Message};
 use crate::routes::{Address, Gauge, Pace};
 use crate::slab::slab_id;
 use crate::time::{Alarm, Timer};
@@ -56,6 +56,20 @@ pub struct Will {
     /// The client asked to resume a session but gave it no lifetime. It plainly means to come back, and
     /// Mosquitto waits for it, although by MQTT 5 the session's end would cut the delay short.
     pub outlives_session: bool,
+    /// For the copy that the store holds in memory.
+    _mirror: Charge,
+}
+
+impl Will {
+    /// `is_recorded` says whether it goes in the journal.
+    pub fn cost(content: &Content<'_>, is_recorded: bool) -> usize {
+        content.cost() * (1 + usize::from(is_recorded)) + block(size_of::<Self>())
+    }
+
+    pub fn new(content: &Content<'_>, delay_secs: u32, is_recorded: bool, cx: &mut Context) -> Self {
+        let _mirror = cx.account.charge(if is_recorded { content.cost() } else { 0 });
+        Self { message: Message::new(content, cx), delay_secs, outlives_session: false, _mirror }
+    }
 }
 
 pub struct Session {
@@ -127,7 +141,7 @@ impl Session {
         let held = self.subscriptions.cost() + queue + self.window.overhead() + self.inbound.overhead();
         // The store keeps its own account of a session that is in the journal.
         let mirrored =
-            self.subscriptions.cost() / 4 + (self.window.capacity() + self.inbound.overhead() / 4) * MIRROR_ENTRY_COST;
+            self.subscriptions.cost() / 2 + (self.window.capacity() + self.inbound.overhead() / 4) * MIRROR_ENTRY_COST;
         let stored = self.stored.as_ref().map_or(0, |stored| stored.overhead() + self.client_id.len() + mirrored);
         self.charge.resize(Self::cost(&self.client_id) + held + stored, &cx.account);
     }

@@ -10,9 +10,9 @@ use weir_codec::{
 
 use super::Shard;
 use super::intake::Stop;
-use crate::budget::{Tier, block};
+use crate::budget::Tier;
 use crate::connection::{Barrier, ConnectionId, Ending, Pause, Phase, Terms};
-use crate::message::{Content, Envelope, Message, SortedProperties};
+use crate::message::{Content, Envelope, SortedProperties};
 use crate::session::{Class, NEVER_EXPIRES, Session, SessionId, Will};
 use crate::stats::Stat;
 use crate::{ListenerSettings, Settings, sys};
@@ -184,12 +184,14 @@ impl Shard {
         let outlives_session = !connect.clean_start && asked_expiry(connect) == 0;
         let delay_secs = self.cx.settings().cap_expiry(sorted.will_delay_secs);
         let is_lasting = delay_secs > 0 && (outlives_session || asked_expiry(connect) > 0);
-        let cost = content.cost() + block(size_of::<Will>()) + Session::cost(connect.client_id);
+        let is_recorded = delay_secs > 0 && asked_expiry(connect) > 0 && self.cx.broker.journal.is_some();
+        let cost = Will::cost(&content, is_recorded) + Session::cost(connect.client_id);
         if !self.find_room(cost, if is_lasting { Tier::Lasting } else { Tier::Client }, Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for its will)"));
         }
-        let message = Message::new(&content, &mut self.cx);
-        Ok(Some(Box::new(Will { message, delay_secs, outlives_session })))
+        let mut will = Box::new(Will::new(&content, delay_secs, is_recorded, &mut self.cx));
+        will.outlives_session = outlives_session;
+        Ok(Some(will))
     }
 
     fn log_arrival(&mut self, id: ConnectionId, connect: &Connect<'_>, client_id: &str, session_present: bool) {

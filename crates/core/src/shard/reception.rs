@@ -44,7 +44,8 @@ impl Shard {
             None => Some("no room within memory_limit"),
         };
         if let Some(objection) = objection {
-            if broker.settings.connection_messages {
+            // A fault is logged even where comings and goings are not.
+            if broker.settings.connection_messages || self.cx.report_rate.allows_line(self.cx.now) {
                 log!(self.cx, Notice, "Client connection from {} denied: {objection}.", peer.address);
             }
             return None;

@@ -10,7 +10,7 @@ use super::Shard;
 use crate::Instant;
 use crate::drops::DropReason;
 use crate::journal::content_of;
-use crate::message::{Message, Parcel};
+use crate::message::Parcel;
 use crate::session::{SessionId, Will};
 
 pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io::Result<()> {
@@ -90,7 +90,7 @@ impl Shard {
         session.will = kept.will().map(|(delay_secs, will)| {
             let mut content = content_of(&will);
             content.envelope.is_unbidden = true;
-            Box::new(Will { message: Message::new(&content, cx), delay_secs, outlives_session: false })
+            Box::new(Will::new(&content, delay_secs, true, cx))
         });
         // One that was connected at a crash has been away for no longer than the broker knows.
         session.restore(key, kept, backlogs, kept.disconnected.map_or(cx.now, Instant), cx);

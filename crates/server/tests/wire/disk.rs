@@ -152,6 +152,30 @@ fn a_full_store_passes_a_message_that_it_would_not_have_to_keep() {
 }
 
 #[test]
+fn the_stores_copies_of_wills_and_filters_count_towards_the_memory_limit() {
+    for has_will in [true, false] {
+        let weir = Weir::stored("memory_limit 32MiB\nconnection_messages false");
+        let is_taken = |number: &usize| {
+            let (mut client, mut hello) = (weir.dial(5), hello(&format!("device{number}"), 5).lasting());
+            hello.will = has_will.then(|| numbered("will", *number, 60_000, 1).with(u32_property(0x18, 3600)));
+            client.send(&hello.encode());
+            let is_taken = client.packet().expect("a CONNACK").1[1] == 0
+                && (has_will || client.subscribe_all(&[], &[(&format!("{number:060000}"), 1)]) == [1]);
+            if is_taken {
+                client.vanish();
+            }
+            is_taken
+        };
+        let taken = (0..1000).take_while(is_taken).count();
+        assert!((100..240).contains(&taken), "{taken}");
+        assert!(weir.status("VmHWM") < (32 + 8) << 10);
+        let weir = weir.restart(SIGKILL);
+        weir.client("bystander", 5).expect_nothing();
+        assert!(weir.status("VmHWM") < (32 + 8) << 10);
+    }
+}
+
+#[test]
 fn a_few_pinned_messages_in_every_segment_do_not_hold_its_space() {
     stored("disk_limit 64MiB", |weir| {
         weir.leave_session("old", "rare", 1);

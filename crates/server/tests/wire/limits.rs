@@ -142,3 +142,11 @@ fn running_out_of_descriptors_neither_spins_nor_stops_it() {
     }
     assert_eq!(weir.log().matches("cannot accept").count(), 1);
 }
+
+#[test]
+fn a_connection_that_is_turned_away_is_always_logged() {
+    let weir = Weir::start("connection_messages false\nmax_connections 1");
+    let _seated = weir.client("seated", 5);
+    assert_eq!(weir.dial(5).packet(), None);
+    weir.logged(&["denied: max_connections exceeded"]);
+}
