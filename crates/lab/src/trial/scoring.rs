@@ -176,3 +176,21 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, link_cpu: &[Nan
     scores.notes = bottleneck.into_iter().chain(notes(&scores)).collect();
     scores
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn all_of(millis: Nanos) -> Option<Quantiles> {
+        let mut spread = Spread::default();
+        spread.record(millis * MILLISECOND, 100);
+        spread.quantiles_ms()
+    }
+
+    #[test]
+    fn the_lab_owns_up_when_it_was_busy_or_its_lateness_is_the_latency() {
+        assert!(judge_lab(0.95, None, all_of(5)).unwrap().contains("busy 95%"));
+        assert!(judge_lab(0.3, all_of(8), all_of(10)).unwrap().contains("late"));
+        assert_eq!(judge_lab(0.3, all_of(8), all_of(1000)), None);
+    }
+}

@@ -1,0 +1,8 @@
+//! The real `weir-lab`, against brokers whose faults are known.
+
+mod accounting;
+mod bad_input;
+mod link;
+mod results;
+mod runs;
+mod support;

@@ -1,0 +1,207 @@
+//! An MQTT 3.1.1 broker whose routing a test writes. It shares no code with the lab.
+
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+#[derive(Clone)]
+pub struct Message {
+    pub topic: String,
+    pub payload: Vec<u8>,
+}
+
+/// A message of the load, which goes nowhere unless the test sends it on.
+pub struct Arrival {
+    /// From 0, over all publishers.
+    pub number: u64,
+    pub message: Message,
+    pub is_acknowledged: bool,
+    readers: Vec<Writer>,
+    publisher: Writer,
+}
+
+/// What a double does beside routing.
+#[derive(Clone, Default)]
+pub struct Manners {
+    pub connack_code: u8,
+    pub suback_code: Option<u8>,
+    pub version: Option<&'static str>,
+}
+
+type Writer = Arc<Mutex<TcpStream>>;
+type Route = Box<dyn FnMut(&mut Arrival) + Send>;
+
+struct Hub {
+    route: Route,
+    arrivals: u64,
+    subscriptions: Vec<(String, Writer)>,
+    logins: Vec<Vec<u8>>,
+    topics: Vec<String>,
+}
+
+pub struct Double {
+    pub port: u16,
+    hub: Arc<Mutex<Hub>>,
+}
+
+fn send(writer: &Writer, first: u8, body: &[u8]) {
+    let (mut packet, mut left) = (vec![first], body.len());
+    while left > 127 {
+        packet.push(left as u8 | 0x80);
+        left >>= 7;
+    }
+    packet.push(left as u8);
+    // A client that has gone is the lab's to notice.
+    let _ = writer.lock().unwrap().write_all(&[&packet, body].concat());
+}
+
+fn publish(writer: &Writer, Message { topic, payload }: &Message) {
+    send(writer, 0x30, &[&(topic.len() as u16).to_be_bytes(), topic.as_bytes(), payload].concat());
+}
+
+fn receive(reader: &mut impl Read) -> io::Result<(u8, Vec<u8>)> {
+    let mut byte = || {
+        let mut byte = [0];
+        reader.read_exact(&mut byte).map(|()| byte[0])
+    };
+    let (first, mut len) = (byte()?, 0);
+    for shift in (0..28).step_by(7) {
+        let digit = byte()?;
+        len |= usize::from(digit & 127) << shift;
+        if digit < 128 {
+            break;
+        }
+    }
+    let mut body = vec![0; len];
+    reader.read_exact(&mut body).map(|()| (first, body))
+}
+
+fn string(bytes: &[u8]) -> (String, &[u8]) {
+    let (text, rest) = bytes[2..].split_at(u16::from_be_bytes([bytes[0], bytes[1]]).into());
+    (String::from_utf8(text.to_vec()).unwrap(), rest)
+}
+
+impl Arrival {
+    pub fn pass(&self) {
+        self.send(&self.message);
+    }
+
+    pub fn send(&self, message: &Message) {
+        self.readers.iter().for_each(|reader| publish(reader, message));
+    }
+
+    /// Subscribers count in the order in which they subscribed.
+    pub fn pass_to(&self, subscriber: usize) {
+        publish(&self.readers[subscriber], &self.message);
+    }
+
+    pub fn pass_after(&self, millis: u64) {
+        let (readers, message) = (self.readers.clone(), self.message.clone());
+        thread::spawn(move || {
+            thread::sleep(Duration::from_millis(millis));
+            readers.iter().for_each(|reader| publish(reader, &message));
+        });
+    }
+
+    pub fn drop_publisher(&self) {
+        let _ = self.publisher.lock().unwrap().shutdown(Shutdown::Both);
+    }
+}
+
+impl Hub {
+    /// Returns whether to acknowledge.
+    fn take(&mut self, message: Message, publisher: &Writer) -> bool {
+        let matches =
+            |filter: &str| filter.strip_suffix('#').map_or(filter == message.topic, |at| message.topic.starts_with(at));
+        let readers = self.subscriptions.iter().filter(|(filter, _)| matches(filter));
+        let (readers, publisher) = (readers.map(|(_, reader)| reader.clone()).collect(), publisher.clone());
+        let mut arrival = Arrival { number: self.arrivals, message, is_acknowledged: true, readers, publisher };
+        if !self.topics.contains(&arrival.message.topic) {
+            self.topics.push(arrival.message.topic.clone());
+        }
+        if arrival.message.topic.contains("lab-probe/") {
+            arrival.pass();
+        } else {
+            self.arrivals += 1;
+            (self.route)(&mut arrival);
+        }
+        arrival.is_acknowledged
+    }
+}
+
+fn serve(stream: TcpStream, hub: &Mutex<Hub>, manners: &Manners) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let (writer, mut reader) = (&Arc::new(Mutex::new(stream.try_clone()?)), BufReader::new(stream));
+    loop {
+        let (first, body) = receive(&mut reader)?;
+        match first >> 4 {
+            1 => {
+                hub.lock().unwrap().logins.push(body);
+                send(writer, 0x20, &[0, manners.connack_code]);
+            }
+            3 => {
+                let (qos, (topic, rest)) = (first >> 1 & 3, string(&body));
+                let (id, payload) = rest.split_at(if qos > 0 { 2 } else { 0 });
+                if hub.lock().unwrap().take(Message { topic, payload: payload.to_vec() }, writer) && qos > 0 {
+                    send(writer, 0x30 + 0x10 * qos, id);
+                }
+            }
+            6 => send(writer, 0x70, &body),
+            8 => {
+                let (filter, qos) = string(&body[2..]);
+                let is_load = filter.starts_with("lab/");
+                hub.lock().unwrap().subscriptions.push((filter.clone(), writer.clone()));
+                send(writer, 0x90, &[body[0], body[1], manners.suback_code.filter(|_| is_load).unwrap_or(qos[0])]);
+                if let Some(version) = manners.version.filter(|_| filter.starts_with("$SYS")) {
+                    publish(writer, &Message { topic: "$SYS/broker/version".into(), payload: version.into() });
+                }
+            }
+            12 => send(writer, 0xd0, &[]),
+            _ => return reader.get_ref().shutdown(Shutdown::Both),
+        }
+    }
+}
+
+impl Double {
+    pub fn sound() -> Self {
+        Self::routing(|arrival| arrival.pass())
+    }
+
+    /// All routing waits while `route` runs.
+    pub fn routing(route: impl FnMut(&mut Arrival) + Send + 'static) -> Self {
+        Self::start(Manners::default(), route)
+    }
+
+    pub fn start(manners: Manners, route: impl FnMut(&mut Arrival) + Send + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let hub = Hub { route: Box::new(route), arrivals: 0, subscriptions: vec![], logins: vec![], topics: vec![] };
+        let double = Self { port: listener.local_addr().unwrap().port(), hub: Arc::new(Mutex::new(hub)) };
+        let hub = double.hub.clone();
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let (hub, manners) = (hub.clone(), manners.clone());
+                thread::spawn(move || serve(stream, &hub, &manners));
+            }
+        });
+        double
+    }
+
+    pub fn url(&self) -> String {
+        format!("mqtt://127.0.0.1:{}", self.port)
+    }
+
+    pub fn arrivals(&self) -> u64 {
+        self.hub.lock().unwrap().arrivals
+    }
+
+    /// The bodies of all CONNECT packets.
+    pub fn logins(&self) -> Vec<String> {
+        self.hub.lock().unwrap().logins.iter().map(|body| String::from_utf8_lossy(body).into_owned()).collect()
+    }
+
+    pub fn topics(&self) -> Vec<String> {
+        self.hub.lock().unwrap().topics.clone()
+    }
+}

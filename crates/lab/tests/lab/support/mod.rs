@@ -1,0 +1,164 @@
+//! Runs the lab in a folder of its own, and reads what it wrote.
+
+mod double;
+
+pub use double::{Double, Manners, Message};
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+pub const LAB: &str = env!("CARGO_BIN_EXE_weir-lab");
+
+pub struct Lab {
+    folder: tempfile::TempDir,
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// It is killed when dropped.
+pub struct Background(pub Child);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn with_status(self, status: i32) -> Self {
+        assert_eq!(self.status, status, "{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, parts: &[&str]) -> Self {
+        let all = format!("{}{}", self.stdout, self.stderr);
+        parts.iter().for_each(|part| assert!(all.contains(part), "no {part:?} in:\n{all}"));
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("{self:?}"))
+    }
+}
+
+impl Lab {
+    pub fn new() -> Self {
+        Self { folder: tempfile::tempdir().unwrap() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, text: impl AsRef<[u8]>) -> &Self {
+        fs::write(self.path(name), text).unwrap();
+        self
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Arguments are parted by spaces, unless they stand in single quotes.
+    pub fn command(&self, arguments: &str) -> Command {
+        let pieces = arguments.split('\'').enumerate();
+        let words = pieces.flat_map(|(at, piece)| if at % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() });
+        let mut command = Command::new(LAB);
+        command.args(words).current_dir(&self.folder).env_remove("WEIR_LAB_PASSWORD");
+        command
+    }
+
+    pub fn call(&self, arguments: &str) -> Ended {
+        finish(&mut self.command(arguments))
+    }
+
+    /// For `link` and `watch`. Returns the address that it listens on.
+    pub fn serve(&self, arguments: &str) -> (Background, String) {
+        let mut server = Background(self.command(arguments).stdout(Stdio::piped()).spawn().unwrap());
+        let line = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        (server, line.split(' ').next().unwrap().to_owned())
+    }
+
+    /// Its results are in `out`.
+    pub fn run(&self, scenario: &str, arguments: &str) -> Ended {
+        self.write("test.toml", scenario).call(&format!("run test.toml --out out {arguments}"))
+    }
+
+    pub fn trials(&self) -> Vec<Value> {
+        let files = files_under(&self.path("out/trials"));
+        files.iter().map(|file| serde_json::from_slice(&fs::read(file).unwrap()).unwrap()).collect()
+    }
+
+    pub fn rows(&self, name: &str) -> Vec<HashMap<String, String>> {
+        csv::Reader::from_path(self.path(name)).unwrap().deserialize().map(Result::unwrap).collect()
+    }
+}
+
+pub fn finish(command: &mut Command) -> Ended {
+    let output = command.output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Ended { status: output.status.code().unwrap_or_else(|| panic!("{}: {stderr}", output.status)), stdout, stderr }
+}
+
+/// In the order of their names.
+pub fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> = entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect();
+    files.sort();
+    files
+}
+
+#[track_caller]
+pub fn bench(broker: &Double, arguments: &str) -> Value {
+    Lab::new().call(&format!("bench --broker {} --json {arguments}", broker.url())).with_status(0).json()
+}
+
+/// The only trial of a scenario.
+#[track_caller]
+pub fn trial(scenario: &str, arguments: &str) -> Value {
+    let lab = Lab::new();
+    lab.run(scenario, arguments).with_status(0);
+    let [trial] = lab.trials().try_into().unwrap();
+    trial
+}
+
+/// `counts` reads as `lost 3, gaps 2`. A fault that it does not name must be zero.
+#[track_caller]
+pub fn assert_counts(trial: &Value, counts: &str) {
+    let faults = "unsent refused unacknowledged lost duplicated out_of_order damaged misrouted foreign sessions_lost";
+    let mut wanted: HashMap<&str, u64> = faults.split(' ').map(|name| (name, 0)).collect();
+    let named = counts.split(',').filter_map(|count| count.trim().split_once(' '));
+    wanted.extend(named.map(|(name, count)| (name, count.parse::<u64>().unwrap())));
+    wanted.into_iter().for_each(|(name, count)| assert_eq!(trial[name], count, "{name} in {trial}"));
+}
+
+/// `path` reads as `latency_ms/p99`.
+#[track_caller]
+pub fn figure(trial: &Value, path: &str) -> f64 {
+    trial.pointer(&format!("/{path}")).and_then(Value::as_f64).unwrap_or_else(|| panic!("no {path} in {trial}"))
+}
+
+#[track_caller]
+pub fn wait_until(mut is_so: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !is_so() {
+        assert!(Instant::now() < deadline, "it never came about");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
