@@ -15,6 +15,8 @@ const DEFAULTS: [&str; 7] = [
     "log_type warning",
 ];
 
+const LISTENER: &str = "listener {port} 127.0.0.1";
+
 /// With `{port}` and `{dir}` still in them. The scenario's lines follow the listener, so that they apply to it.
 pub fn lines(setup: &Setup, own: &[String]) -> Vec<String> {
     let option = |line: &str| line.split_whitespace().next().map(str::to_owned);
@@ -23,9 +25,11 @@ pub fn lines(setup: &Setup, own: &[String]) -> Vec<String> {
     // Started as root, a broker would become a user that cannot read its own folder.
     let user = nix::unistd::geteuid().is_root().then_some("user root");
     let mut lines: Vec<&str> = DEFAULTS.into_iter().chain(user).filter(is_unset).collect();
-    lines.push("listener {port} 127.0.0.1");
     if setup.transport.is_websocket() {
-        lines.push("protocol websockets");
+        // Mosquitto 2.0 does not start without a plain listener, and ignores the address unless told the domain.
+        lines.extend(["listener 0 {dir}/socket", LISTENER, "protocol websockets", "socket_domain ipv4"]);
+    } else {
+        lines.push(LISTENER);
     }
     if setup.transport.is_tls() {
         lines.extend(["certfile {dir}/broker.pem", "keyfile {dir}/broker.key"]);

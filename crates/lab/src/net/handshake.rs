@@ -1,8 +1,8 @@
 //! CONNECT and SUBSCRIBE, and a broker's refusals in words.
 
 use weir_codec::{
-    Connect, Packet, PacketId, Properties, Property, PropertyId, QoS, Reason, Subscribe, SubscribeOptions, SubscriptionFilter,
-    Value, Version,
+    Connect, Packet, PacketId, Properties, Property, PropertyId, QoS, Reason, Subscribe, SubscribeOptions,
+    SubscriptionFilter, Value, Version,
 };
 
 use super::{Endpoint, Secret};
@@ -42,7 +42,8 @@ pub fn put_subscribe(filter: &str, qos: QoS, packet_id: PacketId, version: Versi
     let filter = SubscriptionFilter::parse(filter.as_bytes()).expect("filters are checked before a run");
     let options = SubscribeOptions { qos, ..SubscribeOptions::default() };
     let mut requests = Vec::new();
-Packet::Subscribe(Subscribe::new(packet_id, Properties::default(), [(filter, options)], &mut requests)).encode(version, out);
+    Packet::Subscribe(Subscribe::new(packet_id, Properties::default(), [(filter, options)], &mut requests))
+        .encode(version, out);
 }
 
 pub fn explain(reason: Reason, properties: Properties<'_>, endpoint: &Endpoint) -> String {

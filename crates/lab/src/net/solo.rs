@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use mio::{Events, Token};
 use weir_codec::{Notice, Packet, PacketId, Properties, Publish, QoS, Reason, TopicName, Version};
 
@@ -42,6 +42,13 @@ impl Solo {
                 bail!("the broker refused the login: {}", explain(answer.reason, answer.properties, &endpoint))
             }
             packet => Ok(matches!(packet, Packet::ConnAck(_))),
+        });
+        let answered = answered.map_err(|error| match error.to_string() {
+            why if why.ends_with("closed the connection") || why.ends_with("was reset") => {
+                let schemes = "mqtt://, mqtts://, ws:// and wss://";
+                anyhow!("{why} before any answer. Check which of {schemes} the port speaks, and the client certificate")
+            }
+            _ => error,
         })?;
         ensure!(answered, "no answer came within {} s", Self::PATIENCE / SECOND);
         solo.ping_at = clock.now();

@@ -56,9 +56,11 @@ pub enum Pipe {
 fn explain_tls(tls: &SslStream<Socket>, error: io::Error) -> io::Error {
     let inner = error.get_ref().and_then(|inner| inner.downcast_ref::<openssl::ssl::Error>());
     let Some(stack) = inner.and_then(|inner| inner.ssl_error()) else { return error };
-    let reason = stack.errors().iter().find_map(|error| error.reason()).unwrap_or("no reason given");
+    let reasons = || stack.errors().iter().filter_map(|error| error.reason());
+    // Only the system's errors have no words.
+    let Some(reason) = reasons().next() else { return ErrorKind::ConnectionReset.into() };
     let verdict = tls.ssl().verify_result();
-    let says = |words: &[&str]| words.iter().any(|word| reason.contains(word));
+    let says = |words: &[&str]| reasons().any(|reason| words.iter().any(|word| reason.contains(word)));
     io::Error::other(if verdict != X509VerifyResult::OK && says(&["verify failed"]) {
         format!("the broker's certificate is not trusted: {verdict}. Check `ca` and the URL's host, or use `insecure`")
     } else if says(&["certificate", "unknown ca"]) {
@@ -85,7 +87,14 @@ impl Write for Pipe {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match self {
             Self::Tcp(socket) => socket.write(bytes),
-            Self::Tls(tls) => tls.write(bytes).map_err(|error| explain_tls(tls, error)),
+            Self::Tls(tls) => tls.write(bytes).map_err(|error| match explain_tls(tls, error) {
+                // In TLS 1.3 a broker's alert can come after the client's first write.
+                error if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
+                    let alert = tls.read(&mut [0]).err().map(|alert| explain_tls(tls, alert));
+                    alert.filter(|alert| alert.kind() == ErrorKind::Other).unwrap_or(error)
+                }
+                error => error,
+            }),
         }
     }
 

@@ -47,14 +47,26 @@ pub fn warnings(results: &Results) -> Vec<String> {
             format!("Threshold missed{}: {}, found {}.", place(trial), tame(&verdict.threshold), tame(&verdict.found))
         })
     });
+    let label = |tally: &Tally<'_>| if tallies.len() > 1 { format!("{}: ", tame(&tally.label)) } else { String::new() };
+    // A search's limit is the lab's if the lab was the bottleneck where it failed.
+    let telling = tallies.iter().flat_map(|tally| {
+        let failed = tally.trials.iter().filter(|trial| run.is_search && !trial.holds);
+        let all =
+            failed.filter_map(|trial| trial.scores.as_ref()).chain(tally.scored.iter().map(|(_, scores)| *scores));
+        all.map(move |scores| (tally, scores))
+    });
+    let mut bound = telling.filter(|(_, scores)| scores.lab.was_bottleneck);
+    let bottleneck = bound.next().map(|(tally, scores)| {
+        let note = format!("{}{}", label(tally), tame(scores.notes.first().map_or("", String::as_str)));
+        match bound.count() {
+            0 => note,
+            more => format!("{note} So it was in {}.", plural(more, "more trial")),
+        }
+    });
     let noted = tallies.iter().flat_map(|tally| {
-        // A search's limit is the lab's if the lab was the bottleneck where it failed.
-        let failed =
-            tally.trials.iter().filter(|trial| run.is_search && !trial.holds).filter_map(|trial| trial.scores.as_ref());
-        let limits = failed.filter(|scores| scores.lab.was_bottleneck).flat_map(|scores| scores.notes.first()).take(1);
-        let label = if tallies.len() > 1 { format!("{}: ", tame(&tally.label)) } else { String::new() };
-        let notes = tally.scored.iter().flat_map(|(_, scores)| &scores.notes).chain(limits);
-        notes.map(move |note| format!("{label}{}", tame(note)))
+        let notes =
+            tally.scored.iter().flat_map(|(_, scores)| scores.notes.iter().skip(scores.lab.was_bottleneck.into()));
+        notes.map(move |note| format!("{}{}", label(tally), tame(note)))
     });
     let unfinished = (results.missing() > 0)
         .then(|| format!("The run is unfinished, with {} to go.", plural(results.missing(), "trial")));
@@ -65,6 +77,7 @@ pub fn warnings(results: &Results) -> Vec<String> {
         Vec::from_iter(unfinished),
         capped(invalid, "reasons"),
         capped(missed, "misses"),
+        Vec::from_iter(bottleneck),
         capped(noted, "notes"),
         Vec::from_iter(held),
     ]
@@ -117,21 +130,23 @@ fn rivalry([name_a, name_b]: [&str; 2], a: &[&Tally<'_>], b: &[&Tally<'_>], metr
         .filter_map(|(a, b)| Difference::between("", Some(metric), &a.values(metric), &b.values(metric)));
     let mut pairs: Vec<Difference> = pairs.filter(|pair| pair.a.mean > 0.0 && pair.b.mean > 0.0).collect();
     compare::judge(&mut pairs);
-    let ratio = stats::mean(&pairs.iter().map(|pair| (pair.b.mean / pair.a.mean).ln()).collect::<Vec<_>>())?.exp();
+    let logs = stats::summarise(&pairs.iter().map(|pair| (pair.b.mean / pair.a.mean).ln()).collect::<Vec<_>>())?;
+    let ratio = logs.mean.exp();
     // At a set rate, all brokers that keep up deliver alike.
     if metric.name == "delivered_per_s" && (ratio - 1.0).abs() < 0.02 {
         return None;
     }
-    let count =
-        |is_higher: bool| pairs.iter().filter(|pair| pair.differs && (pair.b.mean > pair.a.mean) == is_higher).count();
-    let evidence = match (count(true), count(false), pairs.len()) {
-        _ if pairs.iter().all(|pair| pair.a.n < 2 || pair.b.n < 2) => "without repeats, that may be chance".to_owned(),
-        (0, 0, _) => "the repeats do not show this to be more than chance".to_owned(),
-        (_, _, 1) => "the repeats show this to be more than chance".to_owned(),
-        (higher, lower, all) => format!("beyond chance, it is higher in {higher} and lower in {lower} of {all} cells"),
+    let times = |ratio: f64| if (0.1..10.0).contains(&ratio) { format!("{ratio:.2}") } else { show(ratio) };
+    let evidence = match (logs.margin, &pairs[0]) {
+        (Some(margin), _) => {
+            let [low, high] = [-margin, margin].map(|margin| times((logs.mean + margin).exp()));
+            format!(", as a geometric mean of {} cells, with a 95% interval of {low} to {high}", pairs.len())
+        }
+        (_, only) if only.a.n < 2 || only.b.n < 2 => "; without repeats, that may be chance".to_owned(),
+        (_, only) if only.differs => "; the repeats show this to be more than chance".to_owned(),
+        _ => "; the repeats do not show this to be more than chance".to_owned(),
     };
-    let mean = if pairs.len() > 1 { ", as a geometric mean" } else { "" };
-    Some(format!("In {}, {name_b} has {} × the figure of {name_a}{mean}; {evidence}.", metric.title, show(ratio)))
+    Some(format!("In {}, {name_b} has {} times {name_a}'s figure{evidence}.", metric.title, times(ratio)))
 }
 
 fn effect(broker: &str, cells: &[&Tally<'_>], (axis, values): &(&str, Vec<&str>), metric: &Metric) -> Option<String> {
@@ -146,6 +161,16 @@ fn effect(broker: &str, cells: &[&Tally<'_>], (axis, values): &(&str, Vec<&str>)
     let means: Vec<(f64, &str)> = values.iter().map(|value| Some((mean_at(value)?, *value))).collect::<Option<_>>()?;
     let (low, high) =
         (means.iter().min_by(|a, b| a.0.total_cmp(&b.0))?, means.iter().max_by(|a, b| a.0.total_cmp(&b.0))?);
+    let [lows, highs] = [low, high].map(|(_, value)| {
+        let cells = cells.iter().filter(|tally| tally.cell.value(axis) == *value);
+        cells.flat_map(|tally| tally.values(metric)).map(f64::ln).collect::<Vec<_>>()
+    });
+    let has_repeats = cells.iter().all(|tally| tally.scored.len() > 1);
+    // The two ends are picked from all pairs of values, so chance has that many tries.
+    let tries = (values.len() * (values.len() - 1) / 2) as f64;
+    if has_repeats && stats::welch(&lows, &highs).is_some_and(|test| test.p * tries >= stats::ALPHA) {
+        return None;
+    }
     let trials = cells.iter().flat_map(|tally| {
         tally.values(metric).into_iter().map(|value| (super::quantity(tally.cell.value(axis)), value))
     });
@@ -175,7 +200,7 @@ pub fn of(results: &Results) -> Vec<String> {
     });
     findings.extend(effects.take(MOST_LISTED));
     if results.run.repeats == 1 && !findings.is_empty() {
-        findings.push("Each cell ran once, so no figure has an interval. Set `repeats` to 3 or more.".to_owned());
+        findings.push("Each cell ran once, so no figure has an interval. Three or more repeats give one.".to_owned());
     }
     findings
 }

@@ -12,7 +12,8 @@ fn a_sound_broker_is_charged_with_nothing() {
     for (qos, acknowledged) in [(0, 0), (1, 600), (2, 600)] {
         for rate in ["1000", "max"] {
             let load = format!("--publishers 6 --subscribers 4 --topics 2 --count 100 --qos {qos} --rate {rate}");
-            let counts = format!("planned 600, written 600, acknowledged {acknowledged}, expected 1200, delivered 1200");
+            let counts =
+                format!("planned 600, written 600, acknowledged {acknowledged}, expected 1200, delivered 1200");
             assert_counts(&bench(&Double::sound(), &load), &counts);
         }
     }
@@ -77,7 +78,8 @@ fn a_message_that_was_overtaken_is_out_of_order_and_not_lost() {
 
 #[test]
 fn the_drain_waits_for_a_late_last_message() {
-    let broker = Double::routing(|arrival| if arrival.number == 99 { arrival.pass_after(1200) } else { arrival.pass() });
+    let broker =
+        Double::routing(|arrival| if arrival.number == 99 { arrival.pass_after(1200) } else { arrival.pass() });
     let trial = bench(&broker, "--count 100 --rate 1000 --drain 30s");
     assert_counts(&trial, "delivered 100");
     assert!(figure(&trial, "latency_ms/max") >= 1200.0);
@@ -196,10 +198,13 @@ fn the_warm_up_is_accounted_for_but_not_timed() {
 
 #[test]
 fn a_trial_that_fails_is_invalid_and_has_no_scores() {
-    let dropping = Double::routing(|arrival| if arrival.number == 50 { arrival.drop_publisher() } else { arrival.pass() });
+    let dropping =
+        Double::routing(|arrival| if arrival.number == 50 { arrival.drop_publisher() } else { arrival.pass() });
     let refusing = Double::start(Manners { suback_code: Some(0x80), ..Manners::default() }, |_| {});
     let downgrading = Double::start(Manners { suback_code: Some(0), ..Manners::default() }, |_| {});
-    for (broker, why) in [(dropping, "lost its connection"), (refusing, "refused a sub"), (downgrading, "granted QoS 0")] {
+    for (broker, why) in
+        [(dropping, "lost its connection"), (refusing, "refused a sub"), (downgrading, "granted QoS 0")]
+    {
         let trial = Lab::new().call(&format!("bench --broker {} {HUNDRED} --qos 1 --json", broker.url()));
         let trial = trial.with_status(3).json();
         assert!(trial["valid"] == false && trial["reason"].as_str().unwrap().contains(why), "{trial}");

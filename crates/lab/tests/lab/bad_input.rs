@@ -34,12 +34,12 @@ fn a_scenarios_error_names_file_line_and_remedy() {
 #[test]
 fn a_scenario_reads_the_same_however_it_was_saved() {
     let clean = "duration = '1m 30s'\n[[publishers]]\nclients = 1000\nsize = '50kB'\n";
-    let wanted = dry_run(clean).with_status(0).says(&["1,000 clients", "1m 30s"]).stdout;
+    let wanted = dry_run(clean).with_status(0).says(&["1,000 clients", "90 s"]).stdout;
     let utf16 = [0xff, 0xfe].into_iter().chain(clean.encode_utf16().flat_map(u16::to_le_bytes));
-    for saved in [format!("\u{feff}{clean}"), clean.replace('\n', "\r\n"), clean.replace("1000", "'1k'")] {
+    let texts = [format!("\u{feff}{clean}"), clean.replace('\n', "\r\n"), clean.replace("1000", "'1k'")];
+    for saved in texts.map(String::into_bytes).into_iter().chain([utf16.collect()]) {
         assert_eq!(dry_run(saved).with_status(0).stdout, wanted);
     }
-    dry_run(utf16.collect::<Vec<_>>()).with_status(2).says(&["test.toml", "UTF-8"]);
 }
 
 #[test]

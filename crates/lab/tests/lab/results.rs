@@ -41,7 +41,8 @@ fn a_prefix_is_before_every_topic() {
 #[test]
 fn a_brokers_and_a_users_text_stay_text() {
     let version = Some("=cmd()\",<script>alert(1)</script>\x1b[2J\nx");
-    let (broker, lab) = (Double::start(Manners { version, ..Manners::default() }, |arrival| arrival.pass()), Lab::new());
+    let (broker, lab) =
+        (Double::start(Manners { version, ..Manners::default() }, |arrival| arrival.pass()), Lab::new());
     let scenario = "name = '<script>'\ndescription = '<script>'\nduration = '200ms'
         matrix = { a = ['@<script>', '</svg><script>$x$'], b = [1, 2] }
         publishers = { name = '${a}', clients = '${b}' }\nsubscribers = [{ name = '=<script>' }, {}]";

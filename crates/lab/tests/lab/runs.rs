@@ -1,7 +1,7 @@
 //! A run's course: its matrix, thresholds, search, interruption, and the brokers that it starts.
 
 use std::process::Stdio;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -80,8 +80,10 @@ fn an_interrupted_run_keeps_its_finished_cells_and_resumes() {
         let (broker, lab) = (Double::sound(), Lab::new());
         let scenario = "matrix.size = [20, 30, 40, 50]\nsubscribers = {}\n[publishers]\nsize = '${size}'\ncount = 5";
         let call = format!("run test.toml {}", on(&broker));
-        let mut run = Background(lab.write("test.toml", scenario).command(&call).stderr(Stdio::null()).spawn().unwrap());
-        let finished = || files_under(&lab.path("results")).into_iter().filter(|file| file.parent().unwrap().ends_with("trials"));
+        let mut run =
+            Background(lab.write("test.toml", scenario).command(&call).stderr(Stdio::null()).spawn().unwrap());
+        let finished =
+            || files_under(&lab.path("results")).into_iter().filter(|file| file.parent().unwrap().ends_with("trials"));
         wait_until(|| finished().count() > 0);
         kill(Pid::from_raw(run.0.id() as i32), signal).unwrap();
         assert_eq!(run.0.wait().unwrap().code(), (signal == Signal::SIGINT).then_some(130));
@@ -114,18 +116,18 @@ fn a_dry_run_contacts_no_broker() {
 
 #[test]
 fn a_broker_that_does_not_start_is_invalid_with_its_last_words() {
-    let ended = Lab::new().call("bench --count 1 --spawn-cmd 'echo no such option; exit 7'");
+    let ended = Lab::new().call("bench --count 1 --spawn-cmd 'echo no such option; exit 7 # {port}'");
     ended.with_status(3).says(&["exited with status 7", "no such option"]);
 }
 
 #[test]
 fn a_spawned_broker_does_not_outlive_a_killed_lab() {
     let lab = Lab::new();
-    let mut run = Background(lab.command("bench --spawn-cmd 'sleep 300 & echo $! >pid; wait'").spawn().unwrap());
+    let mut run =
+        Background(lab.command("bench --spawn-cmd 'sleep 300 & echo $! >pid; wait # {port}'").spawn().unwrap());
     wait_until(|| lab.path("pid").exists() && lab.read("pid").ends_with('\n'));
     // The guard is started just after the broker.
-    let started = Instant::now();
-    wait_until(|| started.elapsed() > Duration::from_millis(500));
+    std::thread::sleep(Duration::from_millis(500));
     run.0.kill().unwrap();
     let stat = format!("/proc/{}/stat", lab.read("pid").trim());
     wait_until(|| std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z")));

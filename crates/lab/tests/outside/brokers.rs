@@ -35,14 +35,17 @@ fn a_spawned_broker_is_watched_on_one_timeline() {
     assert!(trial["sys"]["version"].as_str().unwrap().starts_with("mosquitto"));
     assert!(trial["broker_usage"]["processes"] == 2 && figure(trial, "broker_usage/deliveries_per_cpu_s") > 0.0);
     let ticks = lab.rows("out/samples/c0001-r001-timeline.csv");
-    for column in ["broker_cpu_percent", "broker_memory_bytes", "probe_ms", "bytes_to_broker_per_s", "sys/messages/sent"] {
+    for column in
+        ["broker_cpu_percent", "broker_memory_bytes", "probe_ms", "bytes_to_broker_per_s", "sys/messages/sent"]
+    {
         assert!(ticks.iter().any(|tick| tick[column].parse::<f64>().is_ok_and(|value| value > 0.0)), "{column}");
     }
 }
 
 #[test]
 fn wildcards_shares_and_random_qos_add_up() {
-    let scenario = "publishers = { clients = 4, topic = 'a/{n}/x', topics = 4, qos = 'random', count = 100, rate = 1000 }
+    let scenario =
+        "publishers = { clients = 4, topic = 'a/{n}/x', topics = 4, qos = 'random', count = 100, rate = 1000 }
         subscribers = [{ topic = '#' }, { topic = 'a/+/x', share = 'g', clients = 3 }, { topic = 'a/1/#', qos = 0 }]";
     on_real_brokers(scenario, |trial| {
         assert_counts(trial, "delivered 900");

@@ -41,7 +41,10 @@ fn every_statistic_matches_scipy() {
         for (name, values) in ours(case).as_object().unwrap() {
             for (at, value) in values.as_array().unwrap().iter().enumerate() {
                 let (ours, theirs) = (value.as_f64().unwrap(), figure(&theirs, &format!("{seed}/{name}/{at}")));
-                assert!((ours - theirs).abs() <= 1e-6 * theirs.abs() + 1e-12, "{name} {at} of {seed}: {ours}, {theirs}");
+                assert!(
+                    (ours - theirs).abs() <= 1e-6 * theirs.abs() + 1e-12,
+                    "{name} {at} of {seed}: {ours}, {theirs}"
+                );
             }
         }
     }

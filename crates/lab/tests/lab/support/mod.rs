@@ -78,7 +78,8 @@ impl Lab {
     /// Arguments are parted by spaces, unless they stand in single quotes.
     pub fn command(&self, arguments: &str) -> Command {
         let pieces = arguments.split('\'').enumerate();
-        let words = pieces.flat_map(|(at, piece)| if at % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() });
+        let words =
+            pieces.flat_map(|(at, piece)| if at % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() });
         let mut command = Command::new(LAB);
         command.args(words).current_dir(&self.folder).env_remove("WEIR_LAB_PASSWORD");
         command
@@ -119,7 +120,8 @@ pub fn finish(command: &mut Command) -> Ended {
 /// In the order of their names.
 pub fn files_under(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
-    let mut files: Vec<_> = entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect();
+    let mut files: Vec<_> =
+        entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect();
     files.sort();
     files
 }
