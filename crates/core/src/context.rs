@@ -72,6 +72,11 @@ impl Context {
         &self.broker.settings
     }
 
+    /// See [`Pen::has_room`].
+    pub fn has_room_to_record(&self) -> bool {
+        self.broker.journal.as_ref().is_some_and(|journal| self.pen.has_room(journal))
+    }
+
     pub fn rank(&self) -> Rank {
         self.rank
     }

@@ -12,6 +12,9 @@ use weir_codec::{Header, PacketKind, Part};
 use crate::Instant;
 use crate::message::Message;
 
+/// While a connection waits for this many epochs, each new one is merged with the last.
+const MOST_HOLDS: usize = 256;
+
 /// A PUBLISH whose long parts are written straight from the stored message.
 pub struct Loan {
     pub message: Message,
@@ -90,7 +93,9 @@ impl Output {
     pub fn hold(&mut self, epoch: u64) {
         let end = self.written + self.unwritten();
         let holds = self.holds.get_or_insert_default();
-        if holds.back().is_none_or(|(_, last)| *last < epoch) {
+        if let Some((_, last)) = holds.get_mut(MOST_HOLDS - 1) {
+            *last = epoch;
+        } else if holds.back().is_none_or(|(_, last)| *last < epoch) {
             holds.push_back((end, epoch));
         }
     }

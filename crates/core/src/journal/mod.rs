@@ -1,5 +1,9 @@
 //! Where the shards and the [`Scribe`] meet. Shards add records to the open group and ask for reads. The
 //! scribe takes the group, writes it, and says how far it has got.
+//!
+//! What is unwritten has two limits. Published messages are admitted by [`Journal::judge`]. All other records
+//! are *bookkeeping*, and whoever makes one asks the [`Pen`] for room first, unless it ends something that was
+//! recorded: there are only so many of those.
 
 mod loading;
 mod pen;
@@ -13,7 +17,7 @@ use std::time::Duration;
 use weir_store::{Counters, Group, Lane, Seq, SessionKey, State};
 
 pub use loading::{Fetch, Fetched, Wanted, content_of};
-pub use pen::Pen;
+pub use pen::{Pen, Share};
 pub use scribe::{Scribe, ScribeIo};
 
 use crate::broker::unpoisoned;
@@ -63,6 +67,8 @@ pub enum Report {
 #[derive(Default)]
 pub struct Open {
     pub group: Group,
+    /// How much of the group is bookkeeping.
+    bookkeeping: usize,
     /// Messages are numbered and routed under this lock, so that each session gets them in that order.
     pub last_seq: Seq,
     /// Counts the requests to make all records so far safe.
@@ -99,6 +105,11 @@ pub struct Journal {
     /// Bytes that have been handed in and not written.
     backlog: AtomicUsize,
     most_backlog: usize,
+    /// The part of `backlog` that is bookkeeping.
+    bookkeeping: AtomicUsize,
+    /// Sessions whose own record waits for room. Until it is made, a restart could end them too early, so no
+    /// message is promised to anyone.
+    postponed: AtomicUsize,
     disk_limit: AtomicU64,
     disk_used: AtomicU64,
     /// Writes fail, or the disk has no more than its reserve left.
@@ -119,6 +130,8 @@ impl Journal {
             most_backlog: (memory_limit / 64)
                 .min(4 << 20)
                 .min(usize::try_from(settings.disk_limit / 64).unwrap_or(usize::MAX)),
+            bookkeeping: 0.into(),
+            postponed: 0.into(),
             disk_limit: settings.disk_limit.into(),
             disk_used: 0.into(),
             is_impaired: false.into(),
@@ -137,7 +150,12 @@ impl Journal {
     }
 
     pub fn is_impaired(&self) -> bool {
-        self.is_impaired.load(Relaxed)
+        self.is_impaired.load(SeqCst)
+    }
+
+    #[inline]
+    fn most_bookkeeping(&self) -> usize {
+        2 * self.most_backlog
     }
 
     fn committed(&self) -> u64 {
@@ -184,7 +202,7 @@ impl Journal {
         let needed = self.disk_used() + (backlog + bytes) as u64;
         if self.is_impaired() || bytes as u64 > self.disk_limit() / LARGEST_SHARE {
             return Verdict::Full;
-        } else if backlog > 0 && backlog + bytes > self.most_backlog {
+        } else if (backlog > 0 && backlog + bytes > self.most_backlog) || self.postponed.load(Relaxed) > 0 {
             return Verdict::Wait;
         } else if needed <= self.disk_room() || (needed <= self.disk_limit() / 100 * PASSING_PERCENT && !lingers()) {
             return Verdict::Room;

@@ -3,7 +3,7 @@
 //! The time between two flushes is an epoch. A connection that is held in an epoch sends nothing more until
 //! every record made in that epoch is safe.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use weir_store::{Group, Record};
@@ -11,6 +11,18 @@ use weir_store::{Group, Record};
 use super::{Fetch, Journal, Open};
 use crate::ShardId;
 use crate::connection::ConnectionId;
+use crate::session::SessionId;
+
+/// While this many epochs wait, each new one is merged with the last.
+const MOST_TICKETS: usize = 4096;
+
+/// The limit that a record counts towards.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Share {
+    #[default]
+    Admitted,
+    Bookkeeping,
+}
 
 #[derive(Default)]
 pub struct Pen {
@@ -23,6 +35,14 @@ pub struct Pen {
     tickets: VecDeque<(u64, u64)>,
     pub needs_ticket: bool,
     pub held: Vec<ConnectionId>,
+    /// How many of those were open when the others were last taken out.
+    pub held_open: usize,
+    /// Connections whose next message waits for room to record that it has gone.
+    pub stalled: BTreeSet<ConnectionId>,
+    /// Sessions whose own record and will wait for room.
+    postponed: VecDeque<SessionId>,
+    /// How many have left `postponed` in this epoch.
+    caught_up: usize,
     /// The scribe has been given something, or is needed.
     pub must_wake: bool,
 }
@@ -35,25 +55,71 @@ impl Pen {
 
     #[inline]
     pub fn has_business(&self) -> bool {
-        !self.group.is_empty() || !self.fetches.is_empty() || self.needs_ticket || self.must_wake
+        !self.group.is_empty() || !self.fetches.is_empty() || self.needs_ticket || self.must_wake || self.caught_up > 0
+    }
+
+    /// The bytes that it has not handed in.
+    pub fn len(&self) -> usize {
+        self.group.len()
+    }
+
+    #[inline]
+    fn bookkeeping(&self, journal: &Journal) -> usize {
+        journal.bookkeeping.load(Relaxed) + self.group.len()
+    }
+
+    /// Whether it may record that a message has gone.
+    #[inline]
+    pub fn has_room_to_deliver(&self, journal: &Journal) -> bool {
+        self.bookkeeping(journal) < journal.most_bookkeeping()
+    }
+
+    /// Whether it may record anything else. While the disk is impaired, half the room is kept for deliveries.
+    pub fn has_room(&self, journal: &Journal) -> bool {
+        self.bookkeeping(journal) < journal.most_bookkeeping() / if journal.is_impaired() { 2 } else { 1 }
+    }
+
+    pub fn postpone(&mut self, journal: &Journal, session: SessionId) {
+        self.postponed.push_back(session);
+        journal.postponed.fetch_add(1, Relaxed);
+    }
+
+    /// A session that must now be recorded, if there is room for that.
+    pub fn next_postponed(&mut self, journal: &Journal) -> Option<SessionId> {
+        self.has_room(journal).then(|| self.postponed.pop_front())?.inspect(|_| self.caught_up += 1)
+    }
+
+    #[inline]
+    pub fn awaits_room(&self) -> bool {
+        !self.postponed.is_empty() || !self.stalled.is_empty()
     }
 
     /// Adds its records to the open group, and then `record`.
     #[inline]
-    pub fn hand_in(&mut self, journal: &Journal, open: &mut Open, record: Option<&Record<'_>>) {
-        let before = open.group.len();
+    pub fn hand_in(&mut self, journal: &Journal, open: &mut Open, record: Option<(&Record<'_>, Share)>) {
+        let (before, own) = (open.group.len(), self.group.len());
         open.group.append(&mut self.group);
-        record.inspect(|record| open.group.push(record));
-        journal.backlog.fetch_add(open.group.len() - before, Relaxed);
+        record.inspect(|(record, _)| open.group.push(record));
+        let added = open.group.len() - before;
+        journal.backlog.fetch_add(added, Relaxed);
+        let bookkeeping = if matches!(record, Some((_, Share::Admitted))) { own } else { added };
+        if bookkeeping > 0 {
+            open.bookkeeping += bookkeeping;
+            journal.bookkeeping.fetch_add(bookkeeping, Relaxed);
+        }
         self.must_wake = true;
     }
 
     pub fn end_epoch(&mut self, journal: &Journal, shard: ShardId) {
         let mut open = journal.open();
         self.hand_in(journal, &mut open, None);
+        if self.caught_up > 0 {
+            journal.postponed.fetch_sub(std::mem::take(&mut self.caught_up), Relaxed);
+        }
         open.fetches.append(&mut self.fetches);
         if std::mem::take(&mut self.needs_ticket) {
             open.ticket += 1;
+            self.tickets.truncate(MOST_TICKETS - 1);
             self.tickets.push_back((self.epoch, open.ticket));
             self.epoch += 1;
             journal.is_awaited[shard.index()].store(true, SeqCst);
@@ -66,7 +132,8 @@ impl Pen {
     /// Has the scribe recall the shard after its next round.
     pub fn await_scribe(&mut self, journal: &Journal, shard: ShardId) {
         journal.is_awaited[shard.index()].store(true, SeqCst);
-        self.must_wake = true;
+        // An impaired one has rounds of its own accord, and waking it would only have the two wake each other.
+        self.must_wake |= !journal.is_impaired();
     }
 
     #[inline]

@@ -38,6 +38,8 @@ pub struct Scribe<D> {
     cx: Context,
     /// Taken from the shards, and not written yet.
     group: Group,
+    /// How much of it is bookkeeping.
+    bookkeeping: usize,
     ticket: u64,
     fetches: VecDeque<Fetch>,
     need: Option<(Class, u64)>,
@@ -66,6 +68,7 @@ impl<D: Disk> Scribe<D> {
             store,
             journal,
             group: Group::default(),
+            bookkeeping: 0,
             ticket: 0,
             fetches: VecDeque::new(),
             need: None,
@@ -143,7 +146,7 @@ impl<D: Disk> Scribe<D> {
         let (mut open, is_free) = (self.journal.open(), self.group.is_empty());
         if is_free {
             std::mem::swap(&mut self.group, &mut open.group);
-            self.ticket = open.ticket;
+            (self.ticket, self.bookkeeping) = (open.ticket, std::mem::take(&mut open.bookkeeping));
         }
         self.fetches.extend(open.fetches.drain(..));
         if let Some(reach) = open.need.take() {
@@ -159,6 +162,7 @@ impl<D: Disk> Scribe<D> {
             self.store.append(&mut self.group)?;
             self.journal.disk_used.store(self.store.disk_bytes(), Relaxed);
             self.journal.backlog.fetch_sub(len, Relaxed);
+            self.journal.bookkeeping.fetch_sub(std::mem::take(&mut self.bookkeeping), Relaxed);
             self.sync_due = self.sync_due.min(now + self.journal.settings.sync_interval.unwrap_or(LAZY_SYNC));
             (self.tidy_due, self.last_append) = (self.tidy_due.min(now + TIDY_INTERVAL), now);
             if self.group.capacity() > 2 * self.journal.most_backlog {
@@ -195,7 +199,7 @@ impl<D: Disk> Scribe<D> {
         }
         self.watch_space();
         let is_impaired = self.retry_due.is_some() || self.is_short_of_space;
-        match (self.journal.is_impaired.swap(is_impaired, Relaxed), is_impaired) {
+        match (self.journal.is_impaired.swap(is_impaired, SeqCst), is_impaired) {
             (false, true) => {
                 let cause = if self.is_short_of_space { "its disk is full" } else { "it cannot be written" };
                 io.log(LogKind::Error, format!("Error: refusing what needs the store, because {cause}."));

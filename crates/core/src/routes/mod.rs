@@ -65,6 +65,17 @@ impl Routes {
         node.subscribers.insert(filter.group, subscriber, &self.hasher);
     }
 
+    /// The session's subscription to this filter.
+    pub fn get(&self, filter: SubscriptionFilter<'_>, address: Address) -> Option<&Subscriber> {
+        let root = if filter.filter.has_wildcard() { &self.wild } else { &self.exact };
+        let node = path(filter.filter).try_fold(root, |node, step| match step {
+            b"+" => node.any_level.as_deref(),
+            b"#" => node.any_tail.as_deref(),
+            name => node.child(name, &self.hasher),
+        })?;
+        node.subscribers.get(filter.group, address, &self.hasher)
+    }
+
     pub fn remove(&mut self, filter: SubscriptionFilter<'_>, address: Address) {
         let root = if filter.filter.has_wildcard() { &mut self.wild } else { &mut self.exact };
         let hasher = &self.hasher;

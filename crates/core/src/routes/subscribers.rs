@@ -106,6 +106,16 @@ impl Subscribers {
         self.more.iter().flat_map(|more| &more.groups)
     }
 
+    pub fn get(&self, group: Option<&[u8]>, address: Address, hasher: &RandomState) -> Option<&Subscriber> {
+        let is_it = |subscriber: &Subscriber| subscriber.address() == address;
+        let Some(name) = group else {
+            let other = || self.more.as_ref()?.others.find(hasher.hash_one(address), is_it);
+            return self.first.as_ref().filter(|first| is_it(first)).or_else(other);
+        };
+        let group = self.more.as_ref()?.groups.find(hasher.hash_one(name), |group| *group.name == *name)?;
+        group.members.iter().find(|member| is_it(member))
+    }
+
     pub fn insert(&mut self, group: Option<&[u8]>, subscriber: Subscriber, hasher: &RandomState) {
         let address = subscriber.address();
         if let Some(name) = group {

@@ -58,6 +58,23 @@ pub(super) fn transmit(
 /// A message was sent, perhaps with an identifier, or dropped.
 type Fate = Result<Option<PacketId>, DropReason>;
 
+/// Whether sending it makes a record. A lasting client will hold a QoS 2 identifier, whether or not the message is
+/// in the journal.
+#[inline]
+pub(super) fn is_recorded_when_sent(delivery: &Delivery, is_lasting: bool) -> bool {
+    delivery.lane.is_some() || (is_lasting && delivery.qos == QoS::ExactlyOnce)
+}
+
+/// Whether the journal has room for that record. If not, the connection is pumped once it has.
+#[inline]
+fn may_record(connection: &Connection, cx: &mut Context) -> bool {
+    let has_room = cx.broker.journal.as_ref().is_none_or(|journal| cx.pen.has_room_to_deliver(journal));
+    if !has_room {
+        cx.pen.must_wake |= cx.pen.stalled.insert(connection.id);
+    }
+    has_room
+}
+
 /// Sends a message for the first time. `None` means that it must wait.
 #[inline]
 fn send(
@@ -69,7 +86,9 @@ fn send(
     cx: &mut Context,
 ) -> Option<Fate> {
     let (message, needs_ack) = (&delivery.message, delivery.qos != QoS::AtMostOnce);
-    if message.envelope().expires() <= cx.now {
+    if is_recorded_when_sent(delivery, is_lasting) && !may_record(connection, cx) {
+        return None;
+    } else if message.envelope().expires() <= cx.now {
         window.skip_ids(needs_ack.into());
         return Some(Err(DropReason::Expired)); // [MQTT-3.3.2-5]
     } else if needs_ack && !window.takes_another(cx) {
@@ -194,7 +213,10 @@ impl Session {
     fn conclude(&mut self, delivery: Delivery, fate: Fate, cx: &mut Context) -> Growth {
         let copy = self.note_gone(&delivery, fate.unwrap_or(None), cx);
         match fate {
-            Ok(Some(_)) => return self.window.push(delivery, copy),
+            Ok(Some(_)) => {
+                let is_recorded = is_recorded_when_sent(&delivery, self.lasting_key().is_some());
+                return self.window.push(delivery, copy, is_recorded);
+            }
             Ok(None) => cx.spares.keep(delivery.message),
             Err(reason) => self.count_drops(reason, 1, cx),
         }

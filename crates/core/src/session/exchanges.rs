@@ -5,7 +5,7 @@ use weir_store::Record;
 
 use super::Session;
 use super::delivery::transmit;
-use super::window::{OutOfTurn, Repeat};
+use super::window::{OutOfTurn, Progress, Repeat};
 use crate::connection::{Barrier, Connection, Ending, TooLarge};
 use crate::context::Context;
 use crate::drops::DropReason;
@@ -38,8 +38,9 @@ impl Session {
                         Ok(true) => {}
                         Ok(false) => break,
                         Err(TooLarge) => {
-                            self.window.abandon_repeat();
-                            self.note_acknowledged(id, qos == QoS::AtLeastOnce, cx);
+                            if self.window.abandon_repeat() {
+                                self.note_acknowledged(id, qos == QoS::AtLeastOnce, cx);
+                            }
                             self.count_drops(DropReason::TooLarge, 1, cx);
                             continue;
                         }
@@ -62,7 +63,7 @@ impl Session {
 
     #[inline]
     fn note_acknowledged(&self, id: PacketId, is_finished: bool, cx: &mut Context) {
-        if let Some(stored) = self.stored.as_ref().filter(|_| self.gauge.key().0 != 0) {
+        if let Some(stored) = &self.stored {
             let (session, id) = (stored.key, id.get());
             cx.pen.write(&if is_finished {
                 Record::Finished { session, id }
@@ -84,19 +85,23 @@ impl Session {
         let (Ack { kind, packet_id: id, .. }, reason) = (*ack, ack.notice.reason);
         log!(cx, Debug, "Received {} from {:.200} (Mid: {id}, RC:{})", kind.packet_kind(), self.client_id, reason.0);
         if kind == AckKind::PubRel {
-            self.inbound.remove(id);
-            // The client then uses the identifier again, and a restart must not take that for a repeat.
-            if self.record(cx, |session| Record::Inbound { session, id: id.get(), is_held: false }) {
+            if self.inbound.remove(id) {
+                self.record(cx, |session| Record::Inbound { session, id: id.get(), is_held: false });
+            }
+            // The client then uses the identifier again, and a restart must not take that for a repeat. An unknown
+            // one may have been released by a record that is not safe yet.
+            if self.lasting_key().is_some() {
                 connection.hold(Barrier::PubComp, cx);
             }
             log!(cx, Debug, "Sending PUBCOMP to {:.200} (m{id})", self.client_id);
             connection.send_ack(AckKind::PubComp, id, cx);
             return Ok(());
         }
-        let is_known = self.window.acknowledge(kind, id, reason.is_failure(), &mut cx.spares).map_err(|OutOfTurn| {
-            Ending::protocol_error(format_args!("message {id} is not waiting for a {}", kind.packet_kind()))
-        })?;
-        if is_known {
+        let Progress { is_known, must_record } =
+            self.window.acknowledge(kind, id, reason.is_failure(), &mut cx.spares).map_err(|OutOfTurn| {
+                Ending::protocol_error(format_args!("message {id} is not waiting for a {}", kind.packet_kind()))
+            })?;
+        if must_record {
             self.note_acknowledged(id, kind != AckKind::PubRec || reason.is_failure(), cx);
         }
         match kind {

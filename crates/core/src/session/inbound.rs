@@ -43,8 +43,10 @@ impl Inbound {
         }
     }
 
+    /// Says whether it was there.
     #[inline]
-    pub fn remove(&mut self, id: PacketId) {
+    pub fn remove(&mut self, id: PacketId) -> bool {
+        let before = self.0.len();
         if self.0.front() == Some(&id) {
             self.0.pop_front();
         } else if let Ok(at) = self.0.binary_search(&id) {
@@ -53,5 +55,6 @@ impl Inbound {
         if self.0.is_empty() {
             self.0 = VecDeque::new();
         }
+        self.0.len() < before
     }
 }

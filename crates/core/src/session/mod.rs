@@ -222,6 +222,7 @@ impl Session {
 
     /// Reports its drops, when the broker stops and the session does not.
     pub fn suspend(&mut self, cx: &mut Context) {
+        self.record_postponed(cx);
         let unrecorded = self.queue.as_ref().map_or(0, |queue| queue.len());
         self.count_drops(DropReason::Disconnected, unrecorded, cx);
         self.drops.finish(Some((self.id, &self.client_id)), cx);

@@ -8,13 +8,14 @@ use std::collections::VecDeque;
 use weir_codec::{PacketId, QoS};
 use weir_store::{Lane, Ordinal, Record, Seq, SessionKey, SessionRecord};
 
+use super::delivery::is_recorded_when_sent;
 use super::queue::Delivery;
 use super::{Session, Will};
 use crate::Instant;
 use crate::budget::{Tier, block};
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::{Fetch, Fetched, Wanted, lane_of};
+use crate::journal::{Fetch, Fetched, Share, Wanted, lane_of};
 use crate::message::Parcel;
 use crate::routes::{Pace, Recipient};
 
@@ -88,11 +89,21 @@ pub struct Stored {
     /// The others, then the `critical`.
     pub tails: [Tail; 2],
     pub is_fetching_repeats: bool,
+    /// The journal has a will for it.
+    has_will: bool,
+    /// The journal had no room for a change to its own record or its will. It gets the latest of both when it has.
+    is_postponed: bool,
 }
 
 impl Stored {
     pub fn new(key: SessionKey) -> Box<Self> {
-        Box::new(Self { key, tails: Default::default(), is_fetching_repeats: false })
+        Box::new(Self {
+            key,
+            tails: Default::default(),
+            is_fetching_repeats: false,
+            has_will: false,
+            is_postponed: false,
+        })
     }
 
     pub fn weight(&self) -> usize {
@@ -122,10 +133,10 @@ impl Session {
         self.stored.as_ref().map(|stored| stored.key).filter(|_| self.expiry_secs > 0)
     }
 
-    /// Records a lasting session's promise, and says whether it is one.
+    /// Records a lasting session's promise.
     #[inline]
-    pub fn record<'a>(&self, cx: &mut Context, record: impl FnOnce(SessionKey) -> Record<'a>) -> bool {
-        self.lasting_key().inspect(|key| cx.pen.write(&record(*key))).is_some()
+    pub fn record<'a>(&self, cx: &mut Context, record: impl FnOnce(SessionKey) -> Record<'a>) {
+        self.lasting_key().inspect(|key| cx.pen.write(&record(*key)));
     }
 
     fn head_record(&self, key: SessionKey) -> Record<'_> {
@@ -137,19 +148,36 @@ impl Session {
     }
 
     /// After it has connected or disconnected.
-    pub fn record_head(&self, cx: &mut Context) {
-        if let Some(stored) = &self.stored {
-            cx.pen.write(&self.head_record(stored.key));
-            self.gauge.set_key(stored.key, self.expiry_secs > 0);
+    pub fn record_head(&mut self, cx: &mut Context) {
+        let (Some(stored), Some(journal)) = (&mut self.stored, &cx.broker.journal) else { return };
+        let key = stored.key;
+        if !stored.is_postponed && cx.pen.has_room(journal) {
+            cx.pen.write(&self.head_record(key));
+        } else if !std::mem::replace(&mut stored.is_postponed, true) {
+            cx.pen.postpone(journal, self.id);
+        }
+        self.gauge.set_key(key, self.expiry_secs > 0);
+    }
+
+    /// Only a will with a delay outlasts the broker. A new one shares the fate of the record made just before it,
+    /// in [`Self::record_head`] or [`Self::enter_journal`]. The end of one is never postponed.
+    pub fn record_will(&mut self, cx: &mut Context) {
+        let Some(stored) = &mut self.stored else { return };
+        let will =
+            self.will.as_ref().filter(|will| will.delay_secs > 0 && self.expiry_secs > 0 && !stored.is_postponed);
+        let will =
+            will.map(|will| (will.delay_secs, will.message.content().to_record(lane_of(will.message.priority()))));
+        if std::mem::replace(&mut stored.has_will, will.is_some()) || will.is_some() {
+            cx.pen.write(&Record::Will(stored.key, will));
         }
     }
 
-    /// Only a will with a delay outlasts the broker.
-    pub fn record_will(&self, cx: &mut Context) {
-        let will = self.will.as_ref().filter(|will| will.delay_secs > 0);
-        let will =
-            will.map(|will| (will.delay_secs, will.message.content().to_record(lane_of(will.message.priority()))));
-        self.record(cx, |key| Record::Will(key, will));
+    pub fn record_postponed(&mut self, cx: &mut Context) {
+        let Some(stored) = self.stored.as_mut().filter(|stored| stored.is_postponed) else { return };
+        stored.is_postponed = false;
+        let key = stored.key;
+        cx.pen.write(&self.head_record(key));
+        self.record_will(cx);
     }
 
     pub fn cancel_will(&mut self, cx: &mut Context) -> Option<Box<Will>> {
@@ -164,7 +192,8 @@ impl Session {
     #[inline]
     pub(super) fn follow_pace(&mut self, pace: Pace, cx: &mut Context) {
         match &self.stored {
-            None if pace == Pace::Lagging && self.pace != pace && cx.broker.journal.is_some() => {
+            // Its backlog stays in memory for as long as the journal has no room for it.
+            None if pace == Pace::Lagging && cx.has_room_to_record() && cx.lagging.last() != Some(&self.id) => {
                 cx.lagging.push(self.id)
             }
             Some(stored) if self.expiry_secs == 0 && pace == Pace::Lagging => self.gauge.set_key(stored.key, false),
@@ -180,7 +209,7 @@ impl Session {
         let Some(journal) = cx.broker.journal.as_ref().filter(|_| self.stored.is_none()) else { return };
         let key = journal.new_key();
         // Ahead of any message that another shard records for it.
-        cx.pen.hand_in(journal, &mut journal.open(), Some(&self.head_record(key)));
+        cx.pen.hand_in(journal, &mut journal.open(), Some((&self.head_record(key), Share::Bookkeeping)));
         self.stored = Some(Stored::new(key));
         self.gauge.set_key(key, self.expiry_secs > 0);
         self.recharge(cx);
@@ -230,8 +259,7 @@ impl Session {
             }
         }
         match (id, lane) {
-            // The client will hold a QoS 2 identifier, whether or not the message is in the journal.
-            (Some(id), _) if lane.is_some() || (is_lasting && delivery.qos == QoS::ExactlyOnce) => {
+            (Some(id), _) if is_recorded_when_sent(delivery, is_lasting) => {
                 cx.pen.write(&Record::Sent { session, id: id.get(), seq, lane, copy });
             }
             _ if copy.is_followed => cx.pen.write(&Record::Sent { session, id: 0, seq, lane, copy }),
@@ -251,6 +279,7 @@ impl Session {
         cx: &mut Context,
     ) {
         let mut stored = Stored::new(key);
+        stored.has_will = kept.will().is_some();
         for (lane, (count, payload_bytes, last)) in Lane::ALL.into_iter().zip(backlogs) {
             let tail = &mut stored.tails[usize::from(lane == Lane::Critical)];
             tail.last = tail.last.max(last);

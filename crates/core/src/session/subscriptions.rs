@@ -41,6 +41,17 @@ fn replay_cost(filter: SubscriptionFilter<'_>) -> usize {
     4 * size_of::<Replay>() + block(16 + filter.as_bytes().len())
 }
 
+/// Whether the journal takes a new or changed subscription.
+fn may_record(is_new: bool, cx: &Context) -> bool {
+    let is_refused = if is_new {
+        cx.broker.is_journal_refusing()
+    } else {
+        !cx.broker.is_journal_working() && !cx.has_room_to_record()
+    };
+    // One packet's records gather in the pen, which grows by doubling, and are then copied.
+    !is_refused && cx.account.has_room(4 * cx.pen.len(), crate::budget::Tier::Reserve)
+}
+
 fn stat(filter: SubscriptionFilter<'_>) -> Stat {
     if filter.group.is_some() { Stat::SharedSubscriptions } else { Stat::Subscriptions }
 }
@@ -60,7 +71,11 @@ impl Session {
         cx: &mut Context,
     ) -> Result<(), &'static str> {
         let is_new = self.find(filter, cx).is_none();
+        let is_recorded = self.lasting_key().is_some() && (is_new || !self.has(filter, options, subscription_id, cx));
         self.check_limits(filter, is_new, cx)?;
+        if is_recorded && !may_record(is_new, cx) {
+            return Err("the store cannot take it");
+        }
         let wants_retained = match options.retain_handling {
             _ if filter.group.is_some() => false,
             RetainHandling::Always => true,
@@ -68,9 +83,25 @@ impl Session {
             RetainHandling::Never => false,
         };
         self.route(filter, options, subscription_id, wants_retained, cx);
-        let (filter, options) = (filter.as_bytes(), options.encode(Version::V5));
-        self.record(cx, |session| Record::Subscribe { session, filter, options, subscription_id });
+        if is_recorded {
+            let (filter, options) = (filter.as_bytes(), options.encode(Version::V5));
+            self.record(cx, |session| Record::Subscribe { session, filter, options, subscription_id });
+        }
         Ok(())
+    }
+
+    /// Whether it has this very subscription. Retain Handling matters only at the moment of subscribing.
+    fn has(
+        &self,
+        filter: SubscriptionFilter<'_>,
+        options: SubscribeOptions,
+        subscription_id: u32,
+        cx: &Context,
+    ) -> bool {
+        cx.broker.routes().get(filter, self.address(cx)).is_some_and(|Subscriber { recipient, no_local, .. }| {
+            (recipient.qos, recipient.retain_as_published, *no_local, recipient.subscription_id)
+                == (options.qos, options.retain_as_published, options.no_local, subscription_id)
+        })
     }
 
     fn find(&self, filter: SubscriptionFilter<'_>, cx: &Context) -> Option<&Arc<[u8]>> {
@@ -125,8 +156,6 @@ impl Session {
             Err("it has reached max_subscriptions")
         } else if self.subscriptions.cost + replays + growth > settings.memory_limit / SHARE_OF_BUDGET {
             Err("its subscriptions take an eighth of memory_limit")
-        } else if is_new && self.lasting_key().is_some() && cx.broker.is_journal_refusing() {
-            Err("the store cannot take it")
         } else if !cx.account.has_room(growth, tier) {
             Err("there is no room within memory_limit")
         } else {

@@ -30,6 +30,8 @@ struct Slot {
     seq: Seq,
     /// Which of the session's copies of that message it is.
     copy: u32,
+    /// The journal knows of the exchange.
+    is_recorded: bool,
 }
 
 impl Slot {
@@ -63,6 +65,15 @@ pub enum Repeat<'a> {
 
 /// An acknowledgement of the wrong kind for its exchange.
 pub struct OutOfTurn;
+
+/// What an acknowledgement did.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    /// It belonged to an exchange.
+    pub is_known: bool,
+    /// It moved on one that the journal knows of.
+    pub must_record: bool,
+}
 
 /// Sums over the messages held.
 #[derive(Default)]
@@ -180,7 +191,7 @@ impl Window {
 
     /// Records a message that has been sent with [`Self::next_id`].
     #[inline]
-    pub fn push(&mut self, delivery: Delivery, copy: u32) -> Growth {
+    pub fn push(&mut self, delivery: Delivery, copy: u32, is_recorded: bool) -> Growth {
         let mut growth = Growth::of(self.totals.weights[kind_of(&delivery)], &delivery);
         if self.slots.len() == self.slots.capacity() {
             self.slots.reserve_exact(self.slots.len().max(FIRST_CAPACITY));
@@ -188,7 +199,14 @@ impl Window {
         }
         self.totals.apply(&delivery, |total, part| *total += part);
         let (awaits, seq) = (first_ack(&delivery), delivery.seq());
-        self.slots.push_back(Slot { serial: self.next_serial, awaits, delivery: Some(delivery), seq, copy });
+        self.slots.push_back(Slot {
+            serial: self.next_serial,
+            awaits,
+            delivery: Some(delivery),
+            seq,
+            copy,
+            is_recorded,
+        });
         self.next_serial += 1;
         self.sent += 1;
         if self.vacancies() == 0 { Growth::Notable } else { growth }
@@ -227,7 +245,7 @@ impl Window {
         self.sent -= usize::from(at < self.sent);
     }
 
-    /// Takes a PUBACK, PUBREC or PUBCOMP, and says whether it belonged to an exchange.
+    /// Takes a PUBACK, PUBREC or PUBCOMP.
     #[inline]
     pub fn acknowledge(
         &mut self,
@@ -235,8 +253,8 @@ impl Window {
         id: PacketId,
         is_failure: bool,
         spares: &mut Spares,
-    ) -> Result<bool, OutOfTurn> {
-        let Some(at) = self.position(id) else { return Ok(false) };
+    ) -> Result<Progress, OutOfTurn> {
+        let Some(at) = self.position(id) else { return Ok(Progress::default()) };
         let slot = &mut self.slots[at];
         let is_over = match (slot.awaits, kind) {
             (AckKind::PubRec | AckKind::PubComp | EITHER, AckKind::PubRec) if !is_failure => false,
@@ -244,6 +262,7 @@ impl Window {
             (awaited, kind) if awaited == kind => true,
             _ => return Err(OutOfTurn),
         };
+        let must_record = slot.is_recorded && (is_over || slot.awaits != AckKind::PubComp);
         slot.awaits = AckKind::PubComp;
         if let Some(delivery) = self.totals.take(slot) {
             spares.keep(delivery.message);
@@ -251,7 +270,7 @@ impl Window {
         if is_over {
             self.remove(at);
         }
-        Ok(true)
+        Ok(Progress { is_known: true, must_record })
     }
 
     /// Gives back memory that the exchanges left do not need.
@@ -281,9 +300,11 @@ impl Window {
         self.sent += 1;
     }
 
-    /// Gives up on the message that [`Self::next_repeat`] offered.
-    pub fn abandon_repeat(&mut self) {
+    /// Gives up on the message that [`Self::next_repeat`] offered, and says whether the journal knows of it.
+    pub fn abandon_repeat(&mut self) -> bool {
+        let is_recorded = self.slots[self.sent].is_recorded;
         self.abandon(self.sent);
+        is_recorded
     }
 
     /// The peer may hold a QoS 2 identifier already, so that is still released.
@@ -342,7 +363,7 @@ impl Window {
     pub fn restore(&mut self, id: PacketId, seq: Seq, copy: u32) {
         let serial = self.next_serial + (u64::from(id.get()) - 1 + IDS - self.next_serial % IDS) % IDS;
         let awaits = if seq == 0 { AckKind::PubComp } else { EITHER };
-        self.slots.push_back(Slot { serial, awaits, delivery: None, seq, copy });
+        self.slots.push_back(Slot { serial, awaits, delivery: None, seq, copy, is_recorded: true });
         self.next_serial = serial + 1;
     }
 

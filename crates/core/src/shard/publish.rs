@@ -13,7 +13,7 @@ use super::room::Room;
 use crate::budget::{Charge, Tier};
 use crate::connection::{Barrier, ConnectionId, Ending, Pause};
 use crate::drops::DropReason;
-use crate::journal::Journal;
+use crate::journal::{Journal, Share};
 use crate::log::Summary;
 use crate::message::{Content, Envelope, MAX_COPIED_LEN, Parcel, SortedProperties, Verbatim};
 use crate::routes::{Address, Routes};
@@ -215,7 +215,7 @@ impl Shard {
                 Admission::Refused(DropReason::Refused | DropReason::NoRoom) if self.may_soon_fit(run, content) => {
                     Err(Pause::Intake)
                 }
-                admission @ (Admission::Granted | Admission::LiveOnly) => match run.journal {
+                admission @ (Admission::Granted | Admission::LiveOnly | Admission::ClearOnly) => match run.journal {
                     Some(journal) => self.judge_for_disk(journal, run, content, admission),
                     None => Ok(admission),
                 },
@@ -234,9 +234,18 @@ impl Shard {
     ) -> Result<Admission, Pause> {
         let qos = content.envelope.qos;
         let has_origin = qos == QoS::ExactlyOnce && self.sessions[run.publisher.session].lasting_key().is_some();
-        Ok(match self.admit_to_disk(journal, content, run.routes, run.publisher, has_origin)? {
+        let is_taken = admission != Admission::ClearOnly
+            && self.admit_to_disk(journal, content, run.routes, run.publisher, has_origin)?;
+        Ok(match is_taken {
             true => admission,
-            false if content.envelope.retain && content.payload.is_empty() => Admission::ClearOnly,
+            false if content.envelope.retain && content.payload.is_empty() => {
+                // Its exchange is recorded even if it clears nothing, and its PUBREC would wait as long.
+                if has_origin && !self.cx.pen.has_room(journal) {
+                    self.cx.pen.await_scribe(journal, self.cx.shard);
+                    return Err(Pause::Shard);
+                }
+                Admission::ClearOnly
+            }
             false if qos == QoS::AtMostOnce => Admission::Unrecorded,
             false if content.envelope.retain => Admission::Refused(DropReason::RetainedRefused),
             false => Admission::Refused(DropReason::Refused),
@@ -278,7 +287,8 @@ impl Shard {
             }
         };
         let is_routed = !matches!(admission, Admission::Repeated | Admission::Refused(_));
-        let mut entry = Entry::default();
+        let share = if admission == Admission::ClearOnly { Share::Bookkeeping } else { Share::Admitted };
+        let mut entry = Entry { share, ..Entry::default() };
         if let Some(id) = packet_id {
             if qos == QoS::ExactlyOnce && is_routed {
                 self.sessions[session].expect_release(id, &self.cx);

@@ -12,7 +12,7 @@ use crate::budget::Tier;
 use crate::connection::Pause;
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::{Journal, Report, Verdict, lane_of};
+use crate::journal::{Journal, Report, Share, Verdict, lane_of};
 use crate::message::{Content, MAX_COPIED_LEN, Message, Parcel};
 use crate::routes::{Address, Recipient, Routes, Storage, Subscriber};
 use crate::session::{Session, SessionId, outgoing_qos};
@@ -31,6 +31,7 @@ pub(super) struct Entry {
     /// `Some(false)` removes the topic's retained message.
     pub keeps: Option<bool>,
     pub origin: Option<(SessionKey, PacketId)>,
+    pub share: Share,
 }
 
 /// Whether a message is recorded for a session in the journal, whose subscription was granted this QoS.
@@ -124,7 +125,10 @@ impl Shard {
         self.collect_mail();
         let old = entry.keeps.and_then(|_| self.cx.broker.retained().on_disk(content.topic));
         let may_wait = content.envelope.qos == QoS::AtMostOnce && list.is_empty() && old.is_some();
-        if entry.keeps == Some(true) && may_wait && !is_stubbed(&content, &self.cx) {
+        if entry.keeps == Some(false) && old.is_none() && list.is_empty() && entry.origin.is_none() {
+            // The journal has nothing to forget.
+            self.cx.broker.edit_retained(|retained| _ = retained.remove(content.topic));
+        } else if entry.keeps == Some(true) && may_wait && !is_stubbed(&content, &self.cx) {
             let message = parcel.store(&mut self.cx).clone();
             self.cx.broker.edit_retained(|retained| retained.insert_unwritten(message, &self.cx.account));
             self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, self.cx.now + COALESCING);
@@ -141,7 +145,7 @@ impl Shard {
                 payload: if is_needed { content.payload } else { &[] },
                 ..parcel.content.to_record(lane_of(self.cx.broker.priority_of(content.topic)))
             };
-            self.cx.pen.hand_in(journal, &mut open, Some(&Record::Message(record)));
+            self.cx.pen.hand_in(journal, &mut open, Some((&Record::Message(record), entry.share)));
             self.cx.buffers.spend(content.len());
             match entry.keeps {
                 Some(true) => self.keep_written(parcel),
@@ -183,7 +187,7 @@ impl Shard {
                 displaces,
                 ..message.content().to_record(lane_of(message.priority()))
             };
-            self.cx.pen.hand_in(&journal, &mut open, Some(&Record::Message(record)));
+            self.cx.pen.hand_in(&journal, &mut open, Some((&Record::Message(record), Share::Admitted)));
             self.cx.broker.edit_retained(|retained| retained.note_written(&message, seq));
         }
     }
@@ -241,12 +245,33 @@ impl Shard {
         }
     }
 
+    /// Goes on with what has been waiting for room in the journal.
+    #[cold]
+    fn use_room(&mut self) {
+        let cx = &mut self.cx;
+        let Some(journal) = cx.broker.journal.clone() else { return };
+        // Before looking, so that a write just after the look wakes it.
+        cx.pen.await_scribe(&journal, cx.shard);
+        while let Some(id) = cx.pen.next_postponed(&journal) {
+            self.sessions.get_mut(id).into_iter().for_each(|session| session.record_postponed(cx));
+        }
+        if cx.pen.has_room_to_deliver(&journal) {
+            for id in std::mem::take(&mut cx.pen.stalled) {
+                cx.buffers.mark_dirty(&mut self.connections[id]);
+            }
+        }
+    }
+
     /// Gives the scribe this turn's records and requests.
     #[inline]
     pub(super) fn end_epoch(&mut self, io: &mut impl Io) {
-        let lagging: Vec<SessionId> = std::mem::take(&mut self.cx.lagging);
-        for id in lagging {
-            self.sessions.get_mut(id).into_iter().for_each(|session| session.enter_journal(&mut self.cx));
+        if self.cx.pen.awaits_room() {
+            self.use_room();
+        }
+        for id in std::mem::take(&mut self.cx.lagging) {
+            if let Some(session) = self.sessions.get_mut(id).filter(|_| self.cx.has_room_to_record()) {
+                session.enter_journal(&mut self.cx);
+            }
         }
         let cx = &mut self.cx;
         if let Some(journal) = cx.broker.journal.as_ref().filter(|_| cx.pen.has_business()) {

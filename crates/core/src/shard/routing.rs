@@ -10,7 +10,7 @@ use super::admission::{fits_retained, lingers};
 use super::record::Entry;
 use crate::budget::Tier;
 use crate::drops::DropReason;
-use crate::journal::Journal;
+use crate::journal::{Journal, Share};
 use crate::message::{Content, Parcel};
 use crate::routes::{Address, Routes};
 use crate::session::{ENTRY_COST, SessionId};
@@ -78,7 +78,7 @@ impl Shard {
         }
         let (mut parcel, journal) =
             (Parcel { content: *content, verbatim: None, stored: None }, self.journal_for(content));
-        self.route(&mut parcel, Entry { keeps, origin: None }, journal.as_deref());
+        self.route(&mut parcel, Entry { keeps, origin: None, share: Share::Bookkeeping }, journal.as_deref());
         self.audience.forget();
     }
 

@@ -1,0 +1,160 @@
+//! A broker on a simulated disk, and MQTT 5 clients that send what they are told to.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weir_codec::Header;
+use weir_core::{Broker, Instant, JournalSettings, Scribe, Settings};
+use weir_sim::{Network, SimulatedDisk, settings};
+use weir_store::{Options, Store};
+
+use crate::packets::*;
+
+pub const MEMORY_LIMIT: usize = 16 << 20;
+pub const REFUSED: u8 = 0x97;
+const CLIENTS: usize = 32;
+const SHARDS: usize = 2;
+
+/// Its first byte, and its body.
+pub type Packet = (u8, Vec<u8>);
+
+pub struct Rig {
+    pub broker: Arc<Broker>,
+    pub disk: SimulatedDisk,
+    /// The scribe gets no round, as during a long write.
+    pub is_scribe_busy: bool,
+    disk_limit: u64,
+    network: Network,
+    scribe: Scribe<SimulatedDisk>,
+    due: Option<Instant>,
+    now: Instant,
+    inputs: Vec<Vec<u8>>,
+}
+
+impl Rig {
+    pub fn new(disk_limit: u64) -> Self {
+        Self::start(SimulatedDisk::new(1, 1 << 30), disk_limit)
+    }
+
+    fn start(disk: SimulatedDisk, disk_limit: u64) -> Self {
+        let (mut store, findings) = Store::read(disk.clone(), Options::within(disk_limit, MEMORY_LIMIT, 1)).unwrap();
+        store.mend(&findings).unwrap();
+        let journal = JournalSettings { disk_limit, follows_free_space: false, sync_interval: None };
+        let settings = Settings { sys_interval: None, connection_messages: false, ..settings(MEMORY_LIMIT) };
+        let (broker, shards, scribe) = Broker::resume(settings, SHARDS, 7, None, (store, journal), 0).unwrap();
+        let (network, now, inputs) = (Network::new(shards, CLIENTS), broker.started, vec![Vec::new(); CLIENTS]);
+        Self { broker, disk, is_scribe_busy: false, disk_limit, network, scribe, due: Some(now), now, inputs }
+    }
+
+    pub fn cut_power(self) -> Self {
+        self.disk.medium().cut_power();
+        Self::start(self.disk, self.disk_limit)
+    }
+
+    /// Writes fail from now on, and the broker has noticed.
+    pub fn fail(&mut self) {
+        self.disk.medium().is_failing = true;
+        self.connect(CLIENTS - 1, &hello("canary", 5).lasting());
+        self.pass(1);
+    }
+
+    pub fn repair(&mut self) {
+        self.disk.medium().is_failing = false;
+        self.pass(10);
+    }
+
+    pub fn pass(&mut self, secs: u32) {
+        for _ in 0..10 * secs {
+            self.now = self.now + Duration::from_millis(100);
+            self.run();
+        }
+    }
+
+    /// Gives everyone a few turns, and checks both limits.
+    pub fn run(&mut self) {
+        for _ in 0..6 {
+            self.now = self.now + Duration::from_micros(100);
+            (0..SHARDS).for_each(|shard| self.network.turn(shard, self.now, || usize::MAX));
+            if !self.is_scribe_busy {
+                self.network.let_work(&mut self.scribe, &mut self.due, self.now);
+            }
+        }
+        let (memory, disk) = (self.broker.memory_used(), self.disk.medium().peak);
+        assert!(memory <= MEMORY_LIMIT, "{memory} bytes are in memory");
+        assert!(disk <= self.disk_limit, "{disk} bytes have been on disk, of {}", self.disk_limit);
+    }
+
+    /// Sends the bytes, and returns whatever has come for that client once the broker has had a few turns.
+    pub fn send(&mut self, client: usize, bytes: &[u8]) -> Vec<Packet> {
+        self.network.link(client).send(bytes.iter().copied());
+        (0..=bytes.len() >> 15).for_each(|_| self.run());
+        let (input, mut packets, mut used) = (&mut self.inputs[client], Vec::new(), 0);
+        input.extend(self.network.link(client).take_output(usize::MAX));
+        while let Some(header) = Header::decode(&input[used..]).unwrap()
+            && let Some(body) = header.body(&input[used..])
+        {
+            packets.push((input[used], body.to_vec()));
+            used += header.packet_len();
+        }
+        input.drain(..used);
+        packets
+    }
+
+    pub fn vanish(&mut self, client: usize) {
+        self.network.cut(client, true);
+        self.inputs[client].clear();
+    }
+
+    pub fn dial(&mut self, client: usize, hello: &Hello) -> Vec<Packet> {
+        self.vanish(client);
+        self.network.dial(client, 4 << 20);
+        self.send(client, &hello.encode())
+    }
+
+    /// Returns the reason in the CONNACK, if one has come.
+    pub fn connect(&mut self, client: usize, hello: &Hello) -> Option<u8> {
+        self.dial(client, hello).first().map(|(_, body)| body[1])
+    }
+
+    /// Likewise.
+    pub fn subscribe(&mut self, client: usize, filter: &str, options: u8) -> Option<u8> {
+        self.send(client, &subscribe_packet(5, &[], &[(filter, options)])).first().map(|(_, body)| body[3])
+    }
+
+    /// Waits for all the acknowledgements, and says how many of the messages were taken.
+    pub fn publish(&mut self, client: usize, messages: impl IntoIterator<Item = Message>) -> usize {
+        let packets: Vec<_> = messages.into_iter().map(|message| message.encode(5)).collect();
+        let mut acks = self.send(client, &packets.concat());
+        for _ in 0..1000 {
+            if acks.len() == packets.len() {
+                return acks.iter().filter(|(_, body)| body.get(2) != Some(&REFUSED)).count();
+            }
+            acks.extend(self.send(client, &[]));
+        }
+        panic!("{} of {} are acknowledged", acks.len(), packets.len());
+    }
+
+    /// Acknowledges the QoS 1 messages in `packets`, and those that follow, until no more come.
+    pub fn drain(&mut self, client: usize, mut packets: Vec<Packet>) -> Vec<Message> {
+        let (mut messages, mut quiet) = (Vec::<Message>::new(), 0);
+        while quiet < 3 {
+            quiet = if packets.is_empty() { quiet + 1 } else { 0 };
+            let (publishes, before) = (packets.iter().filter(|(first, _)| first >> 4 == 3), messages.len());
+            messages.extend(publishes.map(|(first, body)| Message::decode(*first, body, 5)));
+            let acks = messages[before..].iter().filter(|it| it.qos == 1).flat_map(|it| ack(PUBACK, it.id));
+            packets = self.send(client, &acks.collect::<Vec<_>>());
+        }
+        messages
+    }
+
+    /// What a new subscriber is sent.
+    pub fn retained(&mut self, filter: &str) -> Vec<Message> {
+        self.connect(CLIENTS - 2, &hello("onlooker", 5));
+        let packets = self.send(CLIENTS - 2, &subscribe_packet(5, &[], &[(filter, 0)]));
+        self.drain(CLIENTS - 2, packets)
+    }
+}
+
+pub fn will_delay(secs: u32) -> Vec<u8> {
+    u32_property(0x18, secs)
+}
