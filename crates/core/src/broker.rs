@@ -209,11 +209,6 @@ impl Broker {
         self.journal.as_ref().is_some_and(|journal| !journal.is_impaired())
     }
 
-    /// Whether there is a journal, and it has no room for another session or subscription.
-    pub(crate) fn is_journal_refusing(&self) -> bool {
-        self.journal.as_ref().is_some_and(|journal| journal.is_impaired() || journal.is_swamped())
-    }
-
     pub(crate) fn retained_bytes(&self) -> usize {
         self.retained_bytes.load(Relaxed)
     }

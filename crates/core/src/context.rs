@@ -77,6 +77,16 @@ impl Context {
         self.broker.journal.as_ref().is_some_and(|journal| self.pen.has_room(journal))
     }
 
+    /// See [`Pen::keeps_waiting`].
+    pub fn journal_keeps_waiting(&mut self, bytes: usize) -> bool {
+        self.broker.journal.as_ref().is_some_and(|journal| self.pen.keeps_waiting(journal, bytes, self.shard))
+    }
+
+    /// See [`Pen::takes`].
+    pub fn journal_refuses(&self, bytes: usize, is_new: bool) -> bool {
+        self.broker.journal.as_ref().is_some_and(|journal| !self.pen.takes(journal, bytes, is_new))
+    }
+
     pub fn rank(&self) -> Rank {
         self.rank
     }

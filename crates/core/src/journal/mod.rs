@@ -25,10 +25,17 @@ use crate::drops::DropReason;
 use crate::session::Class;
 use crate::{Instant, Priority};
 
-/// How full the disk's allowance may be for a backlog, and for a message that its readers will soon take.
-/// The rest is for checkpoints and compaction.
-const BACKLOG_PERCENT: u64 = 80;
-const PASSING_PERCENT: u64 = 85;
+/// What room on the disk is for, and the percentage of its limit up to which that is taken. The rest is for
+/// compaction, the reserve, and the records of what has been delivered.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Backlog = 80,
+    /// A message that its readers will soon take, or a new session or subscription.
+    Passing = 85,
+    /// What comes of a session that is there already: its will, or a change to it.
+    Sequel = 87,
+}
+
 /// A message may take one part in this many, so that there is room to copy it.
 const LARGEST_SHARE: u64 = 16;
 
@@ -44,7 +51,7 @@ pub struct JournalSettings {
 impl JournalSettings {
     /// Most of what the store has or could have, but never so little that what it holds would be shed.
     pub fn default_disk_limit(used: u64, free: u64) -> u64 {
-        ((used + free) / 10 * 9).max(used / BACKLOG_PERCENT * 100)
+        ((used + free) / 10 * 9).max(used / Purpose::Backlog as u64 * 100)
     }
 }
 
@@ -175,17 +182,17 @@ impl Journal {
     }
 
     pub fn disk_room(&self) -> u64 {
-        self.disk_limit() / 100 * BACKLOG_PERCENT
+        self.ceiling(Purpose::Backlog)
     }
 
-    /// Whether it is too far behind, or too full, for records that nobody can be refused.
-    pub fn is_swamped(&self) -> bool {
-        self.backlog.load(Relaxed) > 4 * self.most_backlog
-            || self.disk_used() > self.disk_limit() / 100 * PASSING_PERCENT
+    #[inline]
+    fn ceiling(&self, purpose: Purpose) -> u64 {
+        self.disk_limit() / 100 * purpose as u64
     }
 
-    pub fn has_backlog(&self) -> bool {
-        self.backlog.load(Relaxed) > 0
+    #[inline]
+    pub fn is_too_large(&self, bytes: usize) -> bool {
+        bytes as u64 > self.disk_limit() / LARGEST_SHARE
     }
 
     /// Whether a record of this size can be taken without a closer look.
@@ -195,16 +202,24 @@ impl Journal {
         backlog <= self.most_backlog && self.disk_used() + backlog as u64 <= self.disk_room() && !self.is_impaired()
     }
 
+    /// Whether a message that has been admitted before need not wait.
+    pub fn takes_at_once(&self, bytes: usize) -> bool {
+        let backlog = self.backlog.load(Relaxed);
+        (backlog == 0 || backlog + bytes <= self.most_backlog)
+            && self.disk_used() + (backlog + bytes) as u64 <= self.ceiling(Purpose::Passing)
+            && !self.is_impaired()
+    }
+
     /// `lingers` says whether the message would stay, and is asked only when that matters.
     #[inline]
     pub fn judge(&self, bytes: usize, reach: Class, now: Instant, lingers: impl FnOnce() -> bool) -> Verdict {
         let backlog = self.backlog.load(Relaxed);
         let needed = self.disk_used() + (backlog + bytes) as u64;
-        if self.is_impaired() || bytes as u64 > self.disk_limit() / LARGEST_SHARE {
+        if self.is_impaired() || self.is_too_large(bytes) {
             return Verdict::Full;
         } else if (backlog > 0 && backlog + bytes > self.most_backlog) || self.postponed.load(Relaxed) > 0 {
             return Verdict::Wait;
-        } else if needed <= self.disk_room() || (needed <= self.disk_limit() / 100 * PASSING_PERCENT && !lingers()) {
+        } else if needed <= self.disk_room() || (needed <= self.ceiling(Purpose::Passing) && !lingers()) {
             return Verdict::Room;
         }
         let mut open = self.open();

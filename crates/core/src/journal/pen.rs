@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use weir_store::{Group, Record};
 
-use super::{Fetch, Journal, Open};
+use super::{Fetch, Journal, Open, Purpose};
 use crate::ShardId;
 use crate::connection::ConnectionId;
 use crate::session::SessionId;
@@ -77,6 +77,32 @@ impl Pen {
     /// Whether it may record anything else. While the disk is impaired, half the room is kept for deliveries.
     pub fn has_room(&self, journal: &Journal) -> bool {
         self.bookkeeping(journal) < journal.most_bookkeeping() / if journal.is_impaired() { 2 } else { 1 }
+    }
+
+    /// Whether the disk has room for `bytes` after all that is on its way there.
+    #[inline]
+    pub fn fits(&self, journal: &Journal, bytes: usize, purpose: Purpose) -> bool {
+        let unwritten = journal.backlog.load(Relaxed) + self.group.len();
+        journal.disk_used() + (unwritten + bytes) as u64 <= journal.ceiling(purpose)
+    }
+
+    /// Whether a request that would record `bytes` must wait, because a sound disk has to catch up before it can be
+    /// judged. If so, the scribe will recall the shard.
+    pub fn keeps_waiting(&mut self, journal: &Journal, bytes: usize, shard: ShardId) -> bool {
+        let may_come_to_fit = !self.fits(journal, bytes, Purpose::Passing)
+            && journal.disk_used() + bytes as u64 <= journal.ceiling(Purpose::Passing);
+        let is_behind = !self.has_room(journal) || journal.postponed.load(Relaxed) > 0 || may_come_to_fit;
+        let waits = is_behind && !journal.is_impaired();
+        if waits {
+            self.await_scribe(journal, shard);
+        }
+        waits
+    }
+
+    /// Whether such a request is taken, once it need not wait. An impaired journal takes nothing new.
+    pub fn takes(&self, journal: &Journal, bytes: usize, is_new: bool) -> bool {
+        let purpose = if is_new { Purpose::Passing } else { Purpose::Sequel };
+        self.fits(journal, bytes, purpose) && (!journal.is_impaired() || (!is_new && self.has_room(journal)))
     }
 
     pub fn postpone(&mut self, journal: &Journal, session: SessionId) {

@@ -41,17 +41,6 @@ fn replay_cost(filter: SubscriptionFilter<'_>) -> usize {
     4 * size_of::<Replay>() + block(16 + filter.as_bytes().len())
 }
 
-/// Whether the journal takes a new or changed subscription.
-fn may_record(is_new: bool, cx: &Context) -> bool {
-    let is_refused = if is_new {
-        cx.broker.is_journal_refusing()
-    } else {
-        !cx.broker.is_journal_working() && !cx.has_room_to_record()
-    };
-    // One packet's records gather in the pen, which grows by doubling, and are then copied.
-    !is_refused && cx.account.has_room(4 * cx.pen.len(), crate::budget::Tier::Reserve)
-}
-
 fn stat(filter: SubscriptionFilter<'_>) -> Stat {
     if filter.group.is_some() { Stat::SharedSubscriptions } else { Stat::Subscriptions }
 }
@@ -72,10 +61,7 @@ impl Session {
     ) -> Result<(), &'static str> {
         let is_new = self.find(filter, cx).is_none();
         let is_recorded = self.lasting_key().is_some() && (is_new || !self.has(filter, options, subscription_id, cx));
-        self.check_limits(filter, is_new, cx)?;
-        if is_recorded && !may_record(is_new, cx) {
-            return Err("the store cannot take it");
-        }
+        self.check_limits(filter, is_new, is_recorded, cx)?;
         let wants_retained = match options.retain_handling {
             _ if filter.group.is_some() => false,
             RetainHandling::Always => true,
@@ -146,17 +132,27 @@ impl Session {
         self.recharge(cx);
     }
 
-    fn check_limits(&self, filter: SubscriptionFilter<'_>, is_new: bool, cx: &Context) -> Result<(), &'static str> {
+    fn check_limits(
+        &self,
+        filter: SubscriptionFilter<'_>,
+        is_new: bool,
+        is_recorded: bool,
+        cx: &Context,
+    ) -> Result<(), &'static str> {
         let settings = cx.settings();
         let replays = self.queue.as_ref().map_or(0, |queue| queue.replay_cost());
         let growth = replay_cost(filter) + if is_new { cost(filter) } else { 0 };
+        // One packet's records gather in the pen, which grows by doubling, and are then copied.
+        let unwritten = if is_recorded { 4 * cx.pen.len() } else { 0 };
         // A client that returns to drain a full broker subscribes again, and must not be refused.
         let tier = if is_new { Self::tier(self.expiry_secs) } else { crate::budget::Tier::Reserve };
         if is_new && settings.max_subscriptions.is_some_and(|most| self.subscriptions.filters.len() >= most) {
             Err("it has reached max_subscriptions")
         } else if self.subscriptions.cost + replays + growth > settings.memory_limit / SHARE_OF_BUDGET {
             Err("its subscriptions take an eighth of memory_limit")
-        } else if !cx.account.has_room(growth, tier) {
+        } else if is_recorded && cx.journal_refuses(filter.as_bytes().len(), is_new) {
+            Err("the store cannot take it")
+        } else if !cx.account.has_room(growth + unwritten, tier) {
             Err("there is no room within memory_limit")
         } else {
             Ok(())

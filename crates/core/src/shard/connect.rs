@@ -51,6 +51,10 @@ impl Shard {
                 return Err(Stop::Leave);
             }
             Ok(()) if self.awaits_predecessor(id, &client_id) => return Err(Stop::Pause(Pause::Reader)),
+            Ok(()) if self.session_awaits_journal(&connect, &client_id) => {
+                self.connections[id].assigned_id = is_assigned.then_some(client_id);
+                return Err(Stop::Pause(Pause::Shard));
+            }
             checked => checked.and_then(|()| self.admit_client(id, &connect, &identity, listener)),
         };
         self.cx.stats[Stat::ConnectsReceived] += 1;
@@ -68,6 +72,17 @@ impl Shard {
         let is_backed_up = old.pause.is_some_and(|pause| pause != Pause::Replies) || now < old.backed_up_until;
         is_backed_up
             && matches!(self.connections[id].phase, Phase::AwaitingConnect { opened } if now < opened + LONGEST_TAKEOVER)
+    }
+
+    /// A session that is resumed never waits: its record can be postponed.
+    fn session_awaits_journal(&mut self, connect: &Connect<'_>, client_id: &str) -> bool {
+        expiry_of(connect, self.cx.settings()) > 0
+            && self.resumed_by(connect, self.session_of(client_id)).is_none()
+            && self.cx.journal_keeps_waiting(client_id.len())
+    }
+
+    fn resumed_by(&self, connect: &Connect<'_>, old: Option<SessionId>) -> Option<SessionId> {
+        old.filter(|old| !connect.clean_start && self.sessions[*old].expiry_secs > 0)
     }
 
     /// In the form that Mosquitto gives them.
@@ -102,7 +117,7 @@ impl Shard {
     ) -> Result<(), Box<Ending>> {
         let client_id = identity.client_id;
         let old = self.session_of(client_id);
-        let resumed = old.filter(|old| !connect.clean_start && self.sessions[*old].expiry_secs > 0);
+        let resumed = self.resumed_by(connect, old);
         let expiry_secs = expiry_of(connect, self.cx.settings());
         let properties = announcements(connect, identity, self.cx.settings(), listener);
         let (session_present, properties) = (resumed.is_some(), Properties::trusted(&properties));
@@ -115,7 +130,7 @@ impl Shard {
         if is_new_kind && !self.find_room(Session::cost(client_id), Session::tier(expiry_secs), Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for another session)"));
         }
-        if is_new_kind && expiry_secs > 0 && self.cx.broker.is_journal_refusing() {
+        if resumed.is_none() && expiry_secs > 0 && self.cx.journal_refuses(client_id.len(), is_new_kind) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "the store cannot take another session"));
         }
         if old.is_some() {

@@ -1,6 +1,5 @@
 //! Puts messages in the journal, and acts on what the scribe reports.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use weir_codec::{PacketId, QoS};
@@ -12,15 +11,16 @@ use crate::budget::Tier;
 use crate::connection::Pause;
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::{Journal, Report, Share, Verdict, lane_of};
+use crate::journal::{Journal, Purpose, Report, Share, Verdict, lane_of};
 use crate::message::{Content, MAX_COPIED_LEN, Message, Parcel};
 use crate::routes::{Address, Recipient, Routes, Storage, Subscriber};
 use crate::session::{Session, SessionId, outgoing_qos};
-use crate::sys;
 use crate::time::Timer;
 
 /// How long a retained value at QoS 0 may wait for a newer one before it is written.
 const COALESCING: Duration = Duration::from_secs(5);
+/// How soon one that waits for the scribe is tried again.
+const RETRY_RETAINED: Duration = Duration::from_millis(50);
 
 /// A client with no more messages than this waiting is keeping up.
 const SHORT_BACKLOG: u64 = 64;
@@ -170,32 +170,63 @@ impl Shard {
         self.cx.broker.edit_retained(|retained| retained.insert(message, &self.cx.account));
     }
 
-    /// Writes the retained values that have been waiting for a newer one.
+    /// Routes a will through the journal or, if that has no room, through memory. A retained one is then written
+    /// once there is room.
+    pub(super) fn route_will(&mut self, journal: &Journal, parcel: &mut Parcel<'_>, keeps: Option<bool>) {
+        let (entry, len) = (Entry { keeps, origin: None, share: Share::Bookkeeping }, parcel.content.len());
+        if journal.is_too_large(len) {
+            return self.route(parcel, entry, None);
+        } else if self.cx.pen.has_room(journal) && self.cx.pen.fits(journal, len, Purpose::Sequel) {
+            return self.route_through_journal(journal, parcel, entry);
+        } else if keeps != Some(true) {
+            return self.route(parcel, entry, None);
+        }
+        let (message, mut open) = (parcel.store(&mut self.cx).clone(), journal.open());
+        let cx = &mut self.cx;
+        // The old value is no longer true, so it must not come back after a restart.
+        let old = cx.broker.edit_retained(|retained| {
+            let old = retained.remove(parcel.content.topic);
+            retained.insert_unwritten(message, &cx.account);
+            old
+        });
+        if old != 0 {
+            cx.pen.hand_in(journal, &mut open, Some((&Record::Retained { seq: old, len: 0 }, Share::Bookkeeping)));
+        }
+        drop(open);
+        cx.timers.set(Timer::Retained, &mut self.retained_alarm, cx.now + RETRY_RETAINED);
+        cx.sweep_after(parcel.content.envelope.expires());
+        self.dispatch_stored(parcel);
+    }
+
+    /// Writes the retained values that have been waiting for a newer one, or for room.
     pub(super) fn write_retained(&mut self, is_last_chance: bool) {
         self.cx.timers.clear(Timer::Retained, &mut self.retained_alarm);
         let Some(journal) = self.cx.broker.journal.clone() else { return };
-        let mut open = journal.open();
-        while let Some((message, displaces)) = self.cx.broker.edit_retained(|retained| retained.next_unwritten()) {
-            if !is_last_chance && !journal.is_at_ease(0) && journal.has_backlog() {
-                return self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, self.cx.now + COALESCING / 100);
+        loop {
+            let mut open = journal.open();
+            let Some((message, displaces)) = self.cx.broker.retained().next_unwritten() else { return };
+            let content = message.content();
+            if is_last_chance && !self.cx.pen.fits(&journal, content.len(), Purpose::Sequel) {
+                let seq = self.cx.broker.edit_retained(|retained| retained.remove(content.topic));
+                (seq != 0).then(|| self.cx.pen.write(&Record::Retained { seq, len: 0 }));
+                self.count_drop(None, DropReason::RetainedRefused);
+                continue;
+            } else if !is_last_chance && !journal.takes_at_once(content.len()) {
+                drop(open);
+                // This asks for room to be made.
+                let verdict = journal.judge(content.len(), self.reach_of(message.priority()), self.cx.now, || false);
+                let is_full = matches!(verdict, Verdict::Full);
+                self.cx.pen.must_wake |= !is_full;
+                let due = self.cx.now + if is_full { COALESCING } else { RETRY_RETAINED };
+                return self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, due);
             }
             open.last_seq += 1;
             let seq = open.last_seq;
-            let record = weir_store::Message {
-                seq,
-                is_kept: true,
-                displaces,
-                ..message.content().to_record(lane_of(message.priority()))
-            };
+            let record =
+                weir_store::Message { seq, is_kept: true, displaces, ..content.to_record(lane_of(message.priority())) };
             self.cx.pen.hand_in(&journal, &mut open, Some((&Record::Message(record), Share::Admitted)));
             self.cx.broker.edit_retained(|retained| retained.note_written(&message, seq));
         }
-    }
-
-    /// The journal, if a will or a message of the broker's own belongs in it.
-    pub(super) fn journal_for(&self, content: &Content<'_>) -> Option<Arc<Journal>> {
-        let journal = self.cx.broker.journal.as_ref();
-        journal.filter(|journal| sys::clients_may_publish(content.topic) && !journal.is_swamped()).cloned()
     }
 
     pub(super) fn take_report(&mut self, report: Report) {

@@ -57,6 +57,9 @@ impl Shard {
             return Err(unexpected().into());
         }
         let packet = Packet::decode(header, body, version).map_err(invalid)?;
+        if matches!(&packet, Packet::Subscribe(subscribe) if self.subscriptions_await_journal(session, subscribe)) {
+            return Err(Stop::Pause(Pause::Shard));
+        }
         log!(self.cx, Debug, "Received {kind} from {:.200}", self.sessions[session].client_id);
         match packet {
             Packet::Subscribe(subscribe) => self.subscribe(id, session, &subscribe)?,
@@ -74,6 +77,11 @@ impl Shard {
             let cause = format!("oversize packet (its Maximum Packet Size is too small for the {})", packet.kind());
             Ending::new(Reason::PACKET_TOO_LARGE, cause)
         })
+    }
+
+    fn subscriptions_await_journal(&mut self, session: SessionId, request: &Subscribe<'_>) -> bool {
+        let bytes = || request.requests().map(|(filter, _)| filter.as_bytes().len()).sum();
+        self.sessions[session].lasting_key().is_some() && self.cx.journal_keeps_waiting(bytes())
     }
 
     fn subscribe(&mut self, id: ConnectionId, session: SessionId, request: &Subscribe<'_>) -> Result<(), Box<Ending>> {

@@ -10,10 +10,11 @@ use super::admission::{fits_retained, lingers};
 use super::record::Entry;
 use crate::budget::Tier;
 use crate::drops::DropReason;
-use crate::journal::{Journal, Share};
+use crate::journal::Journal;
 use crate::message::{Content, Parcel};
 use crate::routes::{Address, Routes};
 use crate::session::{ENTRY_COST, SessionId};
+use crate::sys;
 
 impl Shard {
     #[inline]
@@ -76,9 +77,11 @@ impl Shard {
             self.count_drop(publisher, DropReason::NoRoom);
             self.audience.clear();
         }
-        let (mut parcel, journal) =
-            (Parcel { content: *content, verbatim: None, stored: None }, self.journal_for(content));
-        self.route(&mut parcel, Entry { keeps, origin: None, share: Share::Bookkeeping }, journal.as_deref());
+        let mut parcel = Parcel { content: *content, verbatim: None, stored: None };
+        match broker.journal.as_deref().filter(|_| sys::clients_may_publish(content.topic)) {
+            Some(journal) => self.route_will(journal, &mut parcel, keeps),
+            None => self.route(&mut parcel, Entry { keeps, ..Entry::default() }, None),
+        }
         self.audience.forget();
     }
 

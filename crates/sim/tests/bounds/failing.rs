@@ -109,3 +109,11 @@ fn a_drain_waits_once_its_records_fill_their_room_and_goes_on_afterwards() {
     messages.extend(rig.drain(0, Vec::new()));
     assert!(messages.iter().map(Message::number).eq(0..COUNT));
 }
+
+#[test]
+fn a_session_may_be_replaced_only_so_often() {
+    let (device, mut taken) = (hello(&long_name(), 5).with(session_expiry(60)), 0);
+    let mut rig = press(&device, 500, |rig, _| taken += usize::from(rig.connect(0, &device) == Some(0)));
+    assert!((1..100).contains(&taken), "{taken}");
+    assert_eq!(rig.connect(0, &device), Some(0));
+}

@@ -5,4 +5,5 @@
 mod packets;
 mod rig;
 
+mod behind;
 mod failing;

@@ -111,7 +111,7 @@ impl Rig {
         self.send(client, &hello.encode())
     }
 
-    /// Returns the reason in the CONNACK, if one has come.
+    /// Returns the reason in the CONNACK, if one has come. One that refuses is lost with the link.
     pub fn connect(&mut self, client: usize, hello: &Hello) -> Option<u8> {
         self.dial(client, hello).first().map(|(_, body)| body[1])
     }
