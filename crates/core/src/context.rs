@@ -9,7 +9,7 @@ use foldhash::fast::RandomState;
 use crate::budget::Account;
 use crate::connection::Buffers;
 use crate::drops::ReportRate;
-use crate::journal::Pen;
+use crate::journal::{Pen, Purpose};
 use crate::log::Log;
 use crate::message::Spares;
 use crate::session::{Rank, SessionId};
@@ -72,9 +72,10 @@ impl Context {
         &self.broker.settings
     }
 
-    /// See [`Pen::has_room`].
-    pub fn has_room_to_record(&self) -> bool {
-        self.broker.journal.as_ref().is_some_and(|journal| self.pen.has_room(journal))
+    /// Whether there is a journal, with room for a session that is to be in it only for its backlog.
+    pub fn may_enter_journal(&self) -> bool {
+        let has_room = |journal| self.pen.has_room(journal) && self.pen.fits(journal, 0, Purpose::Passing);
+        self.broker.journal.as_deref().is_some_and(has_room)
     }
 
     /// See [`Pen::keeps_waiting`].

@@ -34,6 +34,9 @@ pub fn recover(
     let disk_limit = storage.disk_limit.unwrap_or(JournalSettings::default_disk_limit(used, free).max(MIN_DISK_LIMIT));
     let (mut store, findings) = Store::read(folder, Options::within(disk_limit, memory_limit, seed))?;
     store.mend(&findings)?;
+    // It needs more than its files take.
+    let disk_limit =
+        storage.disk_limit.unwrap_or(JournalSettings::default_disk_limit(store.claimed_bytes(), 0).max(disk_limit));
     if findings.torn_bytes > 0 {
         logger.log(
             LogKind::Warning,

@@ -68,9 +68,10 @@ fn run(seed: u64, without: Without) -> Vec<String> {
             5..12 => repair(&disk),
             _ => {}
         }
+        let peak = disk.medium().peak;
         assert!(
-            world.broker.memory_used() <= MEMORY_LIMIT && used <= disk_limit,
-            "it is over a limit, with {used} bytes on disk"
+            world.broker.memory_used() <= MEMORY_LIMIT && peak <= disk_limit,
+            "it is over a limit, with up to {peak} bytes on disk"
         );
     }
     repair(&disk);

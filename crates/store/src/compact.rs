@@ -25,6 +25,8 @@ pub enum Urgency {
     Quiet,
     /// Space is short.
     Pressed,
+    /// Space is so short that this much waste is worth a checkpoint, however large that is.
+    Dire(u64),
 }
 
 pub(crate) struct Job {
@@ -100,12 +102,15 @@ impl<D: Disk> Store<D> {
         let recent = || self.segments[settled..].iter().zip(&needs[settled..]);
         let (len, waste) =
             recent().fold((0, 0), |(len, waste), (it, need)| (len + it.len, waste + it.len - need.bytes));
+        // A checkpoint also gives back whatever the state has shrunk by.
+        let cost = self.checkpoint.len.min(self.state.checkpoint_bytes());
+        let waste = waste + if len > 0 { 2 * (self.checkpoint.len - cost) } else { 0 };
+        let is_worth_it = waste > len / 4 && waste > (self.options.segment_bytes / 4).max(cost);
         let is_due = match urgency {
             Urgency::Busy => false,
-            Urgency::Quiet => {
-                waste > len / 2 && waste > (4 * WORTH_FREEING).max(CHECKPOINT_SPACING * self.checkpoint.len)
-            }
-            Urgency::Pressed => waste > len / 4 && waste > (self.options.segment_bytes / 4).max(self.checkpoint.len),
+            Urgency::Quiet => waste > len / 2 && waste > (4 * WORTH_FREEING).max(CHECKPOINT_SPACING * cost),
+            Urgency::Pressed => is_worth_it,
+            Urgency::Dire(tolerated) => is_worth_it || waste > tolerated,
         };
         if is_due || self.checkpoint.is_damaged || recent().any(|(segment, _)| segment.is_damaged) {
             self.seal()?;
@@ -125,7 +130,7 @@ impl<D: Disk> Store<D> {
         let (segments, full) = (&self.segments, self.options.segment_bytes);
         let waste = |at: usize| segments[at].len - needs[at].bytes;
         let is_sparse = |at: usize| match urgency {
-            Urgency::Pressed => waste(at) > segments[at].len / 5 && waste(at) > full / 16,
+            Urgency::Pressed | Urgency::Dire(_) => waste(at) > segments[at].len / 5 && waste(at) > full / 16,
             _ => waste(at) > segments[at].len / 4 * 3 && waste(at) > WORTH_FREEING.min(full / 2),
         };
         let chosen = (0..needs.len()).find(|at| segments[*at].is_damaged);

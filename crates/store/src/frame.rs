@@ -5,6 +5,8 @@
 
 use std::io;
 
+use crate::index::ENTRY_LEN;
+use crate::state::NAMED_RECORD;
 use crate::{Disk, FORMAT_VERSION, Name, Record};
 
 /// What a sync pads to, so that a later write never touches a block that has been acknowledged.
@@ -12,7 +14,7 @@ pub const BLOCK: u64 = 4096;
 pub const FRAME_HEAD: usize = 12;
 /// Small records share a frame up to this size.
 const SHARED_FRAME: usize = 512;
-const LONGEST_MARK: usize = FRAME_HEAD + 1 + 5 * 10;
+pub const LONGEST_MARK: usize = FRAME_HEAD + 1 + 5 * 10;
 const READ_AHEAD: usize = 128 << 10;
 
 const MAGIC: &[u8; 8] = b"WEIRJRNL";
@@ -125,9 +127,22 @@ pub struct Group {
     bytes: Vec<u8>,
     /// Where the last frame starts, if more small records may join it.
     shared: Option<usize>,
+    /// What its records will add to indexes and checkpoints.
+    sequel: usize,
+}
+
+/// What a session, will or subscription of `len` bytes adds to a [`Group::claim`]: itself, and two checkpoints' copies.
+pub const fn claim_of_state(len: usize) -> usize {
+    3 * (len + NAMED_RECORD as usize)
 }
 
 impl Group {
+    /// About how much writing it adds to [`crate::Store::claimed_bytes`].
+    #[inline]
+    pub fn claim(&self) -> usize {
+        self.bytes.len() + self.sequel
+    }
+
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()
     }
@@ -142,7 +157,7 @@ impl Group {
 
     pub fn clear(&mut self) {
         self.bytes.clear();
-        self.shared = None;
+        (self.shared, self.sequel) = (None, 0);
     }
 
     /// A record about a delivery may share its frame. Any other has its own, so that damage to a
@@ -160,7 +175,16 @@ impl Group {
             }
         }
         let shared = self.shared.filter(|start| may_share && self.bytes.len() - start < SHARED_FRAME);
+        let before = self.bytes.len();
         let start = self.frame(shared, |bytes| record.write(bytes));
+        self.sequel += match record {
+            // An addressee takes at least 3 bytes here.
+            Record::Message(it) => (1 + it.addressees.len() / 3) * ENTRY_LEN + usize::from(it.is_kept) * 40,
+            Record::Session(..) => 2 * (self.bytes.len() - before) + 256,
+            Record::Will(..) | Record::Subscribe { .. } => 2 * (self.bytes.len() - before) + 32,
+            Sent { .. } => 24,
+            _ => 0,
+        };
         self.shared = may_share.then_some(start);
     }
 
@@ -185,7 +209,7 @@ impl Group {
     pub fn append(&mut self, later: &mut Self) {
         if !later.is_empty() {
             self.bytes.extend_from_slice(&later.bytes);
-            self.shared = None;
+            (self.shared, self.sequel) = (None, self.sequel + later.sequel);
             later.clear();
         }
     }

@@ -10,6 +10,8 @@ use crate::{Group, Lane, Message, Seq, SessionKey};
 /// Entries are written in frames of this many, so that any of them is a single read away.
 pub const ENTRIES_PER_FRAME: usize = 128;
 pub const ENTRY_LEN: usize = 16;
+/// About what a queue takes apart from its entries: its extent, and the head of their frame.
+pub const QUEUE_LEN: usize = 48;
 /// No record starts with these.
 const ENTRIES_TAG: u8 = 0x70;
 const EXTENTS_TAG: u8 = 0x71;
@@ -120,6 +122,11 @@ impl Builder {
 
     pub fn heap_bytes(&self) -> usize {
         2 * ENTRY_LEN * self.size()
+    }
+
+    /// About what [`Self::finish`] will come to.
+    pub fn disk_bytes(&self) -> u64 {
+        (ENTRY_LEN * self.entries + FRAME_HEAD * self.entries / 64 + QUEUE_LEN * self.queues.len()) as u64
     }
 
     /// Lists the message for each of its addressees that `is_owed` it.

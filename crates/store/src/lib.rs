@@ -25,7 +25,7 @@ mod wire;
 pub use compact::Urgency;
 pub use disk::{Disk, Name};
 pub use folder::Folder;
-pub use frame::Group;
+pub use frame::{Group, claim_of_state};
 pub use read::Batch;
 pub use record::{Addressee, Lane, Message, Ordinal, Record, Seq, SessionKey, SessionRecord, Time};
 pub use recover::{Findings, OpenError};
@@ -35,7 +35,7 @@ pub use state::{Exchange, Session, State};
 
 use checkpoint::Checkpoint;
 use compact::Job;
-use segment::Segment;
+use segment::{Index, Segment};
 
 /// The version of the format that is written, and the newest that is read.
 pub const FORMAT_VERSION: u32 = 2;
@@ -115,6 +115,18 @@ impl<D: Disk> Store<D> {
 
     pub fn disk_bytes(&self) -> u64 {
         self.checkpoint.disk_bytes() + self.segments.iter().map(|segment| segment.len).sum::<u64>()
+    }
+
+    /// What its files take, and what they must be free to grow by without another record: the open segment's index,
+    /// and two copies of the next checkpoint. A message's audience is not known when it is admitted, so there is also
+    /// room to index one for every session, and to compact that.
+    pub fn claimed_bytes(&self) -> u64 {
+        let segments = self.segments.iter().map(|segment| match &segment.index {
+            Index::InMemory(builder) if segment.is_open => segment.len + builder.disk_bytes(),
+            _ => segment.len,
+        });
+        let audience = 2 * (index::QUEUE_LEN + index::ENTRY_LEN) as u64 * self.state.sessions.len() as u64;
+        segments.sum::<u64>() + 2 * self.checkpoint.len.max(self.state.checkpoint_bytes()) + audience
     }
 
     /// About what it holds in memory, apart from its [`State`].

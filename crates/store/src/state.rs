@@ -2,7 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::frame::{FIRST_FRAME, FRAME_HEAD, LONGEST_MARK};
+use crate::wire::width;
 use crate::{Lane, Message, Ordinal, Record, Seq, SessionKey, SessionRecord, Time};
+
+/// The most that a session's own record, or a subscription's, takes apart from its name.
+pub(crate) const NAMED_RECORD: u64 = FRAME_HEAD as u64 + 24;
 
 /// A message that the client has been sent and has not finished with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +60,12 @@ impl Session {
         Some(self.begun[lane as usize]).filter(|(seq, _)| *seq > self.taken[lane as usize])
     }
 
+    /// Its part of [`State::named_bytes`].
+    fn named_bytes(&self) -> u64 {
+        let names = self.subscriptions.keys().chain([&self.client_id]).chain(&self.will);
+        names.map(|name| named_len(name)).sum()
+    }
+
     /// With its delay in seconds.
     pub fn will(&self) -> Option<(u32, Message<'_>)> {
         match Record::all_in(self.will.as_deref()?).next()? {
@@ -62,6 +73,10 @@ impl Session {
             _ => None,
         }
     }
+}
+
+fn named_len(name: &[u8]) -> u64 {
+    NAMED_RECORD + name.len() as u64
 }
 
 #[derive(Debug, Default)]
@@ -74,9 +89,22 @@ pub struct State {
     /// When it was last written to.
     pub time: Time,
     exchanges_begun: u64,
+    /// What the sessions' own records, subscriptions and wills take in a checkpoint.
+    named_bytes: u64,
+    /// Of all sessions, in both directions.
+    open_exchanges: u64,
 }
 
 impl State {
+    /// What a checkpoint would take now, erring upwards.
+    pub(crate) fn checkpoint_bytes(&self) -> u64 {
+        let (key, seq, sessions) = (width(self.last_session), width(self.last_seq), self.sessions.len() as u64);
+        let marks = FIRST_FRAME + 2 * LONGEST_MARK as u64;
+        // Each lane has a record too. Those of a session share frames with its exchanges.
+        let small = (self.open_exchanges + 3 * sessions) * (8 + key + seq) + sessions * FRAME_HEAD as u64;
+        marks + self.named_bytes + small + self.retained.len() as u64 * (FRAME_HEAD as u64 + 4 + seq)
+    }
+
     /// `len` is that of the record's frame.
     #[inline]
     pub(crate) fn apply(&mut self, record: &Record<'_>, len: u32) {
@@ -99,11 +127,18 @@ impl State {
             Record::Retained { seq, len } => _ = self.retained.insert(seq, len),
             Record::Session(key, SessionRecord { client_id, expiry_secs, disconnected }) => {
                 self.last_session = self.last_session.max(key);
+                self.named_bytes -= self.sessions.get(&key).map_or(0, |old| named_len(&old.client_id));
+                self.named_bytes += named_len(client_id);
                 let session = self.sessions.entry(key).or_default();
                 (session.client_id, session.expiry_secs, session.disconnected) =
                     (client_id.into(), expiry_secs, disconnected);
             }
-            Record::SessionEnd(key) => _ = self.sessions.remove(&key),
+            Record::SessionEnd(key) => {
+                if let Some(session) = self.sessions.remove(&key) {
+                    self.named_bytes -= session.named_bytes();
+                    self.open_exchanges -= (session.exchanges.len() + session.inbound.len()) as u64;
+                }
+            }
             _ => _ = self.apply_to_session(record),
         }
     }
@@ -115,14 +150,25 @@ impl State {
             Record::Will(key, will) => {
                 let mut bytes = Vec::new();
                 record.write(&mut bytes);
-                sessions.get_mut(&key)?.will = will.map(|_| bytes.into());
+                let own = &mut sessions.get_mut(&key)?.will;
+                self.named_bytes -= own.as_deref().map_or(0, named_len);
+                *own = will.map(|_| bytes.into());
+                self.named_bytes += own.as_deref().map_or(0, named_len);
             }
             Record::Subscribe { session, filter, options, subscription_id } => {
-                sessions.get_mut(&session)?.subscriptions.insert(filter.into(), (options, subscription_id));
+                let old = sessions.get_mut(&session)?.subscriptions.insert(filter.into(), (options, subscription_id));
+                self.named_bytes += if old.is_none() { named_len(filter) } else { 0 };
             }
-            Record::Unsubscribe { session, filter } => _ = sessions.get_mut(&session)?.subscriptions.remove(filter),
-            Record::Inbound { session, id, is_held: true } => _ = sessions.get_mut(&session)?.inbound.insert(id),
-            Record::Inbound { session, id, is_held: false } => _ = sessions.get_mut(&session)?.inbound.remove(&id),
+            Record::Unsubscribe { session, filter } => {
+                sessions.get_mut(&session)?.subscriptions.remove(filter)?;
+                self.named_bytes -= named_len(filter);
+            }
+            Record::Inbound { session, id, is_held: true } => {
+                self.open_exchanges += u64::from(sessions.get_mut(&session)?.inbound.insert(id));
+            }
+            Record::Inbound { session, id, is_held: false } => {
+                self.open_exchanges -= u64::from(sessions.get_mut(&session)?.inbound.remove(&id));
+            }
             Record::Taken { session, lane, seq } => {
                 let taken = &mut sessions.get_mut(&session)?.taken[lane as usize];
                 *taken = seq.max(*taken);
@@ -132,7 +178,8 @@ impl State {
                 if id != 0 {
                     self.exchanges_begun += 1;
                     let order = self.exchanges_begun;
-                    own.exchanges.insert(id, Exchange { order, seq, copy: copy.index, lane, is_shed: false });
+                    let exchange = Exchange { order, seq, copy: copy.index, lane, is_shed: false };
+                    self.open_exchanges += u64::from(own.exchanges.insert(id, exchange).is_none());
                 }
                 let at = lane? as usize;
                 if copy.is_followed {
@@ -141,7 +188,10 @@ impl State {
                 own.taken[at] = own.taken[at].max(seq.saturating_sub(copy.is_followed.into()));
             }
             Record::Received { session, id } => sessions.get_mut(&session)?.exchanges.get_mut(&id)?.seq = 0,
-            Record::Finished { session, id } => _ = sessions.get_mut(&session)?.exchanges.remove(&id),
+            Record::Finished { session, id } => {
+                sessions.get_mut(&session)?.exchanges.remove(&id)?;
+                self.open_exchanges -= 1;
+            }
             _ => {}
         }
         Some(())

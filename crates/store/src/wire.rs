@@ -1,5 +1,10 @@
 //! Numbers and byte strings within a frame. A number is unsigned LEB128.
 
+/// The bytes that a number takes.
+pub fn width(number: u64) -> u64 {
+    (number.max(1).ilog2() / 7 + 1).into()
+}
+
 pub struct Writer<'a>(pub &'a mut Vec<u8>);
 
 impl Writer<'_> {

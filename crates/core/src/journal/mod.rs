@@ -34,6 +34,8 @@ pub enum Purpose {
     Passing = 85,
     /// What comes of a session that is there already: its will, or a change to it.
     Sequel = 87,
+    /// An exchange with a client that has one open already. Checkpoints list them all.
+    Exchange = 88,
 }
 
 /// A message may take one part in this many, so that there is room to copy it.
@@ -109,7 +111,7 @@ pub struct Journal {
     last_session: AtomicU64,
     /// The last ticket whose records are safe.
     committed: AtomicU64,
-    /// Bytes that have been handed in and not written.
+    /// The claim of what has been handed in and not written.
     backlog: AtomicUsize,
     most_backlog: usize,
     /// The part of `backlog` that is bookkeeping.
@@ -118,6 +120,7 @@ pub struct Journal {
     /// message is promised to anyone.
     postponed: AtomicUsize,
     disk_limit: AtomicU64,
+    /// See [`weir_store::Store::claimed_bytes`].
     disk_used: AtomicU64,
     /// Writes fail, or the disk has no more than its reserve left.
     is_impaired: AtomicBool,

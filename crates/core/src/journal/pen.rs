@@ -39,6 +39,8 @@ pub struct Pen {
     pub held_open: usize,
     /// Connections whose next message waits for room to record that it has gone.
     pub stalled: BTreeSet<ConnectionId>,
+    /// Connections that begin no further exchange until the disk has room, or they finish those that they have.
+    pub narrowed: BTreeSet<ConnectionId>,
     /// Sessions whose own record and will wait for room.
     postponed: VecDeque<SessionId>,
     /// How many have left `postponed` in this epoch.
@@ -65,7 +67,7 @@ impl Pen {
 
     #[inline]
     fn bookkeeping(&self, journal: &Journal) -> usize {
-        journal.bookkeeping.load(Relaxed) + self.group.len()
+        journal.bookkeeping.load(Relaxed) + self.group.claim()
     }
 
     /// Whether it may record that a message has gone.
@@ -82,11 +84,11 @@ impl Pen {
     /// Whether the disk has room for `bytes` after all that is on its way there.
     #[inline]
     pub fn fits(&self, journal: &Journal, bytes: usize, purpose: Purpose) -> bool {
-        let unwritten = journal.backlog.load(Relaxed) + self.group.len();
+        let unwritten = journal.backlog.load(Relaxed) + self.group.claim();
         journal.disk_used() + (unwritten + bytes) as u64 <= journal.ceiling(purpose)
     }
 
-    /// Whether a request that would record `bytes` must wait, because a sound disk has to catch up before it can be
+    /// Whether a request that would claim `bytes` must wait, because a sound disk has to catch up before it can be
     /// judged. If so, the scribe will recall the shard.
     pub fn keeps_waiting(&mut self, journal: &Journal, bytes: usize, shard: ShardId) -> bool {
         let may_come_to_fit = !self.fits(journal, bytes, Purpose::Passing)
@@ -117,16 +119,16 @@ impl Pen {
 
     #[inline]
     pub fn awaits_room(&self) -> bool {
-        !self.postponed.is_empty() || !self.stalled.is_empty()
+        !self.postponed.is_empty() || !self.stalled.is_empty() || !self.narrowed.is_empty()
     }
 
     /// Adds its records to the open group, and then `record`.
     #[inline]
     pub fn hand_in(&mut self, journal: &Journal, open: &mut Open, record: Option<(&Record<'_>, Share)>) {
-        let (before, own) = (open.group.len(), self.group.len());
+        let (before, own) = (open.group.claim(), self.group.claim());
         open.group.append(&mut self.group);
         record.inspect(|(record, _)| open.group.push(record));
-        let added = open.group.len() - before;
+        let added = open.group.claim() - before;
         journal.backlog.fetch_add(added, Relaxed);
         let bookkeeping = if matches!(record, Some((_, Share::Admitted))) { own } else { added };
         if bookkeeping > 0 {
@@ -155,9 +157,14 @@ impl Pen {
         }
     }
 
-    /// Has the scribe recall the shard after its next round.
+    /// Has the scribe recall the shard after any round that it makes. What the rounds before did can be seen afterwards.
+    pub fn watch_scribe(&self, journal: &Journal, shard: ShardId) {
+        journal.is_awaited[shard.index()].swap(true, SeqCst);
+    }
+
+    /// Has the scribe make a round, and then recall the shard.
     pub fn await_scribe(&mut self, journal: &Journal, shard: ShardId) {
-        journal.is_awaited[shard.index()].store(true, SeqCst);
+        self.watch_scribe(journal, shard);
         // An impaired one has rounds of its own accord, and waking it would only have the two wake each other.
         self.must_wake |= !journal.is_impaired();
     }

@@ -61,7 +61,7 @@ impl<D: Disk> Scribe<D> {
     pub(crate) fn new(mut store: Store<D>, broker: Arc<Broker>) -> Self {
         let journal = Arc::clone(broker.journal.as_ref().expect("a broker with a store has a journal"));
         let cx = Context::new(ShardId::FIRST, broker);
-        journal.disk_used.store(store.disk_bytes(), Relaxed);
+        journal.disk_used.store(store.claimed_bytes(), Relaxed);
         let has_reserve =
             store.disk().list().is_ok_and(|files| files.iter().any(|(name, len)| *name == Name::Reserve && *len > 0));
         Self {
@@ -157,11 +157,11 @@ impl<D: Disk> Scribe<D> {
     }
 
     fn append(&mut self) -> io::Result<()> {
-        let (len, now) = (self.group.len(), self.cx.now);
-        if len > 0 {
+        let (claim, now) = (self.group.claim(), self.cx.now);
+        if claim > 0 {
             self.store.append(&mut self.group)?;
-            self.journal.disk_used.store(self.store.disk_bytes(), Relaxed);
-            self.journal.backlog.fetch_sub(len, Relaxed);
+            self.journal.disk_used.store(self.store.claimed_bytes(), Relaxed);
+            self.journal.backlog.fetch_sub(claim, Relaxed);
             self.journal.bookkeeping.fetch_sub(std::mem::take(&mut self.bookkeeping), Relaxed);
             self.sync_due = self.sync_due.min(now + self.journal.settings.sync_interval.unwrap_or(LAZY_SYNC));
             (self.tidy_due, self.last_append) = (self.tidy_due.min(now + TIDY_INTERVAL), now);
@@ -263,7 +263,7 @@ impl<D: Disk> Scribe<D> {
     }
 
     fn make_room(&mut self, io: &mut impl ScribeIo) -> io::Result<()> {
-        let (now, used, room) = (self.cx.now, self.store.disk_bytes(), self.journal.disk_room());
+        let (now, used, room) = (self.cx.now, self.store.claimed_bytes(), self.journal.disk_room());
         self.need.take_if(|(_, bytes)| used + *bytes + self.journal.most_backlog as u64 <= room);
         let is_quiet = now - self.last_append >= TIDY_INTERVAL;
         let urgency = match self.need {
@@ -274,13 +274,14 @@ impl<D: Disk> Scribe<D> {
                     Urgency::Busy
                 }
             }
+            _ if used > room + room / 32 => Urgency::Dire(self.journal.disk_limit() / 64),
             _ => Urgency::Pressed,
         };
         self.tidy_due = now;
         self.tidied = self.store.counters().bytes_written;
         while self.store.tidy(urgency)? {
             // Records that cannot be refused must wait, rather than take the store past its limit.
-            if self.store.disk_bytes() <= room + room / 20 {
+            if self.store.claimed_bytes() <= room + room / 20 {
                 return Ok(());
             }
         }
@@ -313,9 +314,9 @@ impl<D: Disk> Scribe<D> {
     }
 
     fn announce(&mut self, shed: Shed, reason: DropReason, io: &mut impl ScribeIo) {
-        let before = self.group.len();
+        let before = self.group.claim();
         self.group.push(&shed.record());
-        self.journal.backlog.fetch_add(self.group.len() - before, Relaxed);
+        self.journal.backlog.fetch_add(self.group.claim() - before, Relaxed);
         self.report_to(shed.session, |client_id| Report::Shed(client_id, shed, reason), io);
     }
 
@@ -364,7 +365,8 @@ impl<D: Disk> Scribe<D> {
         let state = self.store.index_bytes() + self.store.state().retained.len() * RETAINED_ENTRY_COST;
         self.charge.resize(groups + state, &cx.account);
         *unpoisoned(journal.figures.lock()) = Figures { counters: self.store.counters(), loaded: cx.account.stored() };
-        let has_shrunk = journal.disk_used.swap(self.store.disk_bytes(), Relaxed) > self.store.disk_bytes();
+        let claimed = self.store.claimed_bytes();
+        let has_shrunk = journal.disk_used.swap(claimed, Relaxed) > claimed;
         for shard in cx.broker.shard_ids() {
             if journal.is_awaited[shard.index()].swap(false, SeqCst) || (has_shrunk && shard == ShardId::FIRST) {
                 cx.broker.outpost(shard).is_recalled.store(true, Release);

@@ -12,7 +12,7 @@ use crate::budget::Tier;
 use crate::connection::{Barrier, Connection, Handling, TooLarge};
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::lane_of;
+use crate::journal::{Purpose, lane_of};
 use crate::log::Summary;
 use crate::message::{Content, Message, Parcel, Verbatim};
 use crate::routes::{Pace, Recipient, Storage};
@@ -67,12 +67,18 @@ pub(super) fn is_recorded_when_sent(delivery: &Delivery, is_lasting: bool) -> bo
 
 /// Whether the journal has room for that record. If not, the connection is pumped once it has.
 #[inline]
-fn may_record(connection: &Connection, cx: &mut Context) -> bool {
-    let has_room = cx.broker.journal.as_ref().is_none_or(|journal| cx.pen.has_room_to_deliver(journal));
-    if !has_room {
-        cx.pen.must_wake |= cx.pen.stalled.insert(connection.id);
-    }
-    has_room
+fn may_record(window: &Window, connection: &Connection, cx: &mut Context) -> bool {
+    let (Some(journal), pen) = (&cx.broker.journal, &mut cx.pen) else { return true };
+    let waiting = if !pen.has_room_to_deliver(journal) {
+        &mut pen.stalled
+    } else if !window.is_empty() && !pen.fits(journal, 0, Purpose::Exchange) {
+        &mut pen.narrowed
+    } else {
+        return true;
+    };
+    // So that there is another flush, which has the shard watch the scribe.
+    pen.must_wake |= waiting.insert(connection.id);
+    false
 }
 
 /// Sends a message for the first time. `None` means that it must wait.
@@ -86,7 +92,7 @@ fn send(
     cx: &mut Context,
 ) -> Option<Fate> {
     let (message, needs_ack) = (&delivery.message, delivery.qos != QoS::AtMostOnce);
-    if is_recorded_when_sent(delivery, is_lasting) && !may_record(connection, cx) {
+    if is_recorded_when_sent(delivery, is_lasting) && !may_record(window, connection, cx) {
         return None;
     } else if message.envelope().expires() <= cx.now {
         window.skip_ids(needs_ack.into());

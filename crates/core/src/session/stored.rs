@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use weir_codec::{PacketId, QoS};
-use weir_store::{Lane, Ordinal, Record, Seq, SessionKey, SessionRecord};
+use weir_store::{Lane, Ordinal, Record, Seq, SessionKey, SessionRecord, claim_of_state};
 
 use super::delivery::is_recorded_when_sent;
 use super::queue::Delivery;
@@ -15,7 +15,7 @@ use crate::Instant;
 use crate::budget::{Tier, block};
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::{Fetch, Fetched, Share, Wanted, lane_of};
+use crate::journal::{Fetch, Fetched, Purpose, Share, Wanted, lane_of};
 use crate::message::Parcel;
 use crate::routes::{Pace, Recipient};
 
@@ -159,12 +159,14 @@ impl Session {
         self.gauge.set_key(key, self.expiry_secs > 0);
     }
 
-    /// Only a will with a delay outlasts the broker. A new one shares the fate of the record made just before it,
-    /// in [`Self::record_head`] or [`Self::enter_journal`]. The end of one is never postponed.
+    /// Only a will with a delay outlasts the broker, and only if the disk has room: its client may have come to
+    /// drain it. A new one is postponed with the session's own record. The end of one never is.
     pub fn record_will(&mut self, cx: &mut Context) {
-        let Some(stored) = &mut self.stored else { return };
+        let (Some(stored), Some(journal)) = (&mut self.stored, &cx.broker.journal) else { return };
         let will =
             self.will.as_ref().filter(|will| will.delay_secs > 0 && self.expiry_secs > 0 && !stored.is_postponed);
+        let will =
+            will.filter(|will| cx.pen.fits(journal, claim_of_state(will.message.content().len()), Purpose::Sequel));
         let will =
             will.map(|will| (will.delay_secs, will.message.content().to_record(lane_of(will.message.priority()))));
         if std::mem::replace(&mut stored.has_will, will.is_some()) || will.is_some() {
@@ -193,7 +195,7 @@ impl Session {
     pub(super) fn follow_pace(&mut self, pace: Pace, cx: &mut Context) {
         match &self.stored {
             // Its backlog stays in memory for as long as the journal has no room for it.
-            None if pace == Pace::Lagging && cx.has_room_to_record() && cx.lagging.last() != Some(&self.id) => {
+            None if pace == Pace::Lagging && cx.may_enter_journal() && cx.lagging.last() != Some(&self.id) => {
                 cx.lagging.push(self.id)
             }
             Some(stored) if self.expiry_secs == 0 && pace == Pace::Lagging => self.gauge.set_key(stored.key, false),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 use weir_codec::{Reason, RetainHandling, SubscribeOptions, SubscriptionFilter, Version};
-use weir_store::Record;
+use weir_store::{Record, claim_of_state};
 
 use super::Session;
 use super::queue::Replay;
@@ -150,7 +150,7 @@ impl Session {
             Err("it has reached max_subscriptions")
         } else if self.subscriptions.cost + replays + growth > settings.memory_limit / SHARE_OF_BUDGET {
             Err("its subscriptions take an eighth of memory_limit")
-        } else if is_recorded && cx.journal_refuses(filter.as_bytes().len(), is_new) {
+        } else if is_recorded && cx.journal_refuses(claim_of_state(filter.as_bytes().len()), is_new) {
             Err("the store cannot take it")
         } else if !cx.account.has_room(growth + unwritten, tier) {
             Err("there is no room within memory_limit")

@@ -140,6 +140,11 @@ impl Window {
         self.slots.capacity()
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
     pub fn messages(&self) -> usize {
         self.slots.iter().filter(|slot| slot.delivery.is_some() || slot.is_unloaded()).count()
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use weir_codec::{
     ConnAck, Connect, Error, Header, Packet, PacketKind, Properties, Property, PropertyId, QoS, Reason, Value, Version,
 };
+use weir_store::claim_of_state;
 
 use super::Shard;
 use super::intake::Stop;
@@ -78,7 +79,7 @@ impl Shard {
     fn session_awaits_journal(&mut self, connect: &Connect<'_>, client_id: &str) -> bool {
         expiry_of(connect, self.cx.settings()) > 0
             && self.resumed_by(connect, self.session_of(client_id)).is_none()
-            && self.cx.journal_keeps_waiting(client_id.len())
+            && self.cx.journal_keeps_waiting(claim_of_state(client_id.len()))
     }
 
     fn resumed_by(&self, connect: &Connect<'_>, old: Option<SessionId>) -> Option<SessionId> {
@@ -130,7 +131,8 @@ impl Shard {
         if is_new_kind && !self.find_room(Session::cost(client_id), Session::tier(expiry_secs), Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for another session)"));
         }
-        if resumed.is_none() && expiry_secs > 0 && self.cx.journal_refuses(client_id.len(), is_new_kind) {
+        if resumed.is_none() && expiry_secs > 0 && self.cx.journal_refuses(claim_of_state(client_id.len()), is_new_kind)
+        {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "the store cannot take another session"));
         }
         if old.is_some() {

@@ -75,6 +75,7 @@ impl Shard {
         self.cx.timers.clear(Timer::Connection(id), &mut connection.alarm);
         let pen = &mut self.cx.pen;
         pen.stalled.remove(&id);
+        pen.narrowed.remove(&id);
         // A commit does this too, but there may be none for a long time.
         if pen.held.len() > 2 * pen.held_open + 64 {
             pen.held.retain(|id| self.connections.get(*id).is_some());

@@ -282,14 +282,14 @@ impl Shard {
         let cx = &mut self.cx;
         let Some(journal) = cx.broker.journal.clone() else { return };
         // Before looking, so that a write just after the look wakes it.
-        cx.pen.await_scribe(&journal, cx.shard);
+        cx.pen.watch_scribe(&journal, cx.shard);
         while let Some(id) = cx.pen.next_postponed(&journal) {
             self.sessions.get_mut(id).into_iter().for_each(|session| session.record_postponed(cx));
         }
-        if cx.pen.has_room_to_deliver(&journal) {
-            for id in std::mem::take(&mut cx.pen.stalled) {
-                cx.buffers.mark_dirty(&mut self.connections[id]);
-            }
+        let stalled = cx.pen.has_room_to_deliver(&journal).then(|| std::mem::take(&mut cx.pen.stalled));
+        let narrowed = cx.pen.fits(&journal, 0, Purpose::Exchange).then(|| std::mem::take(&mut cx.pen.narrowed));
+        for id in stalled.into_iter().chain(narrowed).flatten() {
+            cx.buffers.mark_dirty(&mut self.connections[id]);
         }
     }
 
@@ -300,7 +300,7 @@ impl Shard {
             self.use_room();
         }
         for id in std::mem::take(&mut self.cx.lagging) {
-            if let Some(session) = self.sessions.get_mut(id).filter(|_| self.cx.has_room_to_record()) {
+            if let Some(session) = self.sessions.get_mut(id).filter(|_| self.cx.may_enter_journal()) {
                 session.enter_journal(&mut self.cx);
             }
         }

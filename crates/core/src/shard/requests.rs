@@ -3,6 +3,7 @@
 use weir_codec::{
     Ack, Header, Notice, Outcomes, Packet, PacketKind, Properties, PropertyId, Reason, Subscribe, Unsubscribe,
 };
+use weir_store::claim_of_state;
 
 use super::Shard;
 use super::intake::{Stop, next_header};
@@ -80,7 +81,7 @@ impl Shard {
     }
 
     fn subscriptions_await_journal(&mut self, session: SessionId, request: &Subscribe<'_>) -> bool {
-        let bytes = || request.requests().map(|(filter, _)| filter.as_bytes().len()).sum();
+        let bytes = || request.requests().map(|(filter, _)| claim_of_state(filter.as_bytes().len())).sum();
         self.sessions[session].lasting_key().is_some() && self.cx.journal_keeps_waiting(bytes())
     }
 

@@ -4,6 +4,9 @@
 #[path = "../../../server/tests/wire/support/packets.rs"]
 mod packets;
 mod rig;
+#[path = "../seeds/mod.rs"]
+mod seeds;
 
 mod behind;
 mod failing;
+mod state;

@@ -1,0 +1,143 @@
+//! The folder stays within `disk_limit` whatever fills it, checkpoints included. The rig checks its peak.
+
+use std::panic::catch_unwind;
+
+use fastrand::Rng;
+
+use crate::packets::*;
+use crate::rig::*;
+use crate::seeds::seeds;
+
+const DISK_LIMIT: u64 = 1 << 20;
+
+/// Has a session make records that only a checkpoint clears away, over several times the limit.
+fn churn(rig: &mut Rig) {
+    for _ in 0..500 {
+        assert_eq!(rig.connect(0, &first()), Some(0));
+    }
+    rig.pass(3);
+}
+
+fn first() -> Hello {
+    hello(&"x".repeat(2000), 5).lasting()
+}
+
+fn started() -> Rig {
+    let mut rig = Rig::new(DISK_LIMIT);
+    rig.connect(0, &first());
+    rig
+}
+
+#[test]
+fn subscriptions_fill_it_and_their_room_comes_back() {
+    let mut rig = started();
+    let fill = |rig: &mut Rig| {
+        rig.connect(1, &hello("greedy", 5).lasting());
+        (0..1000).filter(|number| rig.subscribe(1, &format!("{number:02000}"), 1) == Some(1)).count()
+    };
+    let taken = fill(&mut rig);
+    assert!((150..230).contains(&taken), "{taken}");
+    churn(&mut rig);
+    rig = rig.cut_power();
+    rig.connect(1, &hello("greedy", 5));
+    rig.pass(3);
+    assert!(fill(&mut rig) >= 150);
+}
+
+#[test]
+fn sessions_fill_it() {
+    let mut rig = started();
+    let is_taken = |number: &usize| rig.connect(1, &hello(&format!("{number:01000}"), 5).lasting()) == Some(0);
+    let taken = (0..1000).filter(is_taken).count();
+    assert!((250..450).contains(&taken), "{taken}");
+    churn(&mut rig);
+}
+
+#[test]
+fn the_wills_of_returning_clients_fill_it() {
+    let mut rig = started();
+    let device = |number: usize| hello(&format!("device{number}"), 5).lasting();
+    (0..100).for_each(|number| assert_eq!(rig.connect(1, &device(number)), Some(0)));
+    for number in 0..100 {
+        let will = numbered("will", number, 20_000, 1).with(will_delay(3000));
+        assert_eq!(rig.connect(1, &device(number).will(will)), Some(0));
+    }
+    churn(&mut rig);
+}
+
+#[test]
+fn small_retained_messages_fill_it() {
+    let mut rig = started();
+    rig.connect(1, &hello("publisher", 5));
+    let taken = rig.publish(1, (0..30_000).map(|number| message(&format!("{number}"), "x", 1).retained()));
+    assert!(taken > 7000, "{taken}");
+    churn(&mut rig);
+    assert_eq!(rig.cut_power().retained("+").len(), taken);
+}
+
+#[test]
+fn retained_values_that_grow_while_they_wait_to_be_written_fill_it() {
+    let mut rig = started();
+    rig.connect(1, &hello("publisher", 5));
+    rig.publish(1, (0..200).map(|number| message(&format!("{number}"), "x", 1).retained()));
+    (0..200).for_each(|number| _ = rig.send(1, &numbered(&format!("{number}"), 0, 8000, 0).retained().encode(5)));
+    rig.pass(30);
+}
+
+#[test]
+fn exchanges_that_are_never_finished_fill_it() {
+    let mut rig = started();
+    let reader = |client: usize| hello(&format!("reader{client}"), 5).lasting().with(receive_maximum(u16::MAX));
+    for client in 2..22 {
+        rig.connect(client, &reader(client));
+        rig.subscribe(client, "a", 1);
+        rig.vanish(client);
+    }
+    rig.connect(1, &hello("publisher", 5));
+    rig.publish(1, (0..3000).map(|number| numbered("a", number, 8, 1)));
+    let firsts: Vec<_> = (2..22).map(|client| rig.dial(client, &reader(client))).collect();
+    churn(&mut rig);
+    for (client, packets) in (2..22).zip(firsts).rev() {
+        assert_eq!(rig.drain(client, packets).last().map(Message::number), Some(2999));
+    }
+}
+
+/// Each seed favours some kinds of request over others.
+fn mix(seed: u64) {
+    let (mut rng, mut rig) = (Rng::with_seed(seed), started());
+    let kinds: Vec<u8> = (0..7).flat_map(|kind| vec![kind; 1 << rng.u8(..6)]).collect();
+    let (longest, names, mut is_connected) = (4 << rng.u8(..13), 8 << rng.u8(..9), [false; 8]);
+    for _ in 0..2500 {
+        let (client, name) = (rng.usize(..8), rng.usize(..names));
+        let long_name = format!("{name:0width$}", width = name * 7919 % longest.min(4000));
+        let len = rng.usize(..if name % 16 == 0 { 4 * longest } else { longest });
+        match kinds[rng.usize(..kinds.len())] {
+            kind if kind == 0 || !is_connected[client] => {
+                let mut hello = hello(&format!("{client}/{long_name}"), 5).lasting().with(receive_maximum(u16::MAX));
+                hello.resumes = rng.u8(..8) > 0;
+                hello.will = rng.bool().then(|| numbered("a", 0, len, 1).retained().with(will_delay(rng.u32(..3))));
+                is_connected[client] = rig.connect(client, &hello) == Some(0);
+            }
+            1 => _ = rig.send(client, &subscribe_packet(5, &[], &[(&long_name, rng.u8(..3))])),
+            2 => _ = rig.send(client, &subscribe_packet(5, &[], &[("a", 1)])),
+            3 => _ = rig.send(client, &numbered(&long_name, name, len, rng.u8(..3)).retained().encode(5)),
+            4 => _ = rig.send(client, &numbered("a", name, len, 1).encode(5).repeat(1 + 2000 / (len + 20))),
+            5 => _ = rig.drain(client, Vec::new()),
+            _ => rig.is_scribe_busy = rng.u8(..3) == 0,
+        }
+        match rng.u16(..1000) {
+            0 => (rig, is_connected) = (rig.cut_power(), [false; 8]),
+            1 => rig.disk.medium().is_failing = true,
+            2..20 => rig.disk.medium().is_failing = false,
+            20..25 => rig.pass(6),
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn a_mix_of_everything_fills_it() {
+    for seed in seeds(6) {
+        catch_unwind(|| mix(seed)).unwrap_or_else(|_| panic!("seed {seed} fails"));
+    }
+}
