@@ -185,7 +185,7 @@ impl Shard {
         let cx = &mut self.cx;
         // The old value is no longer true, so it must not come back after a restart.
         let old = cx.broker.edit_retained(|retained| {
-            let old = retained.remove(parcel.content.topic);
+            let old = retained.displace(parcel.content.topic, &cx.account);
             retained.insert_unwritten(message, &cx.account);
             old
         });

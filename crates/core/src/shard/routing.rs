@@ -52,7 +52,7 @@ impl Shard {
     fn retain_in_memory(&mut self, parcel: &mut Parcel<'_>, keeps: bool) {
         let message = keeps.then(|| parcel.store(&mut self.cx).clone());
         let seq = self.cx.broker.edit_retained(|retained| {
-            let seq = retained.remove(parcel.content.topic);
+            let seq = retained.displace(parcel.content.topic, &self.cx.account);
             message.into_iter().for_each(|message| retained.insert(message, &self.cx.account));
             seq
         });

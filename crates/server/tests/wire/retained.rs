@@ -52,18 +52,23 @@ fn a_replay_of_12_500_messages_needs_no_tuning() {
     });
 }
 
+/// [MQTT-3.3.1-6]
 #[test]
-fn a_stale_value_never_follows_a_newer_one_during_a_replay() {
+fn a_replay_gives_the_values_of_its_subscription_and_then_the_newer_ones() {
     on_any_shards("", |weir| {
         let mut publisher = weir.client("publisher", 5);
         ["a", "b", "c", "d"].iter().for_each(|topic| publisher.publish(&message(topic, "old", 1).retained()));
         let mut reader = weir.connect(&hello("reader", 5).with(receive_maximum(1))).subscribed("+", 1);
         publisher.publish(&message("c", "new", 1).retained());
+        let mut later = weir.connect(&hello("later", 5).with(receive_maximum(1))).subscribed("+", 1);
+        publisher.publish(&message("c", "newer", 1).retained());
         publisher.publish(&message("d", "live", 1));
         publisher.publish(&message("end", "", 1));
-        let received: Vec<String> =
-            reader.take_until("end").iter().map(|it| format!("{} {}", it.topic, it.text())).collect();
-        assert_eq!(received, ["a old", "b old", "d old", "c new", "d live"]);
+        let [first, second] = [&mut reader, &mut later].map(|client| {
+            client.take_until("end").iter().map(|it| format!("{} {}", it.topic, it.text())).collect::<Vec<_>>()
+        });
+        assert_eq!(first, ["a old", "b old", "c old", "d old", "c new", "c newer", "d live"]);
+        assert_eq!(second, ["a old", "b old", "c new", "d old", "c newer", "d live"]);
     });
 }
 

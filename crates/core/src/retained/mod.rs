@@ -1,8 +1,11 @@
 //! Retained messages, in topic order so that a replay can stop and resume anywhere.
 
+mod past;
+
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::ops::Bound;
+use std::sync::{Arc, Mutex, Weak};
 
 use weir_codec::{TopicFilter, TopicName};
 use weir_store::Seq;
@@ -10,6 +13,9 @@ use weir_store::Seq;
 use crate::Instant;
 use crate::budget::{Account, Charge};
 use crate::message::Message;
+use past::Past;
+
+const UNPOISONED: &str = "a panic ends the process";
 
 /// A message's share of the trees' nodes, when they are half empty.
 pub const INDEX_COST: usize = 96;
@@ -52,6 +58,7 @@ pub struct Retained {
     /// Values that are newer than what the journal has for their topic.
     unwritten: BTreeMap<Stamp, Message>,
     expiring: BTreeMap<(Instant, Stamp), Message>,
+    past: Mutex<Weak<Mutex<Past>>>,
     last_stamp: Stamp,
     bytes: usize,
     index_charge: Charge,
@@ -63,6 +70,7 @@ pub struct Cursor {
     newest: Stamp,
     /// The last topic looked at. Empty at the start.
     passed: Vec<u8>,
+    past: Arc<Mutex<Past>>,
 }
 
 impl Cursor {
@@ -85,6 +93,7 @@ impl Retained {
             messages: BTreeMap::new(),
             unwritten: BTreeMap::new(),
             expiring: BTreeMap::new(),
+            past: Mutex::default(),
             last_stamp: 0,
             bytes: 0,
             index_charge,
@@ -109,13 +118,13 @@ impl Retained {
     }
 
     pub fn insert(&mut self, message: Message, account: &Account) {
-        self.remove(message.content().topic);
+        self.displace(message.content().topic, account);
         self.add(message.envelope().seq, message, account);
     }
 
     /// The value that it replaces stays in the journal until this one is written.
     pub fn insert_unwritten(&mut self, message: Message, account: &Account) {
-        let seq = self.remove(message.content().topic);
+        let seq = self.displace(message.content().topic, account);
         self.add(seq, message.clone(), account);
         self.unwritten.insert(self.last_stamp, message);
     }
@@ -147,6 +156,16 @@ impl Retained {
             }
         }
         stubs.iter().map(|stub| self.remove(stub.content().topic)).collect()
+    }
+
+    /// [`Self::remove`] for a value that gets a successor.
+    pub fn displace(&mut self, topic: TopicName<'_>, account: &Account) -> Seq {
+        if let Some(past) = self.past.get_mut().expect(UNPOISONED).upgrade()
+            && let Some((old, (stamp, _))) = self.messages.get_key_value(topic.as_bytes())
+        {
+            past.lock().expect(UNPOISONED).keep(&old.0, (*stamp, self.last_stamp), account);
+        }
+        self.remove(topic)
     }
 
     fn add(&mut self, seq: Seq, message: Message, account: &Account) {
@@ -205,7 +224,11 @@ impl Retained {
     /// Starts a replay, unless it plainly has nothing to find.
     pub fn cursor(&self, filter: TopicFilter<'_>) -> Option<Cursor> {
         self.candidates(filter, Bound::Included(filter.literal_prefix())).next()?;
-        Some(Cursor { newest: self.last_stamp, passed: Vec::new() })
+        let mut shared = self.past.lock().expect(UNPOISONED);
+        let past = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&past);
+        past.lock().expect(UNPOISONED).newest = self.last_stamp;
+        Some(Cursor { newest: self.last_stamp, passed: Vec::new(), past })
     }
 
     /// Finds the next match, taking one from `steps` for each topic that it looks at.
@@ -216,12 +239,16 @@ impl Retained {
         };
         for (message, stamp) in self.candidates(filter, start) {
             *steps = steps.saturating_sub(1);
-            let is_due =
-                stamp <= cursor.newest && now < message.envelope().expires() && filter.matches(message.content().topic);
-            if is_due || *steps == 0 {
+            let due = match filter.matches(message.content().topic) {
+                true if stamp <= cursor.newest => Some(message.clone()),
+                true => cursor.past.lock().expect(UNPOISONED).value_at(message, cursor.newest),
+                false => None,
+            };
+            let due = due.filter(|due| now < due.envelope().expires());
+            if due.is_some() || *steps == 0 {
                 cursor.passed.clear();
                 cursor.passed.extend_from_slice(message.topic_bytes());
-                return if is_due { Replayed::Message(message.clone()) } else { Replayed::Unfinished };
+                return due.map_or(Replayed::Unfinished, Replayed::Message);
             }
         }
         Replayed::Finished
