@@ -33,8 +33,8 @@ pub struct Stream<'t> {
     pub stranded: Ranges,
     pub flows: Range<usize>,
     pub accounts: Range<usize>,
-    /// For a publisher with a window: how far the slowest reader has come, and whether that needs a new look.
-    pub has_window: bool,
+    /// For a publisher with a window: how far its readers have come, and whether that needs a new look.
+    pub window: Option<u64>,
     pub floor: u64,
     pub is_stirred: bool,
 }
@@ -151,18 +151,26 @@ impl Ledger<'_> {
     #[inline]
     pub fn stir(&mut self, number: usize) {
         let stream = &mut self.streams[number];
-        if stream.has_window && !stream.is_stirred {
+        if stream.window.is_some() && !stream.is_stirred {
             stream.is_stirred = true;
             self.stirred.push(number);
         }
     }
 
     /// Sets the stream's floor anew, and returns the old one. Readers that are offline hold no window.
+    ///
+    /// It is the readers' mean, since waiting for the last of a crowd would leave the broker idle between bursts.
+    /// The slowest is still never more than one further window behind.
     pub fn find_floor(&mut self, number: usize) -> u64 {
         let stream = &mut self.streams[number];
         let online = self.accounts[stream.accounts.clone()].iter().filter(|account| account.is_online());
+        let (readers, behind, furthest) = online.fold((0, 0, 0), |(readers, sum, most), account| {
+            let behind = stream.sent.saturating_sub(account.position);
+            (readers + 1, sum + behind, behind.max(most))
+        });
+        let held = behind.div_ceil(readers.max(1)).max(furthest.saturating_sub(stream.window.unwrap_or(0)));
         stream.is_stirred = false;
-        std::mem::replace(&mut stream.floor, online.map(|account| account.position).fold(stream.sent, u64::min))
+        std::mem::replace(&mut stream.floor, stream.sent - held)
     }
 
     /// Frees the window of messages that will not come. They stay owed.

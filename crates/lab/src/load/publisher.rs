@@ -32,7 +32,7 @@ pub struct Publisher<'t> {
     first_slot: u64,
     flights: Flights,
     limit: u16,
-    /// Messages that every reader has had or that are written off, and flights that are.
+    /// Messages that its readers have had or that are written off, and flights that are.
     pub released: u64,
     forgiven: usize,
     moved_at: Nanos,
@@ -246,7 +246,7 @@ impl<'t> Publisher<'t> {
         (self.moved_at, books.progress_at) = (now, now);
         if is_first_answer && is_refusal {
             stream.refused.insert(sequence, &mut ledger.holes);
-            if stream.has_window {
+            if stream.window.is_some() {
                 ledger.write_off(number, 1);
             }
         } else if is_first_answer {

@@ -92,7 +92,7 @@ pub fn enrol<'t>(job: &'t Job<'t>, part: &Part, first_stream: usize) -> (Vec<Cli
                 packet_id_at,
                 flows: flows..ledger.flows.len(),
                 accounts: accounts..ledger.accounts.len(),
-                has_window: role.rate == Rate::Max,
+                window: (role.rate == Rate::Max).then_some(role.window),
                 ..Stream::default()
             });
         }
