@@ -135,6 +135,9 @@ pub fn heat_maps(results: &Results, tallies: &[Tally<'_>]) -> Vec<Figure> {
         if second.0 == "broker" { vec![None] } else { brokers.into_iter().map(Some).collect() };
     let mut figures = Vec::new();
     for metric in worth_drawing(&MAPPED, tallies).into_iter().filter(|_| across.1.len() <= heat::MOST_COLUMNS) {
+        // One scale, so that brokers can be compared by eye.
+        let means = || tallies.iter().filter_map(|tally| tally.mean(metric));
+        let scale = (metric.unit, means().fold(f64::MAX, f64::min), means().fold(0.0, f64::max));
         for panel in &panels {
             let cells: Vec<_> =
                 tallies.iter().filter(|tally| panel.is_none_or(|broker| broker == tally.cell.broker)).collect();
@@ -153,7 +156,7 @@ pub fn heat_maps(results: &Results, tallies: &[Tally<'_>]) -> Vec<Figure> {
                     metric,
                 )
             };
-            figures.extend(heat::map(caption, (across.0, &across.1), (down.0, &down.1), metric.unit, at));
+            figures.extend(heat::map(caption, (across.0, &across.1), (down.0, &down.1), scale, at));
         }
     }
     figures

@@ -191,7 +191,9 @@ pub fn of(results: &Results) -> Vec<String> {
     findings.extend(each().filter_map(|(broker, cells)| ranges(broker, cells)));
     for (broker, others) in each().skip(1) {
         let rivalry = |metric| rivalry([brokers[0], broker], &cells[0], others, metric);
-        findings.extend(metrics(&["rate", "delivered_per_s", "p99", "per_cpu_s"]).filter_map(rivalry));
+        // A search's other figures were taken at different rates.
+        let names: &[&str] = if results.run.is_search { &["rate"] } else { &["delivered_per_s", "p99", "per_cpu_s"] };
+        findings.extend(metrics(names).filter_map(rivalry));
     }
     let effects = each().flat_map(|(broker, cells)| {
         axes.iter().flat_map(move |axis| {

@@ -37,18 +37,17 @@ fn short(label: &str, most: usize) -> String {
     if label.chars().count() <= most { label } else { label.chars().take(most - 1).chain(['…']).collect() }
 }
 
-/// Each axis is its name and its values.
+/// Each axis is its name and its values. `low` and `high` are the figures of the lightest and the darkest shade.
 pub fn map(
     caption: String,
     across: (&str, &[&str]),
     down: (&str, &[&str]),
-    unit: Unit,
+    (unit, low, high): (Unit, f64, f64),
     value: impl Fn(&str, &str) -> Option<f64>,
 ) -> Option<Figure> {
     let places = || (0..across.1.len()).flat_map(|column| (0..down.1.len()).map(move |row| (column, row)));
     let values: Vec<Option<f64>> = places().map(|(column, row)| value(across.1[column], down.1[row])).collect();
-    let (low, high) =
-        (values.iter().flatten().copied().reduce(f64::min)?, values.iter().flatten().copied().reduce(f64::max)?);
+    values.iter().flatten().next()?;
     // Shades go by ratio, and at least a doubling spans them, so that noise does not look like a finding.
     let depth = |value: f64| {
         if low > 0.0 { (value / low).ln() / (high / low).max(2.0).ln() } else { value / high.max(f64::MIN_POSITIVE) }

@@ -49,6 +49,7 @@ pub struct Observer {
     tick_at: Nanos,
     zero_at: Nanos,
     snapshots: Vec<Snapshot>,
+    heard: Heard,
 }
 
 impl Observer {
@@ -64,6 +65,7 @@ impl Observer {
             tick_at: NEVER,
             zero_at: NEVER,
             snapshots: Vec::new(),
+            heard: Heard::default(),
         }
     }
 
@@ -94,9 +96,10 @@ impl Observer {
         self.snap(false)
     }
 
-    /// Ends the last, short tick.
+    /// Ends the last, short tick, and takes `$SYS` as it stands before the clients leave.
     pub fn close(&mut self) -> Result<()> {
         self.catch_up()?;
+        self.heard = self.listeners.heard();
         self.snap(self.tick_at < NEVER)
     }
 
@@ -111,11 +114,6 @@ impl Observer {
     }
 
     pub fn finish(self) -> Observed {
-        Observed {
-            origin: self.origin,
-            zero: self.origin + self.warmup,
-            heard: self.listeners.heard(),
-            snapshots: self.snapshots,
-        }
+        Observed { origin: self.origin, zero: self.origin + self.warmup, heard: self.heard, snapshots: self.snapshots }
     }
 }
