@@ -103,8 +103,15 @@ impl Broker {
         }
     }
 
-    /// Where it is, without secrets. A program's checksum tells one build from the next.
+    /// What must be the same for two trials to be of one broker, without secrets.
     pub fn identity(&self) -> String {
+        let prefix = (!self.prefix.is_empty()).then(|| format!("prefix {}", self.prefix));
+        let config = self.config.iter().map(|line| redact::line(line));
+        [self.whereabouts()].into_iter().chain(prefix).chain(config).collect::<Vec<_>>().join("; ")
+    }
+
+    /// A program's checksum tells one build from the next.
+    fn whereabouts(&self) -> String {
         match &self.place {
             Place::Remote(remote) => remote.url.to_string(),
             Place::Spawned(Launch::Command(command)) => redact::line(command),

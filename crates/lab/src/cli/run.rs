@@ -8,8 +8,10 @@ use clap::Args;
 
 use super::brokers::Brokers;
 use super::{THRESHOLD_MISSED, TRIAL_INVALID, print, remark};
+use crate::broker::{Broker, Launch, Place};
+use crate::net::Credentials;
 use crate::results::{self, Folder, Results};
-use crate::scenario::Scenario;
+use crate::scenario::{NoBroker, Scenario};
 use crate::session::{self, Session, preflight, resume};
 use crate::units::{plural, show_duration};
 use crate::{interrupt, report};
@@ -82,7 +84,14 @@ pub fn conclude(results: &Results, folder: Option<&Folder>) -> u8 {
 
 impl Run {
     pub fn execute(&self) -> Result<u8> {
-        let scenario = Scenario::read(&self.scenario, &self.brokers.read()?)?;
+        let scenario = match Scenario::read(&self.scenario, &self.brokers.read()?) {
+            Err(error) if self.dry_run && error.is::<NoBroker>() => {
+                let any = Place::Spawned(Launch::Program("any broker".into()));
+                let any = Broker::new(None, any, Credentials::default(), String::new(), Vec::new());
+                Scenario::read(&self.scenario, &[any.map_err(anyhow::Error::msg)?])?
+            }
+            scenario => scenario?,
+        };
         let run = session::describe(&scenario);
         if self.dry_run {
             return print(&outline(&scenario, &run)?).map(|()| 0);

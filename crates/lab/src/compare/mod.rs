@@ -170,7 +170,7 @@ impl Comparison {
         }
         let found = self.differences.iter().filter(|difference| difference.differs).count();
         text += &format!(
-            "{found} of {} figures differ, by Welch's test with Holm's correction at 5%. ",
+            "{found} of {} figures differ, by Welch's test with Holm's correction at 5%, or because neither side varies. ",
             self.differences.len()
         );
         text += "The rest are not shown to be equal.\ng is Hedges' g, and r the rank-biserial correlation of the Mann-Whitney test.\n";

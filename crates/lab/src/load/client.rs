@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Error, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use mio::Token;
 use weir_codec::{Ack, AckKind, ConnAck, Header, Notice, Packet, PacketKind, PropertyId, Reason};
 
@@ -177,7 +177,13 @@ impl<'t> Client<'t> {
                 Ok(wake_at.min(self.leave_at(site)))
             }
             Stage::Leaving => {
-                let deadline = deadline(site.patience);
+                let deadline = match &self.role {
+                    // Behind a slow link, what it is owed may still be coming.
+                    Role::Subscriber(subscriber) if subscriber.is_behind(books) => {
+                        deadline(site.patience).max(subscriber.last_arrival + site.patience)
+                    }
+                    _ => deadline(site.patience),
+                };
                 let wake_at = self.play(now, site, books)?;
                 if now >= deadline || self.may_leave(now, site, books) {
                     Packet::Disconnect(Notice::new(Reason::SUCCESS)).encode(self.group.version, &mut books.out);
@@ -201,11 +207,9 @@ impl<'t> Client<'t> {
         }
         match &self.role {
             _ if site.act == Act::Connecting => return if self.presence.is_early(self.index) { now } else { NEVER },
-            Role::Subscriber(_) if site.act > Act::Loading && self.has_session => return now,
+            Role::Subscriber(_) if site.act > Act::Loading => return if self.has_session { now } else { NEVER },
             Role::Publisher(publisher) if site.act > Act::Loading || publisher.has_sent_its_count() => {
-                if publisher.awaits_answers() {
-                    return now;
-                }
+                return if publisher.awaits_answers() { now } else { NEVER };
             }
             _ if self.stint.start < site.end => return site.origin + self.stint.start,
             _ => {}
@@ -217,6 +221,7 @@ impl<'t> Client<'t> {
     fn play(&mut self, now: Nanos, site: &Site<'_>, books: &mut Books<'_>) -> Result<Nanos> {
         if now >= self.ping_at {
             if std::mem::replace(&mut self.is_silent, true) {
+                ensure!(self.group.link.is_none(), "its link brought no answer to a ping in time; raise `keepalive`");
                 bail!("the broker did not answer a ping");
             }
             Packet::PingReq.encode(self.group.version, &mut books.out);

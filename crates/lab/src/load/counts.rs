@@ -43,6 +43,7 @@ counts! {
     gaps,
     damaged,
     misrouted,
+    downgraded,
     foreign,
     unowed,
     retained_expected,
@@ -50,6 +51,7 @@ counts! {
     connects,
     disconnects,
     sessions_lost,
+    stalled_windows,
     bytes_to_broker,
     bytes_from_broker,
 }

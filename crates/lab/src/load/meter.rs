@@ -4,7 +4,7 @@ use super::books::Books;
 use super::latency::Spread;
 use super::site::Site;
 use super::ticks::Tick;
-use crate::clock::{NEVER, Nanos, thread_cpu};
+use crate::clock::{MILLISECOND, NEVER, Nanos, thread_cpu};
 use crate::scenario::Plan;
 use crate::units::nanos;
 
@@ -63,7 +63,8 @@ impl Meter {
     }
 
     pub fn end_load(&mut self, now: Nanos) {
-        self.busy = self.busy_since(self.zero_mark, now);
+        // Any thread is busy for all of a short enough time.
+        self.busy = self.busy_since(self.zero_mark, now.max(self.zero_mark.at + 200 * MILLISECOND));
     }
 
     /// The last tick is a short one.

@@ -147,6 +147,7 @@ impl<'t> Publisher<'t> {
     /// A window is filled when it is half empty, so that writes are not single messages.
     fn window_room(&mut self, turn: &Turn, books: &mut Books<'_>) -> u64 {
         if turn.now >= self.moved_at + turn.write_off_after && (self.sent > self.released || self.awaits_answers()) {
+            books.counts.stalled_windows += 1;
             let Range { start, end } = books.starved;
             let goes_on = books.recorder.last_arrival < start && turn.now < end + 2 * turn.write_off_after;
             books.starved = if goes_on { start } else { turn.now }..turn.now;

@@ -45,6 +45,7 @@ pub struct Subscriber<'t> {
     has_subscribed: bool,
     is_seated: bool,
     retained_awaited: u64,
+    pub last_arrival: Nanos,
     /// QoS 2 messages that are not yet released. MQTT has the receiver ignore their repeats.
     unreleased: HashSet<PacketId>,
 }
@@ -62,6 +63,7 @@ impl<'t> Subscriber<'t> {
             has_subscribed: false,
             is_seated: false,
             retained_awaited: 0,
+            last_arrival: 0,
             unreleased: HashSet::default(),
         }
     }
@@ -153,10 +155,16 @@ impl<'t> Subscriber<'t> {
         }
     }
 
+    pub fn is_behind(&self, books: &mut Books<'_>) -> bool {
+        let mut lacks_some = false;
+        self.each_account(&mut books.ledger, |account, stream, _| {
+            lacks_some = lacks_some || !account.has_caught_up(stream)
+        });
+        lacks_some
+    }
+
     pub fn has_caught_up(&self, books: &mut Books<'_>) -> bool {
-        let mut has_all = self.retained_awaited == 0;
-        self.each_account(&mut books.ledger, |account, stream, _| has_all = has_all && account.has_caught_up(stream));
-        has_all
+        self.retained_awaited == 0 && !self.is_behind(books)
     }
 
     pub fn disconnected(&mut self, books: &mut Books<'_>) {
@@ -201,6 +209,7 @@ impl<'t> Subscriber<'t> {
                     && books.payloads.is_intact(publish.payload, stamp.sequence, stream.size) =>
             {
                 if topic == stream.topic_name.as_bytes() && self.find_seat(stream) {
+                    books.counts.downgraded += u64::from(publish.qos < stream.qos.min(self.role.qos));
                     self.enter(Stamp { stream: number, ..stamp }, publish.retain, now, books);
                 } else {
                     books.counts.misrouted += 1;
@@ -240,7 +249,7 @@ impl<'t> Subscriber<'t> {
         flow.note(sequence, now, now - planned, account.is_shared, books.recorder.since_zero(planned).is_some());
         ledger.stir(number);
         books.recorder.record(planned, now, self.group);
-        books.progress_at = now;
+        (books.progress_at, self.last_arrival) = (now, now);
     }
 
     #[cold]

@@ -35,14 +35,15 @@ impl Solo {
         let mut out = Vec::new();
         Login { version, client_id, keepalive_secs: KEEPALIVE_SECS, session_secs: None }
             .encode(&solo.endpoint, &mut out);
-        solo.connection.send(&mut out)?;
         let endpoint = solo.endpoint.clone();
-        let answered = solo.receive(clock.now() + Self::PATIENCE, |packet, _| match packet {
+        let is_welcome = |packet: Packet<'_>, _| match packet {
             Packet::ConnAck(answer) if answer.reason.is_failure() => {
                 bail!("the broker refused the login: {}", explain(answer.reason, answer.properties, &endpoint))
             }
             packet => Ok(matches!(packet, Packet::ConnAck(_))),
-        });
+        };
+        let answered =
+            solo.connection.send(&mut out).and_then(|()| solo.receive(clock.now() + Self::PATIENCE, is_welcome));
         let answered = answered.map_err(|error| match error.to_string() {
             why if why.ends_with("closed the connection") || why.ends_with("was reset") => {
                 let schemes = "mqtt://, mqtts://, ws:// and wss://";

@@ -94,6 +94,10 @@ fn accounting(broker: &str, cells: &[&Tally<'_>]) -> Option<String> {
         cells.iter().filter_map(|tally| Some((tally.mean(loss)?, &tally.label))).max_by(|a, b| a.0.total_cmp(&b.0))?;
     let fate = match counts.lost {
         0 => format!("{broker} delivered all {expected} messages that it owed."),
+        _ if counts.disconnects > 0 => format!(
+            "With {broker}, {lost} of {expected} messages were lost, {acknowledged} of them acknowledged. \
+             Connections broke, and may have taken messages with them."
+        ),
         _ if cells.len() == 1 => format!(
             "{broker} lost {lost} of {expected} messages ({}), {acknowledged} of them acknowledged.",
             loss.unit.show(worst.0)

@@ -48,6 +48,15 @@ pub struct Cell {
     pub search: Option<Search>,
 }
 
+#[derive(Debug)]
+pub struct NoBroker;
+
+impl std::fmt::Display for NoBroker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("no broker is named: give --broker URL or --spawn EXECUTABLE, or add a [[broker]]")
+    }
+}
+
 fn search(table: &Table<'_>) -> Result<Search> {
     let (from, to) = (table.get("from", values::paced_rate)?, table.get("to", values::paced_rate)?);
     let precision = table.get("precision", units::percent)?.unwrap_or(5.0);
@@ -97,10 +106,7 @@ impl Scenario {
             if given.is_empty() {
                 brokers = listed.iter().map(|table| brokers::read(table, folder)).collect::<Result<_>>()?;
             }
-            ensure!(
-                !brokers.is_empty(),
-                "no broker is named: give --broker URL or --spawn EXECUTABLE, or add a [[broker]]"
-            );
+            ensure!(!brokers.is_empty(), NoBroker);
             Broker::number_namesakes(&mut brokers);
             scenario.cells.extend(brokers.into_iter().map(|broker| {
                 let (plan, setup, thresholds) = (plan.clone(), setup.clone(), thresholds.clone());

@@ -19,7 +19,8 @@ fn url(text: &str) -> String {
 
 fn announces_secret(word: &str) -> bool {
     let word = word.to_lowercase();
-    ["password", "passwd", "pass", "username", "secret", "token", "psk"].iter().any(|name| word.ends_with(name))
+    let names = "password passwd pass passphrase pwd pw username secret token psk key auth credentials";
+    names.split(' ').any(|name| word.ends_with(name))
 }
 
 /// Masks what is secret in URLs, and whatever follows a word such as `remote_password` or `--token=`.
@@ -74,6 +75,7 @@ mod tests {
             "[[broker]]\nurl = 'me:a hunter2@host'",
             "[[broker]]\nurl = 'wss://host/mqtt?token=hunter2'",
             "[[broker]]\ncommand = 'broker --password=hunter2'",
+            "[[broker]]\ncommand = 'API_KEY=hunter2 broker'",
             "config = '''\nconnection up\nremote_password a hunter2\n'''",
             "[matrix]\nplace = ['mqtt://me:hunter2@host']",
             "# password = 'hunter2'\nrepeats = 1",

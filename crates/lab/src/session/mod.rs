@@ -27,7 +27,7 @@ pub fn describe(scenario: &Scenario) -> Run {
     let name = |cell: &Cell| CellName {
         broker: cell.broker.name.clone(),
         broker_identity: identities
-            .entry(format!("{:?}", cell.broker.place))
+            .entry(format!("{:?}", cell.broker))
             .or_insert_with(|| cell.broker.identity())
             .clone(),
         parameters: cell.parameters.iter().map(|(axis, value)| (axis.clone(), value.as_str().into())).collect(),

@@ -1,6 +1,6 @@
 //! Everything that can be found wrong before any load is sent.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -80,8 +80,8 @@ pub fn check(scenario: &Scenario, is_owner: bool) -> Result<Vec<Option<Endpoint>
             Place::Spawned(Launch::Program(program)) => drop(broker::find(program)?),
             Place::Spawned(Launch::Command(_)) => {}
             Place::Remote(remote) => {
-                if !addresses.contains_key(&key(cell)) {
-                    addresses.insert(key(cell), cell.broker.endpoints(remote)?);
+                if let Entry::Vacant(unknown) = addresses.entry(key(cell)) {
+                    unknown.insert(cell.broker.endpoints(remote)?);
                 }
                 let objection =
                     |endpoint: &Endpoint| consent::objection(endpoint.address.ip(), &cell.broker.prefix, &plan);

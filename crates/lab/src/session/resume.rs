@@ -11,7 +11,7 @@ use crate::results::{Folder, Results, Run};
 fn difference(folder: &Folder, kept: &Run, run: &Run, scenario: &str) -> Option<&'static str> {
     let differences = [
         (!folder.read("scenario.toml").is_ok_and(|kept| kept == scenario), "of another scenario"),
-        (kept.cells != run.cells, "of another broker, or of another build of it"),
+        (kept.cells != run.cells, "of another broker, or of another build or set-up of it"),
         (kept.repeats != run.repeats, "with another number of repeats"),
         (kept.lab_version != run.lab_version, "by another version of the lab"),
         (kept.machine != run.machine, "on another machine"),

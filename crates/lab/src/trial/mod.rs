@@ -129,7 +129,10 @@ fn measure(
     let outcome = thread::scope(|scope| conduct(Load::start(scope, &job)?, &job, &links, &mut observer, on_progress))?;
     let link_cpu = links.iter_mut().map(Link::close).collect::<Result<Vec<_>, _>>().context("a link failed")?;
     let counts = &outcome.counts;
+    let (broker_machine, observed) = (observer.machine(), observer.finish());
     if counts.lost + counts.unacknowledged + counts.unsent > 0 {
+        let frozen = "the broker was not answering when the drain gave up, so what is missing may not be lost";
+        ensure!(!scoring::has_gone_silent(&observed, nanos(plan.drain)), frozen);
         greet(direct, plan).context("the broker stopped answering")?;
     }
     ensure!(counts.written > 0 || counts.planned == 0, "no message could be sent");
@@ -142,9 +145,8 @@ fn measure(
         lab_cores: cores.lab.clone(),
         broker_cores: if broker.pid().is_some() { cores.broker.clone() } else { Vec::new() },
         broker_config: broker.config.clone(),
-        broker_machine: observer.machine(),
+        broker_machine,
     };
-    let observed = observer.finish();
     let timeline = timeline::assemble(&observed, &job.take_ticks(), plan);
     let scores = scoring::score(plan, &outcome, observed, &link_cpu, settings);
     let Outcome { samples, mut faulty_flows, sound_flows, .. } = outcome;

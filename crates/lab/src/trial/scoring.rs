@@ -1,7 +1,7 @@
 //! From what a trial counted and read to its scores, and the notes that say how far to trust them.
 
 use super::observer::{Observed, Snapshot};
-use crate::clock::{MILLISECOND, Nanos, millis, seconds};
+use crate::clock::{MILLISECOND, Nanos, SECOND, millis, seconds};
 use crate::load::{Outcome, Quantiles, Spread};
 use crate::results::{BrokerUsage, HostUsage, LabUsage, Scores, Settings, Share};
 use crate::scenario::Plan;
@@ -85,6 +85,8 @@ fn notes(scores: &Scores) -> impl Iterator<Item = String> {
         (counts.unacknowledged, "message", "got no acknowledgement"),
         (counts.damaged, "message", "arrived damaged"),
         (counts.misrouted, "message", "arrived on the wrong topic or at the wrong subscriber"),
+        (counts.downgraded, "message", "arrived at a lower QoS than was granted"),
+        (counts.stalled_windows, "window", "stood full for 2 s or more, which lowers the rate"),
         (counts.foreign, "message", "arrived that this trial did not send"),
         (counts.disconnects, "connection", "broke"),
         (counts.sessions_lost, "persistent session", "the broker had forgotten"),
@@ -95,8 +97,17 @@ fn notes(scores: &Scores) -> impl Iterator<Item = String> {
             None => format!("{} {what}.", plural(count, noun)),
         }
     });
-    let stated = [(counts.expected > 0 && counts.delivered == 0, silence), (!scores.kept_pace, slow)];
+    let stated = [(counts.expected > 0 && counts.delivered + counts.unowed == 0, silence), (!scores.kept_pace, slow)];
     stated.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()).chain(counted)
+}
+
+/// Whether the broker, which had answered the probe before, answered none of the last `span`.
+pub fn has_gone_silent(observed: &Observed, span: Nanos) -> bool {
+    let (probes, end) = (&observed.heard.probes, observed.snapshots.last().map_or(0, |last| last.at));
+    let (earlier, last) = probes.split_at(probes.partition_point(|probe| probe.sent_at + span < end));
+    earlier.iter().any(|probe| probe.round_trip.is_some())
+        && last.iter().all(|probe| probe.round_trip.is_none())
+        && probes.iter().rev().take_while(|probe| probe.round_trip.is_none()).any(|probe| probe.sent_at + SECOND < end)
 }
 
 /// How long sending was meant to take, where that is known.

@@ -41,6 +41,7 @@ fn loss_does_not_stop_a_publisher_with_a_window() {
     });
     let trial = bench(&broker, "--count 100 --rate max --window 8 --drain 2s");
     assert_counts(&trial, "written 100, delivered 92, lost 8, gaps 1");
+    assert!(figure(&trial, "stalled_windows") >= 1.0);
 }
 
 #[test]
@@ -187,6 +188,20 @@ fn a_broker_frozen_for_a_second_shows_in_the_percentiles() {
             assert!(figure(&trial, &format!("latency_ms/{quantile}")) >= least, "{quantile} in {trial}");
         }
     }
+}
+
+#[test]
+fn a_broker_that_is_frozen_through_the_drain_is_not_charged_with_loss() {
+    let broker =
+        Double::routing(|arrival| if arrival.number == 10 { sleep(Duration::from_secs(7)) } else { arrival.pass() });
+    let ended = Lab::new().call(&format!("bench --broker {} --count 12 --drain 3s", broker.url()));
+    ended.with_status(3).says(&["was not answering"]);
+}
+
+/// The double delivers everything at QoS 0.
+#[test]
+fn a_lowered_qos_is_counted() {
+    assert_counts(&bench(&Double::sound(), "--count 1 --qos 1"), "delivered 1, downgraded 1");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::support::*;
 
 fn dry_run(scenario: impl AsRef<[u8]>) -> Ended {
-    Lab::new().write("test.toml", scenario).call("run test.toml --dry-run --broker mqtt://127.0.0.1:1")
+    Lab::new().write("test.toml", scenario).call("run test.toml --dry-run")
 }
 
 #[test]

@@ -102,6 +102,7 @@ fn a_folder_is_never_mixed_with_another_run_or_the_users_files() {
     lab.run("publishers.count = 1", &on(&broker)).with_status(0);
     lab.run("publishers.count = 1", &on(&broker)).with_status(0).says(&["nothing is measured now"]);
     lab.run("publishers.count = 2", &on(&broker)).with_status(2).says(&["another scenario"]);
+    lab.run("publishers.count = 1", &(on(&broker) + " --prefix x")).with_status(2).says(&["set-up"]);
     lab.write("results.csv", "mine").call(&format!("run test.toml --out . {}", on(&broker))).with_status(2);
     assert_eq!((broker.arrivals(), &*lab.read("results.csv")), (1, "mine"));
 }

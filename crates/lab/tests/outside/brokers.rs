@@ -94,6 +94,15 @@ fn a_cut_costs_a_clean_session_messages_and_a_persistent_one_none() {
     });
 }
 
+#[test]
+fn a_slow_link_costs_a_leaving_subscriber_nothing() {
+    let scenario = "duration = '2s'\ndrain = '1s'\nlink = [{ name = 'narrow', bandwidth = '128kbit/s' }, { name = 'far', delay = '150ms' }]
+        publishers = { qos = 1, size = '1kB', rate = 50, retain = true }
+        subscribers = [{ link = 'narrow', stay = '1s', away = '5s' },
+                       { link = 'far', start = '250ms', stay = '150ms', away = '250ms' }]";
+    assert_counts(&trial(scenario, "--spawn mosquitto"), "disconnects 0, downgraded 0");
+}
+
 /// The studies' finding: an offline session's queue overflows without a word.
 #[test]
 fn mosquittos_queue_limit_shows_as_exactly_that_loss() {
