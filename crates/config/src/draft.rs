@@ -1,33 +1,24 @@
 //! A configuration while its lines are being read, and the defaults that depend on all of them.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use weir_core::{ListenerSettings, LogKinds, MIN_MEMORY_LIMIT, Settings};
+use weir_core::{LogKinds, MIN_MEMORY_LIMIT, Settings};
 
-use crate::{Config, DEFAULT_STORE, Destination, Endpoint, Host, Invocation, Logging, Place, Problem, Storage};
+use crate::listener::{self, Listener};
+use crate::security::{Files, SecurityOptions};
+use crate::text::trap_in;
+use crate::value::{Parsed, Value};
+use crate::{
+    Address, Config, DEFAULT_STORE, Destination, Host, Invocation, Logging, NamedFile, Place, Problems, Storage,
+};
 
 const DEFAULT_PORT: u16 = 1883;
-
-#[derive(Clone)]
-pub struct Listener {
-    pub endpoint: Endpoint,
-    pub settings: ListenerSettings,
-    pub allow_anonymous: Option<bool>,
-    pub auto_id_prefix: Option<String>,
-}
-
-impl Listener {
-    fn new(port: u16, host: Host, place: Option<Place>) -> Self {
-        let endpoint = Endpoint { port, host, interface: None, family: None, place };
-        Self { endpoint, settings: ListenerSettings::new(port), allow_anonymous: None, auto_id_prefix: None }
-    }
-}
+const MOST_LISTENERS: usize = 1000;
 
 pub struct Draft {
     pub config: Config,
-    pub allow_anonymous: Option<bool>,
-    pub auto_id_prefix: Option<String>,
     pub log_kinds: Option<LogKinds>,
     pub destinations: Option<Vec<Destination>>,
     pub is_persistent: bool,
@@ -35,17 +26,22 @@ pub struct Draft {
     pub persistence_file: Option<String>,
     pub sync_interval: Option<Duration>,
     pub disk_limit: Option<u64>,
-    /// The line being read.
+    /// The line being read, and its option.
     pub place: Option<Place>,
+    pub option: &'static str,
     /// A directory that this line asks for.
     pub include: Option<PathBuf>,
+    pub reads_files: bool,
+    security: SecurityOptions,
+    /// The first option whose scope `per_listener_settings` decides.
+    pub first_scoped: Option<&'static str>,
     listeners: Vec<Listener>,
     /// The latest `listener` in the file being read.
     pub current: Option<usize>,
     /// The one that listener options configure when there is no `listener` above them.
     implicit: Option<usize>,
-    /// Whether any line has said where to listen.
-    has_address: bool,
+    has_explicit: bool,
+    is_implicit_addressed: bool,
 }
 
 impl Draft {
@@ -56,15 +52,16 @@ impl Draft {
             storage: None,
             log: Logging { destinations: Vec::new(), timestamps: true, timestamp_format: None, local_facility: None },
             user: None,
+            pid_file: None,
             tcp_nodelay: true,
             shards: None,
             is_local_only: false,
-            warnings: Vec::new(),
+            is_per_listener: false,
+            files: Vec::new(),
+            problems: Problems::default(),
         };
         Self {
             config,
-            allow_anonymous: None,
-            auto_id_prefix: None,
             log_kinds: None,
             destinations: None,
             is_persistent: false,
@@ -73,11 +70,16 @@ impl Draft {
             sync_interval: None,
             disk_limit: None,
             place: None,
+            option: "",
             include: None,
+            reads_files: true,
+            security: SecurityOptions::default(),
+            first_scoped: None,
             listeners: Vec::new(),
             current: None,
             implicit: None,
-            has_address: false,
+            has_explicit: false,
+            is_implicit_addressed: false,
         }
     }
 
@@ -86,67 +88,151 @@ impl Draft {
     }
 
     pub fn warn(&mut self, message: impl Into<String>) {
-        self.config.warnings.push(Problem { place: self.place.clone(), message: message.into() });
+        self.config.problems.warn(self.place.as_ref(), message);
     }
 
-    pub fn add_listener(&mut self, port: u16, host: Host) {
-        (self.current, self.has_address) = (Some(self.listeners.len()), true);
-        self.listeners.push(Listener::new(port, host, self.place.clone()));
+    pub fn error(&mut self, message: impl Into<String>) {
+        self.config.problems.error(self.place.as_ref(), message);
+    }
+
+    /// The rest of the line.
+    pub fn text(&mut self, value: &mut Value<'_>) -> Parsed<String> {
+        let text = value.text()?;
+        trap_in(text).inspect(|trap| self.warn(format!("{}: {trap}", self.option)));
+        Ok(text.into())
+    }
+
+    /// One that a reload reads again.
+    pub fn file(&mut self, value: &mut Value<'_>) -> Parsed<NamedFile> {
+        let file = NamedFile { option: self.option, path: self.text(value)?.into(), place: self.place.clone() };
+        self.config.files.push(file.clone());
+        Ok(file)
+    }
+
+    /// Even a faulty line starts a block, so that its options do not raise errors about another.
+    pub fn add_listener(&mut self, address: Parsed<(u16, Host)>) -> Parsed<()> {
+        if self.listeners.len() >= MOST_LISTENERS {
+            return Err(format!("there can be {MOST_LISTENERS} at most"));
+        }
+        let (port, host) = address.clone().unwrap_or((0, Host::Any));
+        (self.current, self.has_explicit) = (Some(self.listeners.len()), true);
+        self.listeners.push(Listener { is_opened: address.is_ok(), ..Listener::new(port, host, self.place.clone()) });
+        address.map(drop)
     }
 
     pub fn listener(&mut self) -> &mut Listener {
-        match self.current {
-            Some(current) => &mut self.listeners[current],
-            None => self.implicit_listener(),
-        }
+        let at = self.current.unwrap_or_else(|| self.open_implicit());
+        &mut self.listeners[at]
     }
 
-    pub fn implicit_endpoint(&mut self) -> &mut Endpoint {
-        self.has_address = true;
-        &mut self.implicit_listener().endpoint
+    pub fn implicit_address(&mut self) -> &mut Address {
+        self.is_implicit_addressed = true;
+        let at = self.open_implicit();
+        &mut self.listeners[at].endpoint.address
     }
 
-    fn implicit_listener(&mut self) -> &mut Listener {
-        let implicit = *self.implicit.get_or_insert_with(|| {
-            self.listeners.push(Listener::new(DEFAULT_PORT, Host::Any, self.place.clone()));
+    fn implicit(&mut self) -> usize {
+        *self.implicit.get_or_insert_with(|| {
+            self.listeners
+                .push(Listener { is_opened: false, ..Listener::new(DEFAULT_PORT, Host::Any, self.place.clone()) });
             self.listeners.len() - 1
-        });
-        &mut self.listeners[implicit]
+        })
+    }
+
+    fn open_implicit(&mut self) -> usize {
+        let at = self.implicit();
+        self.listeners[at].is_opened = true;
+        at
+    }
+
+    /// As in Mosquitto, only a file of logins opens the listener that has no `listener` line.
+    pub fn security(&mut self) -> &mut SecurityOptions {
+        self.first_scoped.get_or_insert(self.option);
+        let at = match self.current {
+            _ if !self.config.is_per_listener => return &mut self.security,
+            Some(current) => current,
+            None if matches!(self.option, "password_file" | "psk_file") => self.open_implicit(),
+            None => self.implicit(),
+        };
+        &mut self.listeners[at].security
     }
 
     pub fn finish(mut self, invocation: &Invocation<'_>) -> Config {
         self.place = None;
-        let is_local_only = !self.has_address;
-        if is_local_only {
-            let model = self.listeners.pop().unwrap_or_else(|| Listener::new(DEFAULT_PORT, Host::Any, None));
-            let ports = if invocation.ports.is_empty() { &[DEFAULT_PORT] } else { invocation.ports };
-            let on = |port: &u16| Endpoint { port: *port, host: Host::Loopback, place: None, ..model.endpoint.clone() };
-            self.listeners = ports.iter().map(|port| Listener { endpoint: on(port), ..model.clone() }).collect();
-        } else if !invocation.ports.is_empty() {
-            self.warn("-p is ignored, because the configuration has listeners");
-        }
-
+        self.choose_listeners(invocation.ports);
+        self.finish_listeners();
         let location =
             invocation.data.map_or_else(|| self.persistence_location.unwrap_or_default().into(), PathBuf::from);
-        let storage = (self.is_persistent || invocation.data.is_some()).then(|| Storage {
+        let mut config = self.config;
+        config.storage = (self.is_persistent || invocation.data.is_some()).then(|| Storage {
             folder: location.join(self.persistence_file.map_or(DEFAULT_STORE.into(), |name| name + ".weir")),
             disk_limit: self.disk_limit,
             sync_interval: self.sync_interval,
         });
-        let mut config = Config { is_local_only, storage, ..self.config };
-        for Listener { endpoint, mut settings, allow_anonymous, auto_id_prefix } in self.listeners {
-            settings.port = endpoint.port;
-            settings.allow_anonymous = allow_anonymous.or(self.allow_anonymous).unwrap_or(is_local_only);
-            settings.auto_id_prefix = auto_id_prefix.or(self.auto_id_prefix.clone()).unwrap_or(settings.auto_id_prefix);
-            config.settings.listeners.push(settings);
-            config.endpoints.push(endpoint);
-        }
         config.log.destinations = self.destinations.unwrap_or_else(|| vec![Destination::Stderr]);
+        config.log.destinations.retain(|_| !invocation.is_quiet);
         config.settings.log_kinds = match self.log_kinds {
             _ if config.log.destinations.is_empty() => LogKinds::NONE,
             _ if invocation.is_verbose => LogKinds::ALL,
             kinds => kinds.unwrap_or(LogKinds::DEFAULT),
         };
+        config.check_standing_bytes();
         config
+    }
+
+    fn choose_listeners(&mut self, ports: &[u16]) {
+        self.config.is_local_only = !self.has_explicit && !self.is_implicit_addressed;
+        if self.config.is_local_only {
+            let model = self.listeners.pop().unwrap_or_else(|| Listener::new(DEFAULT_PORT, Host::Any, None));
+            for port in if ports.is_empty() { &[DEFAULT_PORT] } else { ports } {
+                let mut listener = Listener { is_opened: true, ..model.clone() };
+                (listener.endpoint.address.port, listener.endpoint.address.host) = (*port, Host::Loopback);
+                self.listeners.push(listener);
+            }
+            return;
+        }
+        if !ports.is_empty() {
+            self.warn("-p is ignored, because the configuration has listeners");
+        }
+        if let Some(implicit) = self.implicit.map(|at| &self.listeners[at]).filter(|_| !self.is_implicit_addressed) {
+            let effect = match implicit.is_opened {
+                true => "so it makes a listener on port 1883, as in Mosquitto",
+                false => "so it applies to none",
+            };
+            let message = format!("this option has no listener line above it in its file, {effect}");
+            self.config.problems.warn(implicit.endpoint.place.as_ref(), message);
+        }
+        self.listeners.retain(|listener| listener.is_opened);
+    }
+
+    fn finish_listeners(&mut self) {
+        let (config, mut files) = (&mut self.config, Files::default());
+        files.reads = self.reads_files;
+        for listener in self.listeners.drain(..) {
+            let Listener { mut endpoint, mut settings, security, allow_anonymous, auto_id_prefix, .. } = listener;
+            let (options, problems) =
+                (if config.is_per_listener { &security } else { &self.security }, &mut config.problems);
+            settings.port = endpoint.address.port;
+            settings.security = files.security(options, config.is_local_only, problems);
+            settings.security.allow_anonymous = allow_anonymous.unwrap_or(settings.security.allow_anonymous);
+            settings.auto_id_prefix =
+                auto_id_prefix.or(options.auto_id_prefix.clone()).unwrap_or(settings.auto_id_prefix);
+            let tls = &mut endpoint.tls;
+            tls.keys = files.keys(options, problems);
+            settings.needs_vouched_name =
+                (tls.use_identity || tls.use_subject) && (tls.is_on() || tls.require_certificate);
+            listener::check(&endpoint, &settings, problems);
+            if let Some(other) = config.endpoints.iter().find(|other| other.address.collides_with(&endpoint.address)) {
+                let other = other.place.as_ref().map(|place| format!(", from {place}")).unwrap_or_default();
+                problems.error(endpoint.place.as_ref(), format!("{} has a listener already{other}", endpoint.address));
+            }
+            config.settings.listeners.push(settings);
+            config.endpoints.push(endpoint);
+        }
+        config.settings.fallback_security = files.security(&self.security, config.is_local_only, &mut config.problems);
+        if config.is_per_listener && files.has_acl() {
+            config.settings.fallback_security.acl = Some(Arc::default());
+        }
+        config.settings.standing_bytes = files.standing_bytes();
     }
 }

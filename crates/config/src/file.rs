@@ -1,63 +1,46 @@
 //! Splits files into options and their values, and follows `include_dir`.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::draft::Draft;
 use crate::value::{Value, quoted};
-use crate::{Place, Problem, options};
+use crate::{options, text};
 
-/// Keeps a wrong path, such as a device's, from filling memory.
-const MAX_FILE_BYTES: u64 = 16 << 20;
-
-pub fn read(path: &Path, draft: &mut Draft) -> Result<(), Problem> {
-    read_file(path, draft, false)
+pub fn read(path: &Path, draft: &mut Draft) {
+    read_file(path, draft, None);
 }
 
-fn read_file(path: &Path, draft: &mut Draft, is_included: bool) -> Result<(), Problem> {
-    let unreadable = |error| problem(draft, format!("cannot read {}: {error}", path.display()));
-    let bytes = contents(path).map_err(unreadable)?;
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    for (index, line) in bytes.split(|byte| *byte == b'\n').enumerate() {
-        draft.place = Some(Place { file: path.into(), line: index + 1 });
-        apply(line.trim_ascii(), draft).map_err(|message| problem(draft, message))?;
-        match draft.include.take() {
-            Some(_) if is_included => draft.warn("include_dir is skipped in an included file, as in Mosquitto"),
-            Some(directory) => include(&directory, draft)?,
-            None => {}
+/// `main` is the file that includes this one.
+fn read_file(path: &Path, draft: &mut Draft, main: Option<&Path>) {
+    match text::contents(path) {
+        Ok(bytes) => read_text(path, &bytes, draft, main),
+        Err(error) => draft.error(format!("cannot read {}: {error}", path.display())),
+    }
+}
+
+pub fn read_text(path: &Path, bytes: &[u8], draft: &mut Draft, main: Option<&Path>) {
+    for (place, line) in text::lines(path, bytes) {
+        draft.place = Some(place);
+        if let Err(message) = line.map_err(String::from).and_then(|line| apply(line, draft)) {
+            draft.error(message);
+        }
+        match (draft.include.take().filter(|_| draft.reads_files), main) {
+            (Some(directory), None) => include(&directory, draft, path),
+            (Some(directory), Some(main)) if [path, main].iter().any(|file| is_in(file, &directory)) => {
+                draft.warn("include_dir would make an include loop, and is skipped, as in Mosquitto")
+            }
+            (Some(_), Some(_)) => draft.warn("include_dir is skipped in an included file, as in Mosquitto"),
+            (None, _) => {}
         }
     }
-    Ok(())
 }
 
-fn problem(draft: &Draft, message: String) -> Problem {
-    Problem { place: draft.place.clone(), message }
-}
-
-fn contents(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
-    }
-    Ok(bytes)
-}
-
-fn apply(line: &[u8], draft: &mut Draft) -> Result<(), String> {
-    // A comment may be in any encoding.
-    if line.is_empty() || line.starts_with(b"#") {
-        return Ok(());
-    }
-    let line = str::from_utf8(line).map_err(|_| "the line is not UTF-8 text; save the file as UTF-8")?;
-    if line.contains('\r') {
-        return Err("the line holds a carriage return; end lines with LF or CRLF".into());
-    } else if line.contains(|c: char| c.is_control() && c != '\t') {
-        return Err("the line holds a control character; save the file as UTF-8 text".into());
-    }
+fn apply(line: &str, draft: &mut Draft) -> Result<(), String> {
     let mut value = Value::new(line);
     let name = value.word()?;
-    let option = options::find(name).ok_or_else(|| format!("{} is not an option that Weir supports", quoted(name)))?;
+    let option = options::find(name)?;
+    draft.option = option.name;
     (option.apply)(draft, &mut value).map_err(|message| format!("{name}: {message}"))?;
     if let Some(rest) = value.leftover() {
         draft.warn(format!("{name}: {} is ignored", quoted(rest)));
@@ -65,16 +48,30 @@ fn apply(line: &[u8], draft: &mut Draft) -> Result<(), String> {
     Ok(())
 }
 
-fn include(directory: &Path, draft: &mut Draft) -> Result<(), Problem> {
-    let unreadable = |error| problem(draft, format!("include_dir: cannot read {}: {error}", directory.display()));
-    let paths = conf_files(directory).map_err(unreadable)?;
+fn is_same(a: &Path, b: &Path) -> bool {
+    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
+}
+
+fn is_in(file: &Path, directory: &Path) -> bool {
+    is_same(file, &directory.join(file.file_name().unwrap_or_default()))
+}
+
+fn include(directory: &Path, draft: &mut Draft, main: &Path) {
+    let paths = conf_files(directory).unwrap_or_else(|error| {
+        draft.error(format!("include_dir: cannot read {}: {error}", directory.display()));
+        Vec::new()
+    });
     let (place, current) = (draft.place.clone(), draft.current);
     for path in paths {
         (draft.place, draft.current) = (place.clone(), None);
-        read_file(&path, draft, true)?;
+        if is_same(&path, main) {
+            let path = path.display();
+            draft.error(format!("include_dir: an include loop: {path} is this file; include another directory"));
+        } else {
+            read_file(&path, draft, Some(main));
+        }
     }
     draft.current = current;
-    Ok(())
 }
 
 /// In Mosquitto's order: A, a, B, b.

@@ -1,22 +1,36 @@
-//! Reads `mosquitto.conf`. Internal to Weir: the API may change.
+//! Reads `mosquitto.conf`, and the password, ACL and PSK files that it names. Internal to Weir: the API may change.
 //!
 //! One table, in `options`, feeds both the parser and the reference in `docs/configuration.md`.
 
 #![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
 
+mod acl;
 mod draft;
+mod endpoint;
 mod file;
+mod hash;
+mod listener;
 mod options;
+mod problem;
+mod reload;
+mod secrets;
+mod security;
+mod text;
 mod value;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use weir_core::Settings;
 
+pub use acl::parse_acl;
 use draft::Draft;
+pub use endpoint::{Address, Endpoint, Family, Host, ProxyVersion, Tls, TlsVersion};
+pub use hash::{Hash, Scheme};
 pub use options::reference;
+pub use problem::{Place, Problem, Problems};
+pub use secrets::{Keys, parse_keys, parse_passwords, split_entry};
+pub use text::NamedFile;
 
 /// Everything that the broker is started with.
 #[derive(Debug)]
@@ -28,12 +42,16 @@ pub struct Config {
     pub log: Logging,
     /// Whom to run as, if started as root.
     pub user: Option<String>,
+    pub pid_file: Option<PathBuf>,
     pub tcp_nodelay: bool,
     /// `None` is one for each usable core.
     pub shards: Option<usize>,
     /// No listener was configured.
     pub is_local_only: bool,
-    pub warnings: Vec<Problem>,
+    pub is_per_listener: bool,
+    /// Those that a reload reads again, beside the configuration itself.
+    pub files: Vec<NamedFile>,
+    pub problems: Problems,
 }
 
 /// What the command line and the machine say.
@@ -44,16 +62,37 @@ pub struct Invocation<'a> {
     pub data: Option<&'a Path>,
     pub ports: &'a [u16],
     pub is_verbose: bool,
+    pub is_quiet: bool,
     pub default_memory_limit: usize,
 }
 
 impl Config {
-    pub fn load(invocation: &Invocation<'_>) -> Result<Self, Problem> {
+    /// It goes on past each error, so as to find them all. The caller must look at [`Self::problems`].
+    pub fn read(invocation: &Invocation<'_>) -> Self {
         let mut draft = Draft::new(invocation.default_memory_limit);
         if let Some(path) = invocation.file {
-            file::read(path, &mut draft)?;
+            file::read(path, &mut draft);
         }
-        Ok(draft.finish(invocation))
+        draft.finish(invocation)
+    }
+
+    /// Reads no file, and takes those that the text names to be empty.
+    pub fn of_text(text: &[u8]) -> Self {
+        let mut draft = Draft::new(0);
+        draft.reads_files = false;
+        file::read_text(Path::new(""), text, &mut draft, None);
+        draft.finish(&Invocation::default())
+    }
+
+    fn check_standing_bytes(&mut self) {
+        let Settings { standing_bytes, memory_limit, .. } = self.settings;
+        if standing_bytes > memory_limit / 2 {
+            let message = format!(
+                "the password and ACL files need {standing_bytes} bytes of memory, with what an Argon2 hash takes, \
+                 and may have half of memory_limit, which is {memory_limit}"
+            );
+            self.problems.error(None, message);
+        }
     }
 }
 
@@ -66,30 +105,6 @@ pub struct Storage {
     pub disk_limit: Option<u64>,
     /// `None` syncs before every acknowledgement.
     pub sync_interval: Option<Duration>,
-}
-
-/// Where a listener binds.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
-    pub port: u16,
-    pub host: Host,
-    pub interface: Option<String>,
-    pub family: Option<Family>,
-    /// The line that declared it.
-    pub place: Option<Place>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Host {
-    Any,
-    Loopback,
-    Named(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    V4,
-    V6,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,33 +125,3 @@ pub enum Destination {
     Topic,
     File(PathBuf),
 }
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place {
-    pub file: PathBuf,
-    pub line: usize,
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file.display(), self.line)
-    }
-}
-
-/// An error or a warning, on one line.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
-    pub place: Option<Place>,
-    pub message: String,
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
-            Some(place) => write!(f, "{place}: {}", self.message),
-            None => f.write_str(&self.message),
-        }
-    }
-}
-
-impl std::error::Error for Problem {}

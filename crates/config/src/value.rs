@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::problem::with_suggestion;
+
 /// An error is the end of a sentence that starts with the option's name.
 pub type Parsed<T> = Result<T, String>;
 
@@ -31,16 +33,25 @@ impl<'a> Value<'a> {
         Ok(word)
     }
 
+    /// A word that a comment may follow without a space, since it can hold no `#`.
+    fn plain_word(&mut self) -> Parsed<&'a str> {
+        let whole = self.0;
+        let word = self.word()?;
+        let Some(at) = word.find('#').filter(|at| *at > 0) else { return Ok(word) };
+        self.0 = &whole[at..];
+        Ok(&word[..at])
+    }
+
     /// The rest of the line, with its inner spaces and any quotes.
     pub fn text(&mut self) -> Parsed<&'a str> {
         Some(std::mem::take(&mut self.0)).filter(|text| !text.is_empty()).ok_or_else(|| "a value is missing".into())
     }
 
     pub fn choice<T: Copy>(&mut self, choices: &[(&str, T)]) -> Parsed<T> {
-        let word = self.word()?;
-        choices.iter().find(|(name, _)| *name == word).map(|(_, choice)| *choice).ok_or_else(|| {
+        let word = self.plain_word()?;
+        choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)).map(|(_, choice)| *choice).ok_or_else(|| {
             let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
-            format!("{} is not one of {}", quoted(word), names.join(", "))
+            with_suggestion(format!("{} is not one of {}", quoted(word), names.join(", ")), word, names)
         })
     }
 
@@ -49,7 +60,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn number<T: TryFrom<i64>>(&mut self, range: RangeInclusive<i64>) -> Parsed<T> {
-        let word = self.word()?;
+        let word = self.plain_word()?;
         let number = word.strip_prefix("0x").map_or_else(|| word.parse(), |hex| i64::from_str_radix(hex, 16));
         let number = number.ok().filter(|number| range.contains(number)).and_then(|number| T::try_from(number).ok());
         number
@@ -63,7 +74,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn large_bytes(&mut self) -> Parsed<u64> {
-        let word = self.word()?;
+        let word = self.plain_word()?;
         let bytes = scaled(word, &[("", 1), ("KiB", 1 << 10), ("MiB", 1 << 20), ("GiB", 1 << 30)]);
         bytes.ok_or_else(|| format!("{} is not a size, such as 65536 or 64MiB", quoted(word)))
     }
@@ -74,13 +85,14 @@ impl<'a> Value<'a> {
         Ok(Some(bytes.ok_or("it is more than this machine can address")?).filter(|bytes| *bytes > 0))
     }
 
-    pub fn duration(&mut self) -> Parsed<Duration> {
+    /// Also says whether it is in months.
+    pub fn duration(&mut self) -> Parsed<(Duration, bool)> {
         const DAY: u64 = 86_400;
-        let word = self.word()?;
+        let word = self.plain_word()?;
         let secs =
             scaled(word, &[("s", 1), ("h", 3600), ("d", DAY), ("w", 7 * DAY), ("m", 30 * DAY), ("y", 365 * DAY)]);
         let wrong = || format!("{} is not a number followed by s, h, d, w, m (months) or y", quoted(word));
-        secs.map(Duration::from_secs).ok_or_else(wrong)
+        secs.map(|secs| (Duration::from_secs(secs), word.ends_with('m'))).ok_or_else(wrong)
     }
 }
 

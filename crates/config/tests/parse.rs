@@ -3,7 +3,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use weir_codec::{QoS, TopicName};
-use weir_config::{Config, Destination, Host, Invocation};
+use weir_config::{Config, Destination, Hash, Host, Invocation, Problems, Scheme, parse_passwords};
 use weir_core::{LogKind, LogKinds, MIN_MEMORY_LIMIT, Priority};
 
 const DEFAULT_LIMIT: usize = 100 << 20;
@@ -21,7 +21,9 @@ fn load_all(files: &[(&str, &[u8])], ports: &[u16]) -> Result<Config, String> {
     let file = folder.path().join(files[0].0);
     let invocation =
         Invocation { file: Some(&file), ports, default_memory_limit: DEFAULT_LIMIT, ..Invocation::default() };
-    Config::load(&invocation).map_err(|problem| problem.to_string().replace(&format!("{root}/"), ""))
+    let config = Config::read(&invocation);
+    let errors: Vec<String> = config.problems.errors.iter().map(ToString::to_string).collect();
+    if errors.is_empty() { Ok(config) } else { Err(errors.join("\n").replace(&format!("{root}/"), "")) }
 }
 
 fn load(text: &str) -> Config {
@@ -30,12 +32,16 @@ fn load(text: &str) -> Config {
 
 fn endpoints(config: &Config) -> Vec<(u16, Host, bool)> {
     let listeners = config.endpoints.iter().zip(&config.settings.listeners);
-    listeners.map(|(endpoint, settings)| (endpoint.port, endpoint.host.clone(), settings.allow_anonymous)).collect()
+    listeners
+        .map(|(endpoint, settings)| {
+            (endpoint.address.port, endpoint.address.host.clone(), settings.security.allow_anonymous)
+        })
+        .collect()
 }
 
 #[test]
 fn only_a_line_that_says_where_to_listen_opens_it_to_the_network() {
-    let local = Config::load(&Invocation::default()).unwrap();
+    let local = Config::read(&Invocation::default());
     assert_eq!(endpoints(&local), [(1883, Host::Loopback, true)]);
     assert_eq!(endpoints(&load("allow_anonymous false")), [(1883, Host::Loopback, false)]);
     assert_eq!(endpoints(&load("listener 1884")), [(1884, Host::Any, false)]);
@@ -56,13 +62,13 @@ fn listener_options_attach_to_the_latest_listener_and_allow_anonymous_to_all() {
 
 #[test]
 fn whitespace_line_endings_and_comments_make_no_difference() {
-    let expected = load("listener 1 localhost\nmax_keepalive 60").settings;
+    let expected = load("listener 1 localhost\nmax_keepalive 60\nallow_anonymous true").settings;
     for text in [
-        &b"\xef\xbb\xbflistener 1 localhost\r\nmax_keepalive 60\r\n"[..],
-        b"  listener   1\tlocalhost  \n\n # caf\xe9\n\tmax_keepalive\t0x3c # a minute",
+        &b"\xef\xbb\xbflistener 1 localhost\r\nmax_keepalive 60#s\r\nallow_anonymous True\r\n"[..],
+        b"  listener   1\tlocalhost  \n\n # caf\xe9\n\tmax_keepalive\t0x3c # a minute\nallow_anonymous 1 # all",
     ] {
         let config = load_all(&[("weir.conf", text)], &[]).unwrap();
-        assert_eq!((config.settings, config.warnings), (expected.clone(), Vec::new()));
+        assert_eq!((config.settings, config.problems.warnings), (expected.clone(), Vec::new()));
     }
 }
 
@@ -97,23 +103,40 @@ fn the_most_specific_priority_counts_in_any_order() {
 
 #[test]
 fn what_is_ignored_or_adjusted_gets_a_warning() {
-    let config = load_all(&[("weir.conf", b"listener 1\nmax_keepalive 60 seconds\nmemory_limit 1000")], &[2]).unwrap();
-    let lines: Vec<_> = config.warnings.iter().map(|warning| warning.place.as_ref().map(|place| place.line)).collect();
+    let config = load_all(
+        &[("weir.conf", b"listener 1\nmax_keepalive 60 seconds\nmemory_limit 1000\nallow_anonymous true")],
+        &[2],
+    )
+    .unwrap();
+    let lines: Vec<_> =
+        config.problems.warnings.iter().map(|warning| warning.place.as_ref().map(|place| place.line)).collect();
     assert_eq!((lines, config.settings.memory_limit), (vec![Some(2), Some(3), None], MIN_MEMORY_LIMIT));
 }
 
 #[test]
 fn an_error_names_its_file_line_and_cause() {
     for (line, cause) in [
-        (&b"acl_file /etc/acl"[..], "\"acl_file\" is not an option that Weir supports"),
+        (&b"acl_file {dir}/absent"[..], "acl_file: cannot read absent: No such file"),
+        (b"pasword_file x", "\"pasword_file\" is not an option; did you mean password_file?"),
+        (b"listener=1883", "only a space follows a name; did you mean listener?"),
+        (b"plugin mosquitto_dynamic_security.so", "does not start more open"),
+        (b"auth_plugin go-auth.so", "does not start more open"),
+        (b"connection up\naddress a\ntopic # out\nbridge_cafile x", "bridges are not supported"),
+        (b"listener 0", "needs the path of a Unix socket"),
+        (b"listener 1\ncertfile x", "needs both certfile and keyfile"),
+        (b"listener 1\nrequire_certificate true", "needs certfile and keyfile"),
+        (b"listener 1\npsk_hint x", "needs psk_file"),
+        (b"mount_point a/#", "mount_point: "),
+        (b"include_dir {dir}", "an include loop"),
+        (b"# a comment\rlistener 1", "carriage return"),
         (b"listener", "listener: a value is missing"),
-        (b"listener 70000", "listener: \"70000\" is not a whole number from 1 to 65535"),
+        (b"listener 70000", "listener: \"70000\" is not a whole number from 0 to 65535"),
         (b"max_queued_messages 10k", "max_queued_messages: \"10k\" is not a whole number"),
-        (b"allow_anonymous True", "allow_anonymous: \"True\" is not one of true, false"),
+        (b"allow_anonymous yes", "allow_anonymous: \"yes\" is not one of true, false"),
         (b"memory_limit 99999999999999999999", "is not a size"),
         (b"topic_priority a/#/b low", "# is not last"),
         (b"topic_priority a/#", "it takes a filter and then a priority"),
-        (b"protocol websockets", "is not one of mqtt"),
+        (b"protocol websocket", "did you mean websockets?"),
         (b"user nobody", "user: it is set twice"),
         (b"log_dest file", "file needs a path"),
         (b"include_dir {dir}/absent", "include_dir: cannot read absent: No such file"),
@@ -123,14 +146,14 @@ fn an_error_names_its_file_line_and_cause() {
         let error = load_all(&[("weir.conf", &[b"user root\n\n", line].concat())], &[]).unwrap_err();
         assert!(error.starts_with("weir.conf:3: ") && error.contains(cause) && !error.contains('\n'), "{error}");
     }
-    let missing = Config::load(&Invocation { file: Some(Path::new("absent.conf")), ..Invocation::default() });
-    assert!(missing.unwrap_err().to_string().starts_with("cannot read absent.conf: No such file"));
+    let missing = Config::read(&Invocation { file: Some(Path::new("absent.conf")), ..Invocation::default() });
+    assert!(missing.problems.errors[0].to_string().starts_with("cannot read absent.conf: No such file"));
 }
 
 #[test]
 fn include_dir_reads_conf_files_in_place_and_in_mosquittos_order() {
     let mut files: Vec<(&str, &[u8])> = vec![
-        ("weir.conf", b"listener 1\ninclude_dir {dir}/d\nmax_qos 0\nlistener 6"),
+        ("weir.conf", b"listener 1\ninclude_dir {dir}/d\nmax_qos 0\nlistener 6\nallow_anonymous true"),
         ("d/b.conf", b"listener 5\ninclude_dir {dir}/d"),
         ("d/B.conf", b"listener 4"),
         ("d/a.conf", b"listener 3"),
@@ -138,10 +161,85 @@ fn include_dir_reads_conf_files_in_place_and_in_mosquittos_order() {
         ("d/README", b"not a config"),
     ];
     let config = load_all(&files, &[]).unwrap();
-    assert!(config.endpoints.iter().map(|endpoint| endpoint.port).eq(1..=6));
-    assert_eq!((config.settings.listeners[0].max_qos, config.warnings.len()), (QoS::AtMostOnce, 1));
+    assert!(config.endpoints.iter().map(|endpoint| endpoint.address.port).eq(1..=6));
+    assert_eq!((config.settings.listeners[0].max_qos, config.problems.warnings.len()), (QoS::AtMostOnce, 1));
     files.push(("d/c.conf", b"\nnonsense"));
     assert!(load_all(&files, &[]).unwrap_err().starts_with("d/c.conf:2: "));
+}
+
+#[test]
+fn every_error_is_reported_at_once() {
+    let main = b"persistance true\nallow_anonymous true\nper_listener_settings true\nacl_file {dir}/acl\nlistener 1\nlistener 1";
+    let errors = load_all(&[("weir.conf", main), ("acl", b"topic read a\ntopic raed a\nusr b")], &[]).unwrap_err();
+    let expected = [
+        "weir.conf:1: ",
+        "did you mean persistence?",
+        "weir.conf:3: ",
+        "must come before allow_anonymous",
+        "acl:2: ",
+        "did you mean read?",
+        "acl:3: ",
+        "did you mean user?",
+        "weir.conf:6: port 1 has a listener already",
+    ];
+    assert!(expected.map(|part| errors.find(part).unwrap_or_else(|| panic!("{part} in {errors}"))).is_sorted());
+}
+
+#[test]
+fn traps_are_taken_as_mosquitto_takes_them_with_a_warning() {
+    let warned = |text: &str, part: &str| {
+        let config = Config::of_text(text.as_bytes());
+        assert!(config.problems.warnings.iter().any(|it| it.message.contains(part)), "{:?}", config.problems);
+        config
+    };
+    let config = warned("listener 1\nallow_anonymous false\nlistener 2\nallow_anonymous true", "for every listener");
+    assert_eq!(endpoints(&config), [(1, Host::Any, true), (2, Host::Any, true)]);
+    let config = warned("persistent_client_expiration 30m", "m is months");
+    assert_eq!(config.settings.persistent_client_expiration, Some(Duration::from_secs(900 * 86_400)));
+    assert_eq!(warned("clientid_prefixes \"a\"", "quotes are part").settings.client_id_prefix.unwrap(), "\"a\"");
+    warned("password_file /etc/passwords # ours", "a comment needs a line");
+    warned("max_qos 1\nlistener 2", "makes a listener on port 1883");
+    warned("per_listener_settings true\nallow_anonymous true\nlistener 2", "applies to none");
+    warned("listener 8883\ncafile ca.crt", "has no TLS");
+    warned("listener 1", "admits nobody");
+    warned("retry_interval 20", "has no effect");
+}
+
+#[test]
+fn per_listener_settings_gives_each_listener_its_own_security() {
+    let text = "per_listener_settings true\nlistener 1\nallow_anonymous true\nlistener 2\npassword_file a\nacl_file b";
+    let config = Config::of_text(text.as_bytes());
+    let rules = config.settings.listeners.iter().map(|it| &it.security);
+    let rules: Vec<_> = rules.map(|it| (it.allow_anonymous, it.passwords.is_some(), it.acl.is_some())).collect();
+    assert_eq!((rules, config.problems.errors), (vec![(true, false, false), (false, true, true)], vec![]));
+}
+
+#[test]
+fn password_and_acl_files_read_the_same_however_they_were_saved() {
+    let hash = Hash::make(&Scheme::Sha512, b"x").unwrap();
+    let read = |passwords: &str, acl: &str| {
+        let main = b"password_file {dir}/p\nacl_file {dir}/a";
+        let config = load_all(&[("weir.conf", main), ("p", passwords.as_bytes()), ("a", acl.as_bytes())], &[]).unwrap();
+        assert_eq!(config.problems.warnings, []);
+        config.settings.listeners[0].security.clone()
+    };
+    let clean = read(&format!("zoë:{hash}\n"), "user zoë\ntopic read a b/#\npattern write %u/x\n");
+    assert!(clean.passwords.as_ref().unwrap().hash_of("zoë").is_some());
+    let marked = read(&format!("\u{feff}zoë:{hash}\r\n"), "\u{feff}user zoë\r\ntopic read a b/#\r\npattern write %u/x");
+    let spaced = read(
+        &format!("  # ours\n\tzoë : {hash} # her"),
+        " user\tzoë \n\n\t# hers\n\ttopic\tread  a b/#\npattern write\t%u/x\t",
+    );
+    assert!(marked == clean && spaced == clean);
+}
+
+#[test]
+fn a_password_that_cannot_be_used_is_named_but_not_shown() {
+    let (mut problems, cut) = (Problems::default(), Hash::make(&Scheme::Pbkdf2(1), b"x").unwrap());
+    let text = format!("plain:hunter2\nhunter2\nempty:\ncut:{}", &cut[..cut.len() - 8]);
+    let (passwords, _) = parse_passwords(Path::new("p"), text.as_bytes(), &mut problems);
+    assert!(passwords == Default::default() && problems.warnings.len() == 4);
+    assert!(problems.warnings[0].message.contains("weir passwd -U") && !format!("{problems:?}").contains("hunter2"));
 }
 
 /// `WEIR_WRITE_DOCS=1` rewrites the page instead.

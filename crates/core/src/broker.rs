@@ -11,11 +11,11 @@ use weir_store::{Disk, State, Store};
 
 use crate::budget::{Account, Budget, Heap, Ledger, Quota, Status, StatusBoard};
 use crate::journal::{Journal, JournalSettings, Scribe};
-use crate::mail::Mailbox;
+use crate::mail::{Errand, Mailbox};
 use crate::retained::Retained;
 use crate::routes::Routes;
 use crate::stats::Stats;
-use crate::{Instant, Priority, Settings, Shard, sys};
+use crate::{Instant, Priorities, Priority, Settings, Shard, sys};
 
 /// The least of the budget that makes a shard worth its buffers.
 const MEMORY_PER_SHARD: usize = 2 << 20;
@@ -49,7 +49,9 @@ pub(crate) struct Outpost {
 }
 
 pub struct Broker {
-    pub(crate) settings: Settings,
+    /// The latest. Each shard works from a copy of its own.
+    settings: Mutex<Arc<Settings>>,
+    priorities: Priorities,
     pub(crate) budget: Arc<Budget>,
     pub(crate) outposts: Box<[Outpost]>,
     pub(crate) journal: Option<Arc<Journal>>,
@@ -137,7 +139,8 @@ impl Broker {
             congested: AtomicUsize::new(0),
             status: StatusBoard::default(),
             contended_until: AtomicU64::new(0),
-            settings,
+            priorities: settings.priorities.clone(),
+            settings: Mutex::new(Arc::new(settings)),
             budget,
             outposts,
             seed,
@@ -146,8 +149,37 @@ impl Broker {
         (broker, shards)
     }
 
-    pub fn settings(&self) -> &Settings {
-        &self.settings
+    pub fn settings(&self) -> Arc<Settings> {
+        unpoisoned(self.settings.lock()).clone()
+    }
+
+    #[inline]
+    pub fn memory_limit(&self) -> usize {
+        self.budget.limit()
+    }
+
+    /// The listeners with their mount points, the memory limit and the priorities must be as they were. Every shard
+    /// must be woken after this, and after the next two.
+    pub fn reconfigure(&self, settings: Settings) {
+        self.connections.set_limit(settings.max_connections);
+        self.clients.set_limit(settings.max_clients);
+        let by_listener = self.connections_by_listener.iter().zip(&settings.listeners);
+        by_listener.for_each(|(quota, listener)| quota.set_limit(listener.max_connections));
+        *unpoisoned(self.settings.lock()) = Arc::new(settings);
+        self.ask_all(Errand::Reconfigure);
+    }
+
+    /// Has all that waits to be written, or to be synced, made safe now.
+    pub fn save(&self) {
+        self.ask_all(Errand::Save);
+    }
+
+    pub fn log_subscriptions(&self) {
+        self.ask_all(Errand::ListSubscriptions);
+    }
+
+    fn ask_all(&self, errand: Errand) {
+        self.outposts.iter().for_each(|outpost| _ = outpost.mailbox.ask(errand));
     }
 
     pub fn connection_count(&self) -> usize {
@@ -181,7 +213,7 @@ impl Broker {
 
     #[inline]
     pub(crate) fn priority_of(&self, topic: TopicName<'_>) -> Priority {
-        self.settings.priorities.of(topic).unwrap_or_else(|| sys::default_priority(topic))
+        self.priorities.of(topic).unwrap_or_else(|| sys::default_priority(topic))
     }
 
     #[inline]
@@ -215,7 +247,7 @@ impl Broker {
 
     /// Retained messages are never evicted, so they may not take all the room that backlogs need.
     pub(crate) fn retained_room(&self) -> usize {
-        self.settings.memory_limit / 100 * 60
+        self.memory_limit() / 100 * 60
     }
 
     pub(crate) fn status_due(&self, now: Instant) -> Status {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::fast::RandomState;
 
 use crate::budget::Account;
-use crate::connection::Buffers;
+use crate::connection::{Buffers, PasswordCheck};
 use crate::drops::ReportRate;
 use crate::journal::{Pen, Purpose};
 use crate::log::Log;
@@ -20,6 +20,7 @@ use crate::{Broker, Instant, Settings, ShardId};
 pub struct Context {
     pub shard: ShardId,
     pub broker: Arc<Broker>,
+    pub settings: Arc<Settings>,
     pub now: Instant,
     pub packet_limit: usize,
     pub account: Account,
@@ -28,6 +29,7 @@ pub struct Context {
     pub pen: Pen,
     /// Sessions whose backlog is to go to disk from the next flush on.
     pub lagging: Vec<SessionId>,
+    pub password_checks: Vec<PasswordCheck>,
     pub timers: Timers,
     pub stats: Stats,
     pub log: Log,
@@ -44,32 +46,34 @@ pub struct Context {
 
 impl Context {
     pub fn new(shard: ShardId, broker: Arc<Broker>) -> Self {
-        let account = Account::new(broker.outpost(shard).ledger);
+        let (account, settings) = (Account::new(broker.outpost(shard).ledger), broker.settings());
         Self {
             shard,
             now: broker.started,
-            packet_limit: broker.settings.packet_limit(),
-            buffers: Buffers::new(broker.settings.memory_limit / 16 / broker.outposts.len(), &account),
-            spares: Spares::new((broker.settings.memory_limit / 128 / broker.outposts.len()).min(1 << 20)),
+            packet_limit: settings.packet_limit(),
+            buffers: Buffers::new(settings.memory_limit / 16 / broker.outposts.len(), &account),
+            spares: Spares::new((settings.memory_limit / 128 / broker.outposts.len()).min(1 << 20)),
             account,
             pen: Pen::default(),
             lagging: Vec::new(),
+            password_checks: Vec::new(),
             timers: Timers::default(),
             stats: Stats::default(),
-            log: Log::new(broker.settings.log_kinds),
+            log: Log::new(settings.log_kinds),
             report_rate: ReportRate::default(),
             scratch: Vec::new(),
             hasher: RandomState::default(),
             expiry_alarm: Alarm::default(),
             earliest_sweep: Instant::START,
             rank: Rank::NONE,
+            settings,
             broker,
         }
     }
 
     #[inline]
     pub fn settings(&self) -> &Settings {
-        &self.broker.settings
+        &self.settings
     }
 
     /// Whether there is a journal, with room for a session that is to be in it only for its backlog.

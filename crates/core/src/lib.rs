@@ -8,6 +8,8 @@
 #[macro_use]
 mod log;
 
+mod access;
+mod allowance;
 mod broker;
 mod budget;
 mod connection;
@@ -26,9 +28,11 @@ mod stats;
 mod sys;
 mod time;
 
+pub use access::{Access, Acl, Asker, Holder, Passwords, Security};
+pub use allowance::{Allowance, Bursar};
 pub use broker::{Broker, ShardId};
 pub use budget::Heap;
-pub use connection::{Barrier, ConnectionId, Peer, READ_CHUNK};
+pub use connection::{Barrier, ConnectionId, PasswordCheck, Peer, READ_CHUNK};
 pub use journal::{JournalSettings, Scribe, ScribeIo};
 pub use log::{LogKind, LogKinds};
 pub use settings::{ListenerSettings, MIN_MEMORY_LIMIT, OverflowPolicy, Priorities, Priority, Settings};

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::ShardId;
 use crate::broker::unpoisoned;
 use crate::budget::{Account, Budget, Charge, Tier};
+use crate::connection::ConnectionId;
 use crate::journal::Report;
 use crate::message::{Content, Envelope, Layout, Message, Parcel};
 use crate::routes::Recipient;
@@ -126,6 +127,15 @@ pub struct Need {
     pub reach: Class,
 }
 
+/// What a thread that is no shard's asks of one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Errand {
+    TakeVerdict(ConnectionId),
+    Reconfigure,
+    Save,
+    ListSubscriptions,
+}
+
 /// What else one shard asks of another.
 #[derive(Default)]
 pub struct Requests {
@@ -135,6 +145,7 @@ pub struct Requests {
     pub waiting: Vec<ShardId>,
     /// From the scribe.
     pub reports: Vec<Report>,
+    pub errands: Vec<Errand>,
 }
 
 #[repr(align(128))]
@@ -188,6 +199,13 @@ impl Mailbox {
     pub fn report(&self, report: Report) -> bool {
         let requests = &mut unpoisoned(self.contents.lock()).1;
         requests.reports.push(report);
+        !self.has_mail.swap(true, Release)
+    }
+
+    /// Returns as [`Self::post`] does.
+    pub fn ask(&self, errand: Errand) -> bool {
+        let requests = &mut unpoisoned(self.contents.lock()).1;
+        requests.errands.push(errand);
         !self.has_mail.swap(true, Release)
     }
 

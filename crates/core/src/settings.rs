@@ -1,10 +1,11 @@
 //! What an operator can decide about the broker's behaviour. `docs/configuration.md` explains each.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use weir_codec::{QoS, TopicFilter, TopicName, Version};
 
-use crate::{Barrier, LogKinds};
+use crate::{Barrier, LogKinds, Security};
 
 pub const MIN_MEMORY_LIMIT: usize = 2 << 20;
 
@@ -12,8 +13,14 @@ pub const MIN_MEMORY_LIMIT: usize = 2 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub listeners: Vec<ListenerSettings>,
+    /// For a stored session or message whose listener is no longer there.
+    pub fallback_security: Security,
+    pub client_id_prefix: Option<String>,
+    pub check_retain_source: bool,
 
     pub memory_limit: usize,
+    /// What the password and ACL files take, with the room to check one password.
+    pub standing_bytes: usize,
     pub overflow_policy: OverflowPolicy,
     pub priorities: Priorities,
 
@@ -48,7 +55,11 @@ impl Settings {
     pub fn new(memory_limit: usize) -> Self {
         Self {
             listeners: Vec::new(),
+            fallback_security: Security::default(),
+            client_id_prefix: None,
+            check_retain_source: true,
             memory_limit,
+            standing_bytes: 0,
             overflow_policy: OverflowPolicy::Shed,
             priorities: Priorities::default(),
             max_packet_size: 16 << 20,
@@ -75,6 +86,10 @@ impl Settings {
         }
     }
 
+    pub(crate) fn security_of(&self, listener: u16) -> &Security {
+        self.listeners.get(usize::from(listener)).map_or(&self.fallback_security, |listener| &listener.security)
+    }
+
     /// The Session Expiry Interval that a client gets, given the one that it asked for.
     pub(crate) fn cap_expiry(&self, secs: u32) -> u32 {
         self.persistent_client_expiration.map_or(secs, |most| u64::from(secs).min(most.as_secs()) as u32)
@@ -90,7 +105,10 @@ impl Settings {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListenerSettings {
     pub port: u16,
-    pub allow_anonymous: bool,
+    pub security: Security,
+    /// Its clients go by the name in their certificate or pre-shared key, and need no password.
+    pub needs_vouched_name: bool,
+    pub mount_point: Option<Arc<str>>,
     pub versions: Vec<Version>,
     pub max_connections: Option<usize>,
     pub max_qos: QoS,
@@ -104,7 +122,9 @@ impl ListenerSettings {
     pub fn new(port: u16) -> Self {
         Self {
             port,
-            allow_anonymous: false,
+            security: Security::default(),
+            needs_vouched_name: false,
+            mount_point: None,
             versions: Version::ALL.to_vec(),
             max_connections: None,
             max_qos: QoS::ExactlyOnce,

@@ -1,37 +1,100 @@
-//! Binds the listeners.
+//! Binds the listeners, and accepts from them.
 
-use std::io;
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, lchown};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 
-use mio::net::TcpListener;
-use socket2::{Domain, Socket, Type};
-use weir_config::{Endpoint, Family, Host};
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use nix::sys::socket::{MsgFlags, recv};
+use nix::sys::stat::{Mode, umask};
+use socket2::{Domain, SockAddr, Socket, Type};
+use weir_config::{Address, Endpoint, Family, Host};
+use weir_core::Peer;
+
+use crate::event_loop::cap_received;
+use crate::fleet::Fleet;
+use crate::process::Litter;
 
 /// The kernel lowers it to `somaxconn`.
 const BACKLOG: i32 = 65_535;
 
 pub struct Listener {
-    pub socket: TcpListener,
-    pub address: SocketAddr,
+    socket: Socket,
+    /// For the log.
+    pub name: String,
     /// Which of the configured listeners it serves. Most have a socket for each address family.
     pub index: u16,
 }
 
-pub fn bind_all(endpoints: &[Endpoint]) -> Result<Vec<Listener>, String> {
-    let mut listeners = Vec::new();
-    for (endpoint, index) in endpoints.iter().zip(0..=u16::MAX) {
-        let place = endpoint.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default();
-        listeners.extend(bind_endpoint(endpoint, index).map_err(|cause| format!("{place}{cause}"))?);
+impl Listener {
+    pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
+        registry.register(&mut SourceFd(&self.socket.as_raw_fd()), token, Interest::READABLE)
     }
-    Ok(listeners)
+
+    /// `None` for a connection that has gone already.
+    pub fn accept(&self, fleet: &Fleet) -> io::Result<Option<(Socket, Peer)>> {
+        let (socket, address) = match self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+            Err(error) if error.kind() == ErrorKind::ConnectionAborted => return Ok(None),
+            accepted => accepted?,
+        };
+        // It fails on a Unix socket, and on one that is already dead, which the first read will find.
+        _ = socket.set_tcp_nodelay(fleet.tcp_nodelay);
+        cap_received(&socket, &fleet.broker);
+        Ok(Some((socket, Peer { address: address.as_socket(), listener: self.index })))
+    }
 }
 
-fn bind_endpoint(endpoint: &Endpoint, index: u16) -> Result<Vec<Listener>, String> {
+pub fn peek(socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+    Ok(recv(socket.as_raw_fd(), buffer, MsgFlags::MSG_PEEK)?)
+}
+
+/// Also returns the files of the Unix sockets, which are given to `owner`.
+pub fn bind_all(endpoints: &[Endpoint], owner: Option<(u32, u32)>) -> Result<(Vec<Listener>, Vec<Litter>), String> {
+    let (mut listeners, mut files) = (Vec::new(), Vec::new());
+    for (endpoint, index) in endpoints.iter().zip(0..=u16::MAX) {
+        let place = endpoint.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default();
+        if let Host::Unix(path) = &endpoint.address.host {
+            let shown = path.display();
+            let socket = bind_unix(path, owner).map_err(|error| format!("{place}cannot listen on {shown}: {error}"))?;
+            listeners.push(Listener { socket, name: format!("unix listen socket on path {shown}"), index });
+            files.push(Litter(path.clone()));
+        } else {
+            listeners.extend(bind_endpoint(&endpoint.address, index).map_err(|cause| format!("{place}{cause}"))?);
+        }
+    }
+    Ok((listeners, files))
+}
+
+/// It replaces only a socket that nothing listens on. No other thread may be running, since it changes the umask.
+fn bind_unix(path: &Path, owner: Option<(u32, u32)>) -> io::Result<Socket> {
+    let is_stale = || UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+    if path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()) && is_stale() {
+        fs::remove_file(path)?;
+    }
+    let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, SockAddr::unix(path)?);
+    let mask = umask(Mode::S_IRWXO);
+    let bound = socket.bind(&address);
+    umask(mask);
+    bound?;
+    owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)))?;
+    socket.listen(BACKLOG).map(|()| socket)
+}
+
+fn bind_endpoint(endpoint: &Address, index: u16) -> Result<Vec<Listener>, String> {
     let mut listeners = Vec::new();
     let mut failure = "the listener's host has no address in its socket_domain".to_owned();
     for address in addresses(endpoint)? {
         match bind(address, endpoint.interface.as_deref()) {
-            Ok(socket) => listeners.push(Listener { socket, address, index }),
+            Ok(socket) => {
+                let family = if address.is_ipv4() { "ipv4" } else { "ipv6" };
+                let name = format!("{family} listen socket on port {} ({})", address.port(), address.ip());
+                listeners.push(Listener { socket, name, index });
+            }
             Err(error) => {
                 let through = endpoint.interface.as_ref().map(|name| format!(" through {name}")).unwrap_or_default();
                 failure = format!("cannot listen on {address}{through}: {error}");
@@ -45,11 +108,12 @@ fn bind_endpoint(endpoint: &Endpoint, index: u16) -> Result<Vec<Listener>, Strin
     if listeners.is_empty() { Err(failure) } else { Ok(listeners) }
 }
 
-fn addresses(endpoint: &Endpoint) -> Result<Vec<SocketAddr>, String> {
+fn addresses(endpoint: &Address) -> Result<Vec<SocketAddr>, String> {
     let both = |v4: Ipv4Addr, v6: Ipv6Addr| [IpAddr::V4(v4), v6.into()].map(|ip| (ip, endpoint.port).into()).to_vec();
     let mut addresses: Vec<SocketAddr> = match &endpoint.host {
         Host::Any => both(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
         Host::Loopback => both(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
+        Host::Unix(_) => Vec::new(),
         Host::Named(host) => {
             let found = (host.as_str(), endpoint.port).to_socket_addrs();
             found.map_err(|error| format!("cannot find the address of {host:?}: {error}"))?.collect()
@@ -61,7 +125,7 @@ fn addresses(endpoint: &Endpoint) -> Result<Vec<SocketAddr>, String> {
     Ok(addresses)
 }
 
-fn bind(address: SocketAddr, interface: Option<&str>) -> io::Result<TcpListener> {
+fn bind(address: SocketAddr, interface: Option<&str>) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
@@ -72,5 +136,5 @@ fn bind(address: SocketAddr, interface: Option<&str>) -> io::Result<TcpListener>
     }
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
-    Ok(TcpListener::from_std(socket.into()))
+    Ok(socket)
 }

@@ -4,20 +4,21 @@ use std::ffi::CString;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use weir_config::{Destination, Logging};
 use weir_core::{LogKind, LogKinds};
 
-use crate::{platform, process};
+use crate::{UNPOISONED, platform, process};
 
 /// Lines past this many waiting bytes are counted instead of kept.
 const MAX_WAITING_BYTES: usize = 384 << 10;
 /// How long a destination that has stopped taking lines may delay the exit.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
-const UNPOISONED: &str = "a panic ends the process, so no lock is ever poisoned";
 
 struct Line {
     kind: LogKind,
@@ -37,44 +38,49 @@ struct Waiting {
     lines: Vec<Line>,
     bytes: usize,
     omitted: u64,
-    must_reopen: bool,
+    /// Takes over before these lines are written.
+    next_writer: Option<Writer>,
     is_writing: bool,
 }
 
 pub struct Logger {
-    /// Whether the shards publish their lines too.
-    pub has_topic: bool,
-    kinds: LogKinds,
-    waiting: Mutex<Waiting>,
+    has_topic: AtomicBool,
+    /// Those that are wanted, and the lines.
+    waiting: Mutex<(LogKinds, Waiting)>,
     changed: Condvar,
 }
 
 impl Logger {
-    pub fn start(logging: &Logging, kinds: LogKinds) -> Result<Arc<Self>, String> {
-        let writer = Writer::open(logging)?;
-        let logger = Arc::new(Self {
-            has_topic: logging.destinations.contains(&Destination::Topic),
-            kinds: if writer.sinks.is_empty() { LogKinds::NONE } else { kinds },
-            waiting: Mutex::default(),
-            changed: Condvar::new(),
-        });
-        if logger.kinds != LogKinds::NONE {
-            let logger = Arc::clone(&logger);
-            process::spawn("log".into(), move || logger.feed(writer))?;
-        }
-        Ok(logger)
+    pub fn start(writer: Writer, kinds: LogKinds) -> Result<Arc<Self>, String> {
+        let waiting = Mutex::new((LogKinds::NONE, Waiting::default()));
+        let logger = Arc::new(Self { has_topic: false.into(), waiting, changed: Condvar::new() });
+        logger.switch(writer, kinds);
+        let own = Arc::clone(&logger);
+        process::spawn("log".into(), move || own.feed()).map(|_| logger)
     }
 
-    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+    pub fn switch(&self, writer: Writer, kinds: LogKinds) {
+        self.has_topic.store(writer.has_topic, Relaxed);
+        let (wanted, waiting) = &mut *self.waiting();
+        *wanted = if writer.sinks.is_empty() { LogKinds::NONE } else { kinds };
+        waiting.next_writer = Some(writer);
+        self.changed.notify_all();
+    }
+
+    /// Whether the shards publish their lines too.
+    pub fn has_topic(&self) -> bool {
+        self.has_topic.load(Relaxed)
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, (LogKinds, Waiting)> {
         self.waiting.lock().expect(UNPOISONED)
     }
 
     pub fn log(&self, kind: LogKind, text: &str) {
-        if !self.kinds.contains(kind) {
+        let (wanted, waiting) = &mut *self.waiting();
+        if !wanted.contains(kind) {
             return;
-        }
-        let mut waiting = self.waiting();
-        if waiting.bytes >= MAX_WAITING_BYTES {
+        } else if waiting.bytes >= MAX_WAITING_BYTES {
             waiting.omitted += 1;
             return;
         }
@@ -85,33 +91,26 @@ impl Logger {
         }
     }
 
-    /// After the file has been rotated.
-    pub fn reopen(&self) {
-        self.waiting().must_reopen = true;
-        self.changed.notify_all();
-    }
-
     /// Waits for what has been logged to be written.
     pub fn finish(&self) {
-        let is_busy = |waiting: &mut Waiting| waiting.is_writing || !waiting.lines.is_empty();
+        let is_busy = |(_, waiting): &mut (_, Waiting)| waiting.is_writing || !waiting.lines.is_empty();
         drop(self.changed.wait_timeout_while(self.waiting(), EXIT_GRACE, is_busy));
     }
 
-    fn feed(&self, mut writer: Writer) {
+    fn feed(&self) {
+        let mut writer = Writer::default();
         loop {
-            let is_idle = |waiting: &mut Waiting| waiting.lines.is_empty() && !waiting.must_reopen;
+            let is_idle = |(_, waiting): &mut (_, Waiting)| waiting.lines.is_empty() && waiting.next_writer.is_none();
             let mut waiting = self.changed.wait_while(self.waiting(), is_idle).expect(UNPOISONED);
-            let mut batch = std::mem::replace(&mut *waiting, Waiting { is_writing: true, ..Waiting::default() });
+            let mut batch = std::mem::replace(&mut waiting.1, Waiting { is_writing: true, ..Waiting::default() });
             drop(waiting);
-            if batch.must_reopen {
-                batch.lines.extend(writer.reopen());
-            }
+            writer = batch.next_writer.unwrap_or(writer);
             if batch.omitted > 0 {
                 let text = format!("Warning: {} log lines came too fast to be written.", batch.omitted);
                 batch.lines.push(Line::new(LogKind::Warning, &text));
             }
             writer.write(&batch.lines);
-            self.waiting().is_writing = false;
+            self.waiting().1.is_writing = false;
             self.changed.notify_all();
         }
     }
@@ -121,11 +120,13 @@ enum Sink {
     Stdout,
     Stderr,
     Syslog,
-    File(PathBuf, File),
+    File(File),
 }
 
-struct Writer {
+#[derive(Default)]
+pub struct Writer {
     sinks: Vec<Sink>,
+    has_topic: bool,
     has_timestamps: bool,
     timestamp_format: Option<CString>,
 }
@@ -136,14 +137,14 @@ fn open_file(path: &Path) -> Result<File, String> {
 }
 
 impl Writer {
-    fn open(logging: &Logging) -> Result<Self, String> {
+    pub fn open(logging: &Logging) -> Result<Self, String> {
         let mut sinks = Vec::new();
         for destination in &logging.destinations {
             sinks.push(match destination {
                 Destination::Topic => continue,
                 Destination::Stdout => Sink::Stdout,
                 Destination::Stderr => Sink::Stderr,
-                Destination::File(path) => Sink::File(path.clone(), open_file(path)?),
+                Destination::File(path) => Sink::File(open_file(path)?),
                 Destination::Syslog => {
                     let local = |number: u8| libc::LOG_LOCAL0 + (i32::from(number) << 3);
                     platform::open_syslog(logging.local_facility.map_or(libc::LOG_DAEMON, local));
@@ -152,17 +153,8 @@ impl Writer {
             });
         }
         let timestamp_format = logging.timestamp_format.as_deref().and_then(|format| CString::new(format).ok());
-        Ok(Self { sinks, has_timestamps: logging.timestamps, timestamp_format })
-    }
-
-    /// A file that cannot be opened again is kept, and told why.
-    fn reopen(&mut self) -> Vec<Line> {
-        let reopen = |sink: &mut Sink| {
-            let Sink::File(path, file) = sink else { return None };
-            let cause = open_file(path).map(|new| *file = new).err()?;
-            Some(Line::new(LogKind::Error, &format!("Error: {cause}.")))
-        };
-        self.sinks.iter_mut().filter_map(reopen).collect()
+        let has_topic = logging.destinations.contains(&Destination::Topic);
+        Ok(Self { sinks, has_topic, has_timestamps: logging.timestamps, timestamp_format })
     }
 
     fn write(&mut self, lines: &[Line]) {
@@ -183,7 +175,7 @@ impl Writer {
             match sink {
                 Sink::Stdout => _ = io::stdout().write_all(&text),
                 Sink::Stderr => _ = io::stderr().write_all(&text),
-                Sink::File(_, file) => _ = file.write_all(&text),
+                Sink::File(file) => _ = file.write_all(&text),
                 Sink::Syslog => lines.iter().for_each(|line| platform::syslog(syslog_level(line.kind), &line.text)),
             }
         }

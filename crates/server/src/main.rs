@@ -1,31 +1,34 @@
-//! `weir`: the command line, and the order in which a broker starts and stops.
+//! `weir`: the command line.
 
+mod control;
 mod event_loop;
+mod fleet;
+mod gatehouse;
 mod listen;
 mod logger;
 mod memory;
+mod passwd;
 mod platform;
 mod process;
+mod serve;
+mod setup;
 mod storage;
+mod tls;
+mod transport;
 
-use std::hash::{BuildHasher, RandomState};
+use std::fs::File;
 use std::io::Write;
-use std::num::NonZero;
-use std::path::PathBuf;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
-use weir_config::{Config, Invocation, Storage};
-use weir_core::{Broker, LogKind};
-use weir_store::Folder;
+use weir_config::Invocation;
 
-use event_loop::Acceptor;
-use listen::Listener;
-use logger::Logger;
-use process::Signals;
-use storage::ScribeThread;
+use setup::{Setup, sentence};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+const UNPOISONED: &str = "a panic ends the process, so no lock is ever poisoned";
 /// Mosquitto's exit status for a bad command line or configuration.
 const BAD_CONFIG: u8 = 3;
 
@@ -45,6 +48,18 @@ struct Arguments {
     /// Log everything, whatever log_type says
     #[arg(short, long)]
     verbose: bool,
+    /// Log nothing
+    #[arg(short, long)]
+    quiet: bool,
+    /// Run in the background, once the listeners are open
+    #[arg(short, long)]
+    daemon: bool,
+    /// Report every error and trap in the configuration and the files that it names, and exit with 3 on an error
+    #[arg(long, requires = "config_file")]
+    test_config: bool,
+    /// Append the secrets of TLS sessions to this file, so that Wireshark can read them
+    #[arg(long, value_name = "FILE")]
+    tls_keylog: Option<PathBuf>,
     /// Print the version
     #[arg(long, action = clap::ArgAction::Version)]
     version: (),
@@ -54,6 +69,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Manage a password file, as mosquitto_passwd does
+    Passwd(passwd::Passwd),
     /// Work on a store that no broker is using
     #[command(subcommand)]
     Store(StoreCommand),
@@ -73,95 +90,51 @@ fn main() -> ExitCode {
             return ExitCode::from(if outcome.use_stderr() { BAD_CONFIG } else { 0 });
         }
     };
-    if let Some(Command::Store(StoreCommand::Check { dir })) = &arguments.command {
-        return storage::check(dir).map_or_else(|cause| fail(&cause, 1), |is_whole| u8::from(!is_whole).into());
+    match arguments.command {
+        Some(Command::Store(StoreCommand::Check { dir })) => storage::check(&dir).map(|is_whole| u8::from(!is_whole)),
+        Some(Command::Passwd(passwd)) => passwd.run().map(|()| 0),
+        // A reload needs them for as long as the broker runs.
+        None => run_broker(Box::leak(Box::new(arguments))),
     }
+    .unwrap_or_else(|cause| {
+        remark(&sentence("Error", cause));
+        1
+    })
+    .into()
+}
+
+fn remark(line: &str) {
+    _ = writeln!(std::io::stderr(), "{line}");
+}
+
+fn open_keylog(path: &Path) -> Result<Arc<File>, String> {
+    remark(&format!("Warning: whoever reads {} can decrypt all TLS traffic.", path.display()));
+    let file = File::options().append(true).create(true).mode(0o600).open(path);
+    file.map(Arc::new).map_err(|error| format!("--tls-keylog: cannot open {}: {error}", path.display()))
+}
+
+/// Returns the exit status.
+fn run_broker(arguments: &'static Arguments) -> Result<u8, String> {
     let invocation = Invocation {
         data: arguments.data.as_deref(),
         file: arguments.config_file.as_deref(),
         ports: &arguments.port,
         is_verbose: arguments.verbose,
+        is_quiet: arguments.quiet,
         default_memory_limit: memory::default_limit(),
     };
-    match Config::load(&invocation).map(serve) {
-        Ok(Ok(())) => ExitCode::SUCCESS,
-        Ok(Err(cause)) => fail(&cause, 1),
-        Err(problem) => fail(&problem.to_string(), BAD_CONFIG),
+    let keylog = arguments.tls_keylog.as_deref().map(open_keylog).transpose()?;
+    let mut setup = Setup::read(&invocation, keylog.as_ref(), None);
+    if let Err(cause) = process::Owner::find(setup.config.user.as_deref()) {
+        setup.config.problems.error(None, cause);
     }
-}
-
-fn fail(cause: &str, status: u8) -> ExitCode {
-    _ = writeln!(std::io::stderr(), "Error: {cause}.");
-    ExitCode::from(status)
-}
-
-fn serve(config: Config) -> Result<(), String> {
-    // Before any thread starts, so that each inherits the mask.
-    let signals = Signals::block()?;
-    let heap = memory::Allocator::tune();
-    let open_files = process::raise_open_file_limit();
-    let listeners = listen::bind_all(&config.endpoints)?;
-    let user = process::target_user(config.user.as_deref())?;
-    let open = |storage: &Storage| {
-        let owner = user.as_ref().map(|user| (user.uid.as_raw(), user.gid.as_raw()));
-        Folder::open(&storage.folder, owner).map_err(|error| storage::complaint(&storage.folder, error))
-    };
-    let folder = config.storage.as_ref().map(open).transpose()?;
-    user.iter().try_for_each(process::become_user)?;
-    let logger = Logger::start(&config.log, config.settings.log_kinds)?;
-
-    let (settings, seed) = (config.settings.clone(), seed());
-    let shards = config.shards.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
-    let (broker, shards, scribe) = match folder.zip(config.storage.as_ref()) {
-        None => {
-            let (broker, shards) = Broker::start(settings, shards, seed, heap);
-            (broker, shards, None)
-        }
-        Some((folder, storage)) => storage::recover(folder, storage, (settings.memory_limit, seed as u64), &logger)
-            .and_then(|store| Ok(Broker::resume(settings, shards, seed, heap, store, storage::wall_millis())?))
-            .map(|(broker, shards, scribe)| (broker, shards, Some(scribe)))
-            .map_err(|error| storage::complaint(&storage.folder, error))?,
-    };
-    announce(&config, &listeners, &logger);
-    let (count, limit) = (shards.len(), config.settings.memory_limit);
-    let user = user.map(|user| format!(", user {}", user.name)).unwrap_or_default();
-    logger.log(LogKind::Information, &format!("Shards {count}, memory_limit {limit}, open files {open_files}{user}."));
-
-    let acceptor = Acceptor::new(listeners, config.tcp_nodelay);
-    let (fleet, loops) = event_loop::prepare(broker, shards, acceptor, signals, &logger)
-        .map_err(|error| format!("cannot set up the event loops: {error}"))?;
-    let scribe = scribe.map(|scribe| ScribeThread::start(scribe, &fleet)).transpose()?;
-    logger.log(LogKind::Information, &format!("weir version {VERSION} running"));
-    event_loop::run_all(loops)?;
-    logger.log(LogKind::Information, &format!("weir version {VERSION} terminating"));
-    let result = scribe.map_or(Ok(()), ScribeThread::finish);
-    logger.finish();
-    result
-}
-
-/// The standard library keys its hashers from the system's randomness.
-fn seed() -> u128 {
-    let keys = RandomState::new();
-    u128::from(keys.hash_one(0)) << 64 | u128::from(keys.hash_one(1))
-}
-
-fn announce(config: &Config, listeners: &[Listener], logger: &Logger) {
-    logger.log(LogKind::Information, &format!("weir version {VERSION} starting"));
-    for warning in &config.warnings {
-        logger.log(LogKind::Warning, &format!("Warning: {warning}."));
+    let is_sound = setup.config.problems.errors.is_empty();
+    if is_sound && !arguments.test_config {
+        return serve::run(setup, invocation, keylog, arguments.daemon).map(|()| 0);
     }
-    if config.is_local_only {
-        let line = "Starting in local only mode: only this machine can connect, over loopback. To serve others, \
-                    put a listener in a config file.";
-        logger.log(LogKind::Warning, line);
+    setup.report().for_each(|line| remark(&line));
+    if is_sound {
+        _ = writeln!(std::io::stdout(), "Configuration file is OK.");
     }
-    for Listener { address, .. } in listeners {
-        let family = if address.is_ipv4() { "ipv4" } else { "ipv6" };
-        let line = format!("Opening {family} listen socket on port {} ({}).", address.port(), address.ip());
-        logger.log(LogKind::Information, &line);
-    }
-    for listener in config.settings.listeners.iter().filter(|listener| !listener.allow_anonymous) {
-        let line = format!("Warning: port {} admits nobody, because allow_anonymous is false.", listener.port);
-        logger.log(LogKind::Warning, &line);
-    }
+    Ok(if is_sound { 0 } else { BAD_CONFIG })
 }

@@ -1,8 +1,14 @@
-//! The calls into the C library that have no safe wrapper. No other module may use `unsafe`.
+//! The calls into the C library and OpenSSL that have no safe wrapper. No other module may use `unsafe`.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_ulong};
 use std::mem::MaybeUninit;
+
+use foreign_types::ForeignTypeRef;
+use nix::sys::signal::SigSet;
+use openssl::ssl::SslContextBuilder;
+use openssl::x509::X509NameRef;
+use openssl_sys as ffi;
 
 /// Fixes glibc's thresholds. Left alone they rise to 32 MiB, and large messages then fragment the heap.
 pub fn tune_allocator() {
@@ -45,4 +51,57 @@ pub fn syslog(level: c_int, line: &str) {
     let line = CString::new(line).unwrap_or_default();
     // SAFETY: the format takes exactly one string, and both end in NUL.
     unsafe { libc::syslog(level, c"%s".as_ptr(), line.as_ptr()) };
+}
+
+/// No other thread may be running.
+pub fn fork_is_parent() -> std::io::Result<bool> {
+    // SAFETY: with one thread, the child inherits no lock that is held.
+    Ok(unsafe { nix::unistd::fork() }?.is_parent())
+}
+
+pub fn with_first_realtime_signal(set: SigSet) -> SigSet {
+    let mut raw = *set.as_ref();
+    // SAFETY: `raw` is a copy of a set that is initialised, and stays one.
+    unsafe {
+        libc::sigaddset(&mut raw, libc::SIGRTMIN());
+        SigSet::from_sigset_t_unchecked(raw)
+    }
+}
+
+/// Gives the calling thread a quarter of a core that it has to share with a loop.
+pub fn yield_to_other_threads() {
+    // SAFETY: it takes no pointers. On Linux it affects only the calling thread.
+    unsafe { libc::nice(5) };
+}
+
+unsafe extern "C" {
+    fn SSL_CTX_use_psk_identity_hint(context: *mut ffi::SSL_CTX, hint: *const c_char) -> c_int;
+    fn X509_NAME_print_ex(out: *mut ffi::BIO, name: *const ffi::X509_NAME, indent: c_int, flags: c_ulong) -> c_int;
+}
+
+/// Says whether OpenSSL took it.
+pub fn set_psk_hint(builder: &mut SslContextBuilder, hint: &str) -> bool {
+    // SAFETY: the context is alive and not shared yet. The hint ends in NUL, and is copied.
+    CString::new(hint).is_ok_and(|hint| unsafe { SSL_CTX_use_psk_identity_hint(builder.as_ptr(), hint.as_ptr()) } == 1)
+}
+
+pub fn choose_dh_by_key(builder: &mut SslContextBuilder) {
+    // SAFETY: the context is alive and not shared yet.
+    unsafe { ffi::SSL_CTX_set_dh_auto(builder.as_ptr(), 1) };
+}
+
+pub fn rfc2253(name: &X509NameRef) -> Option<String> {
+    const XN_FLAG_RFC2253: c_ulong = 0x0111_0317;
+    // SAFETY: the name is alive. The buffer is checked, read only for its own length, and freed after the copy.
+    unsafe {
+        let (out, mut text) = (ffi::BIO_new(ffi::BIO_s_mem()), std::ptr::null_mut());
+        if out.is_null() {
+            return None;
+        }
+        let is_printed = X509_NAME_print_ex(out, name.as_ptr(), 0, XN_FLAG_RFC2253) > 0;
+        let len = usize::try_from(ffi::BIO_get_mem_data(out, &mut text)).ok().filter(|len| is_printed && *len > 0);
+        let bytes = len.map(|len| std::slice::from_raw_parts(text.cast::<u8>(), len).to_vec());
+        ffi::BIO_free_all(out);
+        String::from_utf8(bytes?).ok()
+    }
 }

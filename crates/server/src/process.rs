@@ -1,19 +1,18 @@
-//! The process's limits, its user and its signals.
+//! The process's limits, its user, its pid file, and running in the background.
 
 use std::ffi::CString;
-use std::io;
-use std::os::fd::AsRawFd;
+use std::fs::{self, File};
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Uid, User, initgroups, setgid, setuid};
-use weir_core::LogKind;
+use nix::unistd::{
+    Gid, Uid, User, dup2_stderr, dup2_stdin, dup2_stdout, initgroups, setgid, setgroups, setsid, setuid,
+};
 
-use crate::event_loop::Fleet;
+use crate::platform;
 
 /// Returns the limit that then holds.
 pub fn raise_open_file_limit() -> impl std::fmt::Display {
@@ -21,51 +20,99 @@ pub fn raise_open_file_limit() -> impl std::fmt::Display {
     if setrlimit(Resource::RLIMIT_NOFILE, hard, hard).is_ok() { hard } else { soft }
 }
 
-/// Whom to become, if the process is root and is not meant to stay so.
-pub fn target_user(configured: Option<&str>) -> Result<Option<User>, String> {
-    if !Uid::effective().is_root() || configured == Some("root") {
-        return Ok(None);
-    }
-    let name = configured.unwrap_or("mosquitto");
-    let find = |name: &str| User::from_name(name).ok().flatten();
-    let user = find(name).or_else(|| (name == "mosquitto").then(|| find("nobody"))?);
-    user.map(Some).ok_or_else(|| format!("user: there is no user {name:?}; name another, or root to stay root"))
+pub struct Owner {
+    pub name: String,
+    uid: Uid,
+    gid: Gid,
+    /// Whether the name is that of an account, which has groups.
+    is_account: bool,
 }
 
-pub fn become_user(user: &User) -> Result<(), String> {
-    let c_name = CString::new(user.name.as_str()).unwrap_or_default();
-    let result = initgroups(&c_name, user.gid).and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid));
-    result
-        .map_err(|error| format!("user: cannot become {}: {}; set \"user root\" to stay root", user.name, error.desc()))
+fn id_from(variable: &str) -> Result<Option<u32>, String> {
+    let parse = |text: String| text.trim().parse().map_err(|_| format!("{variable} is not a number"));
+    std::env::var(variable).ok().filter(|text| !text.is_empty()).map(parse).transpose()
 }
 
-/// Signals are blocked in every thread and read by the first loop, so no code runs in a handler.
-pub struct Signals(SignalFd);
-
-impl Signals {
-    pub fn block() -> Result<Self, String> {
-        use Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
-        let set = SigSet::from_iter([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2]);
-        let signals = set.thread_block().and_then(|()| SignalFd::with_flags(&set, SfdFlags::all()));
-        signals.map(Self).map_err(|error| format!("cannot take over signals: {error}"))
-    }
-
-    pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
-        registry.register(&mut SourceFd(&self.0.as_raw_fd()), token, Interest::READABLE)
-    }
-
-    pub fn obey(&self, fleet: &Fleet) {
-        while let Ok(Some(info)) = self.0.read_signal() {
-            match Signal::try_from(info.ssi_signo as i32) {
-                Ok(Signal::SIGTERM | Signal::SIGINT) => fleet.stop(),
-                Ok(Signal::SIGHUP) => {
-                    fleet.logger.reopen();
-                    let line = "SIGHUP: reopened the log. Options change only at a restart.";
-                    fleet.logger.log(LogKind::Information, line);
-                }
-                _ => fleet.logger.log(LogKind::Information, "SIGUSR1 and SIGUSR2 have no effect."),
-            }
+impl Owner {
+    /// Whom to become, if the process is root and is not meant to stay so.
+    pub fn find(configured: Option<&str>) -> Result<Option<Self>, String> {
+        if !Uid::effective().is_root() {
+            return Ok(None);
+        } else if let Some(uid) = id_from("PUID")? {
+            let (name, gid) = (uid.to_string(), id_from("PGID")?.unwrap_or(uid));
+            return Ok((uid > 0).then(|| Self { name, uid: uid.into(), gid: gid.into(), is_account: false }));
+        } else if configured == Some("root") {
+            return Ok(None);
         }
+        let name = configured.unwrap_or("mosquitto");
+        let find = |name: &str| User::from_name(name).ok().flatten();
+        let user = find(name).or_else(|| (name == "mosquitto").then(|| find("nobody"))?);
+        let user =
+            user.ok_or_else(|| format!("user: there is no user {name:?}; name another, or root to stay root"))?;
+        let gid = id_from("PGID")?.map_or(user.gid, Gid::from);
+        Ok(Some(Self { name: user.name, uid: user.uid, gid, is_account: true }))
+    }
+
+    pub fn ids(&self) -> (u32, u32) {
+        (self.uid.as_raw(), self.gid.as_raw())
+    }
+
+    pub fn assume(&self) -> Result<(), String> {
+        let name = CString::new(self.name.as_str()).unwrap_or_default();
+        let groups = if self.is_account { initgroups(&name, self.gid) } else { setgroups(&[self.gid]) };
+        let result = groups.and_then(|()| setgid(self.gid)).and_then(|()| setuid(self.uid));
+        result.map_err(|error| {
+            format!("user: cannot become {}: {}; set \"user root\" to stay root", self.name, error.desc())
+        })
+    }
+}
+
+/// A file that is removed when the broker stops.
+pub struct Litter(pub PathBuf);
+
+impl Drop for Litter {
+    fn drop(&mut self) {
+        // Its folder may not be the broker's to write. The next start replaces it.
+        _ = fs::remove_file(&self.0);
+    }
+}
+
+/// Made anew, so that root follows no link that was left in its place.
+pub fn write_pid_file(path: &Path, owner: Option<&Owner>) -> Result<Litter, String> {
+    let write = || {
+        if let Some(folder) = path.parent().filter(|folder| fs::create_dir(folder).is_ok()) {
+            chown(folder, owner.map(|owner| owner.ids().0), None)?;
+        }
+        let is_removed = fs::remove_file(path).is_ok() || path.symlink_metadata().is_err();
+        let mut file = if is_removed || owner.is_some() { File::create_new(path) } else { File::create(path) }?;
+        write!(file, "{}", std::process::id())
+    };
+    write()
+        .map(|()| Litter(path.into()))
+        .map_err(|error: io::Error| format!("pid_file: cannot write {}: {error}", path.display()))
+}
+
+/// The process that was started, waiting to hear that its child serves.
+pub struct Parent(PipeWriter);
+
+/// Returns only in the child. The parent exits once that serves, or with 1 if it fails to. No thread may run yet.
+pub fn fork_into_background() -> Result<Parent, String> {
+    let failure = |error: io::Error| format!("cannot run in the background: {error}");
+    let (mut reader, writer) = io::pipe().map_err(failure)?;
+    if platform::fork_is_parent().map_err(failure)? {
+        drop(writer);
+        std::process::exit(reader.read_exact(&mut [0]).is_err().into());
+    }
+    setsid().map(|_| Parent(writer)).map_err(|error| failure(error.into()))
+}
+
+impl Parent {
+    /// Until now, errors reached its terminal.
+    pub fn release(mut self) {
+        if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
+            _ = (dup2_stdin(&null), dup2_stdout(&null), dup2_stderr(&null));
+        }
+        _ = self.0.write_all(b"\n");
     }
 }
 

@@ -12,7 +12,7 @@ use weir_config::{DEFAULT_STORE, MIN_DISK_LIMIT, Storage};
 use weir_core::{JournalSettings, LogKind, Scribe, ScribeIo, ShardId};
 use weir_store::{Disk, Folder, Lane, Options, Store};
 
-use crate::event_loop::Fleet;
+use crate::fleet::Fleet;
 use crate::logger::Logger;
 use crate::process;
 

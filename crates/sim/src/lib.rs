@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use weir_codec::{QoS, Version};
-use weir_core::{Broker, Instant, JournalSettings, ListenerSettings, Scribe, Settings, Shard};
+use weir_core::{Broker, Instant, JournalSettings, ListenerSettings, Scribe, Security, Settings, Shard};
 use weir_store::{Options, Store};
 
 pub use device::Device;
@@ -28,7 +28,10 @@ const DEVICES: usize = 5;
 const STEPS_TO_SETTLE: usize = 200_000;
 
 pub fn settings(memory_limit: usize) -> Settings {
-    let listener = ListenerSettings { allow_anonymous: true, ..ListenerSettings::new(1883) };
+    let listener = ListenerSettings {
+        security: Security { allow_anonymous: true, ..Security::default() },
+        ..ListenerSettings::new(1883)
+    };
     Settings { listeners: vec![listener], ..Settings::new(memory_limit) }
 }
 
@@ -148,7 +151,7 @@ impl World {
     pub fn crash(&mut self) {
         let storage = self.storage.as_ref().expect("without a store there is nothing to start again from");
         end_process(&storage.disk, &storage.journal, &mut self.rng);
-        let (broker, shards, scribe) = start(self.broker.settings(), Some(storage), &mut self.rng);
+        let (broker, shards, scribe) = start(&self.broker.settings(), Some(storage), &mut self.rng);
         self.network.restart(shards);
         self.scribe = scribe.map(|scribe| (scribe, Some(broker.started)));
         (self.now, self.broker) = (broker.started, broker);

@@ -96,6 +96,10 @@ impl Io for Wires {
         self.is_woken[shard.index()] = true;
     }
 
+    fn check_password(&mut self, _: weir_core::PasswordCheck) {
+        unreachable!("no simulated listener has passwords");
+    }
+
     fn wake_scribe(&mut self) {
         self.is_scribe_woken = true;
     }
@@ -155,7 +159,7 @@ impl Network {
     }
 
     pub fn dial(&mut self, device: usize, output_capacity: usize) {
-        let id = self.shards[0].open(Peer { address: ([127, 0, 0, 1], device as u16).into(), listener: 0 });
+        let id = self.shards[0].open(Peer { address: Some(([127, 0, 0, 1], device as u16).into()), listener: 0 });
         let place = id.map(|id| (0, id));
         self.current[device] = Some(self.wires.links.len());
         self.wires.links.push(Link { output_capacity, place, is_closed: id.is_none(), ..Link::default() });

@@ -29,13 +29,14 @@ fn tidy(store: &mut Store<SimulatedDisk>) {
 fn filled() -> SimulatedDisk {
     let (disk, mut addressees) = (SimulatedDisk::new(0, 1 << 30), Vec::new());
     let mut store = open(&disk);
-    let head = SessionRecord { client_id: b"away", expiry_secs: 60, disconnected: None };
+    let head = SessionRecord { client_id: b"away", expiry_secs: 60, ..SessionRecord::default() };
     let subscription = Record::Subscribe { session: SESSION, filter: b"a", options: 1, subscription_id: 0 };
     commit(&mut store, &[Record::Session(SESSION, head), subscription]);
     Addressee { session: SESSION, qos: 1, retain_as_published: false, is_overlap: false, subscription_id: 0 }
         .encode(&mut addressees);
     let message = |seq| {
         Record::Message(Message {
+            source: &[],
             seq,
             lane: Lane::Normal,
             qos: 1,

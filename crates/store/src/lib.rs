@@ -12,6 +12,7 @@ mod compact;
 mod disk;
 mod folder;
 mod frame;
+mod identity;
 mod index;
 mod read;
 mod record;
@@ -26,6 +27,7 @@ pub use compact::Urgency;
 pub use disk::{Disk, Name};
 pub use folder::Folder;
 pub use frame::{Group, claim_of_state};
+pub use identity::Identity;
 pub use read::Batch;
 pub use record::{Addressee, Lane, Message, Ordinal, Record, Seq, SessionKey, SessionRecord, Time};
 pub use recover::{Findings, OpenError};
@@ -38,7 +40,7 @@ use compact::Job;
 use segment::{Index, Segment};
 
 /// The version of the format that is written, and the newest that is read.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {

@@ -89,6 +89,8 @@ pub struct Message<'a> {
     pub topic: &'a [u8],
     pub properties: &'a [u8],
     pub payload: &'a [u8],
+    /// For a retained message, its publisher's [`crate::Identity`].
+    pub source: &'a [u8],
 }
 
 impl<'a> Message<'a> {
@@ -101,10 +103,14 @@ impl<'a> Message<'a> {
     #[inline]
     fn write(&self, out: &mut Writer<'_>) {
         let flags = self.qos | u8::from(self.retain) << 2 | u8::from(self.is_kept) << 3;
+        let flags = flags | u8::from(!self.source.is_empty()) << 4;
         let (publisher, id) = self.origin.unwrap_or_default();
         out.number(self.seq).number(self.lane as u8).number(flags).number(self.displaces).number(publisher).number(id);
         out.number(self.received).optional(self.lifetime_secs);
         out.bytes(self.addressees).bytes(self.topic).bytes(self.properties).bytes(self.payload);
+        if !self.source.is_empty() {
+            out.bytes(self.source);
+        }
     }
 
     #[inline]
@@ -124,17 +130,22 @@ impl<'a> Message<'a> {
             topic: r.bytes()?,
             properties: r.bytes()?,
             payload: r.bytes()?,
+            source: if flags & 16 != 0 { r.bytes()? } else { &[] },
         })
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SessionRecord<'a> {
     pub client_id: &'a [u8],
     /// With 0, it is here only for its backlog, and ends with the broker.
     pub expiry_secs: u32,
     /// `None` while it is connected.
     pub disconnected: Option<u64>,
+    /// The last packet identifier that it was sent, or 0.
+    pub last_id: u16,
+    /// An [`crate::Identity`].
+    pub owner: &'a [u8],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -214,8 +225,9 @@ impl<'a> Record<'a> {
                     .number(last_session);
             }
             Self::Message(message) => message.write(out.number(2u8)),
-            Self::Session(key, SessionRecord { client_id, expiry_secs, disconnected }) => {
-                out.number(3u8).number(key).bytes(client_id).number(expiry_secs).optional(disconnected);
+            Self::Session(key, SessionRecord { client_id, expiry_secs, disconnected, last_id, owner }) => {
+                out.number(15u8).number(key).bytes(client_id).number(expiry_secs).optional(disconnected);
+                out.number(last_id).bytes(owner);
             }
             Self::SessionEnd(key) => _ = out.number(4u8).number(key),
             Self::Will(key, will) => {
@@ -252,10 +264,11 @@ impl<'a> Record<'a> {
                 last_session: r.number()?,
             },
             2 => Self::Message(Message::read(r)?),
-            3 => Self::Session(
-                r.number()?,
-                SessionRecord { client_id: r.bytes()?, expiry_secs: r.number()?, disconnected: r.optional()? },
-            ),
+            kind @ (3 | 15) => {
+                let (key, client_id, expiry_secs, disconnected) = (r.number()?, r.bytes()?, r.number()?, r.optional()?);
+                let (last_id, owner) = if kind == 3 { (0, &[][..]) } else { (r.number()?, r.bytes()?) };
+                Self::Session(key, SessionRecord { client_id, expiry_secs, disconnected, last_id, owner })
+            }
             4 => Self::SessionEnd(r.number()?),
             5 => Self::Will(
                 r.number()?,

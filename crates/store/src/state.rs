@@ -7,7 +7,7 @@ use crate::wire::width;
 use crate::{Lane, Message, Ordinal, Record, Seq, SessionKey, SessionRecord, Time};
 
 /// The most that a session's own record, or a subscription's, takes apart from its name.
-pub(crate) const NAMED_RECORD: u64 = FRAME_HEAD as u64 + 24;
+pub(crate) const NAMED_RECORD: u64 = FRAME_HEAD as u64 + 32;
 
 /// A message that the client has been sent and has not finished with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,8 @@ pub struct Session {
     pub client_id: Box<[u8]>,
     pub expiry_secs: u32,
     pub disconnected: Option<u64>,
+    pub last_id: u16,
+    pub owner: Box<[u8]>,
     /// The options byte and the identifier, by filter.
     pub subscriptions: BTreeMap<Box<[u8]>, (u8, u32)>,
     pub inbound: BTreeSet<u16>,
@@ -63,7 +65,7 @@ impl Session {
     /// Its part of [`State::named_bytes`].
     fn named_bytes(&self) -> u64 {
         let names = self.subscriptions.keys().chain([&self.client_id]).chain(&self.will);
-        names.map(|name| named_len(name)).sum()
+        names.map(|name| named_len(name)).sum::<u64>() + self.owner.len() as u64
     }
 
     /// With its delay in seconds.
@@ -125,13 +127,14 @@ impl State {
             }
             Record::Retained { seq, len: 0 } => _ = self.retained.remove(&seq),
             Record::Retained { seq, len } => _ = self.retained.insert(seq, len),
-            Record::Session(key, SessionRecord { client_id, expiry_secs, disconnected }) => {
+            Record::Session(key, SessionRecord { client_id, expiry_secs, disconnected, last_id, owner }) => {
                 self.last_session = self.last_session.max(key);
-                self.named_bytes -= self.sessions.get(&key).map_or(0, |old| named_len(&old.client_id));
-                self.named_bytes += named_len(client_id);
+                let old = self.sessions.get(&key);
+                self.named_bytes -= old.map_or(0, |old| named_len(&old.client_id) + old.owner.len() as u64);
+                self.named_bytes += named_len(client_id) + owner.len() as u64;
                 let session = self.sessions.entry(key).or_default();
-                (session.client_id, session.expiry_secs, session.disconnected) =
-                    (client_id.into(), expiry_secs, disconnected);
+                (session.client_id, session.owner) = (client_id.into(), owner.into());
+                (session.expiry_secs, session.disconnected, session.last_id) = (expiry_secs, disconnected, last_id);
             }
             Record::SessionEnd(key) => {
                 if let Some(session) = self.sessions.remove(&key) {
@@ -215,8 +218,9 @@ impl State {
 
     /// Records that add up to this state.
     pub(crate) fn records(&self) -> impl Iterator<Item = Record<'_>> {
-        let heads = self.sessions.iter().map(|(key, Session { client_id, expiry_secs, disconnected, .. })| {
-            Record::Session(*key, SessionRecord { client_id, expiry_secs: *expiry_secs, disconnected: *disconnected })
+        let heads = self.sessions.iter().map(|(key, own)| {
+            let Session { ref client_id, expiry_secs, disconnected, last_id, ref owner, .. } = *own;
+            Record::Session(*key, SessionRecord { client_id, expiry_secs, disconnected, last_id, owner })
         });
         let details = self.sessions.iter().flat_map(|(key, own)| {
             let session = *key;

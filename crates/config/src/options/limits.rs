@@ -74,7 +74,7 @@ options! {
 
     "persistent_client_expiration" "DURATION" ["never"]
     "The longest that a session outlives its connection: a number with `s`, `h`, `d`, `w`, `m` (months) or `y`."
-    => |draft, value| draft.settings().persistent_client_expiration = Some(value.duration()?).filter(|span| !span.is_zero());
+    => |draft, value| client_expiration(draft, value)?;
 
     "queue_qos0_messages" "true|false" ["`false`"]
     "Keeps QoS 0 messages for sessions that are offline."
@@ -91,10 +91,6 @@ options! {
     "allow_duplicate_messages" "true|false" ["`false`"]
     "Sends a copy for each of a client's overlapping subscriptions, instead of one at the highest QoS."
     => |draft, value| draft.settings().allow_duplicate_messages = value.boolean()?;
-
-    "packet_buffer_size" "BYTES" [""]
-    "Has no effect, and says so: connections share their buffers."
-    => |draft, value| value.bytes().map(|_| draft.warn("packet_buffer_size has no effect: connections share their buffers"))?;
 }
 
 fn memory_limit(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
@@ -103,6 +99,15 @@ fn memory_limit(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
         draft.warn(format!("memory_limit {limit} is too small to run in, so {MIN_MEMORY_LIMIT} bytes apply"));
     }
     draft.settings().memory_limit = limit.max(MIN_MEMORY_LIMIT);
+    Ok(())
+}
+
+fn client_expiration(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
+    let (span, is_in_months) = value.duration()?;
+    if is_in_months {
+        draft.warn("persistent_client_expiration: m is months, as in Mosquitto; for minutes, give seconds with s");
+    }
+    draft.settings().persistent_client_expiration = Some(span).filter(|span| !span.is_zero());
     Ok(())
 }
 

@@ -1,35 +1,60 @@
-use weir_codec::{QoS, Version};
+use std::sync::Arc;
 
-use super::process::check_prefix;
-use super::set_once;
+use weir_codec::{QoS, TopicName, Version};
+
+use super::once;
+use super::security::id_prefix;
+use crate::draft::Draft;
 use crate::value::{Parsed, Value, quoted};
-use crate::{Family, Host};
+use crate::{Family, Host, ProxyVersion};
 
 options! {
     "listener" "PORT [HOST]" ["loopback only, on 1883"]
-    "Listens on every address of the host, or of the machine. The options below apply to the latest \
-     `listener` in their file. With none above them, they apply to a listener on port 1883."
-    => |draft, value| draft.add_listener(port(value)?, host(value)?);
+    "Listens on every address of the host, or of the machine. `0 PATH` is a Unix socket, open to the broker's user \
+     and group. The options below, and those of TLS, apply to the latest `listener` in their file. With none above \
+     them, they apply to a listener on port 1883."
+    => |draft, value| draft.add_listener(address(value))?;
 
     "port" "PORT" ["1883"]
     "The port of the listener that has no `listener` line."
-    => |draft, value| draft.implicit_endpoint().port = port(value)?;
+    => |draft, value| draft.implicit_address().port = port(value)?;
 
     "bind_address" "HOST" ["every address"]
     "The host of the listener that has no `listener` line."
-    => |draft, value| draft.implicit_endpoint().host = Host::Named(value.word()?.into());
+    => |draft, value| draft.implicit_address().host = Host::Named(value.word()?.into());
 
     "bind_interface" "NAME" [""]
     "Accepts only connections that arrive through this network interface."
-    => |draft, value| set_once(&mut draft.listener().endpoint.interface, value)?;
+    => |draft, value| once(draft.text(value)?, &mut draft.listener().endpoint.address.interface)?;
 
     "socket_domain" "ipv4|ipv6" ["both"]
     "Listens on one address family only."
-    => |draft, value| draft.listener().endpoint.family = Some(value.choice(&[("ipv4", Family::V4), ("ipv6", Family::V6)])?);
+    => |draft, value| draft.listener().endpoint.address.family = Some(value.choice(&[("ipv4", Family::V4), ("ipv6", Family::V6)])?);
 
-    "protocol" "mqtt" ["`mqtt`"]
-    "MQTT over TCP. Any other is an error."
-    => |draft, value| value.choice(&[("mqtt", ())]).map(|()| draft.listener())?;
+    "protocol" "mqtt|websockets" ["`mqtt`"]
+    "With `http_api`, the listener is not opened, and a warning says so."
+    => |draft, value| protocol(draft, value)?;
+
+    "websockets_origin" "ORIGIN" ["any"]
+    "Each line admits pages of one origin, such as `https://example.org`. A client that sends none is no page."
+    => |draft, value| { let origin = draft.text(value)?; draft.listener().endpoint.origins.push(origin) };
+
+    "http_dir" "DIR" [""]
+    "A WebSocket listener also serves these files, to anyone."
+    => |draft, value| once(draft.text(value)?.into(), &mut draft.listener().endpoint.http_dir)?;
+
+    "enable_proxy_protocol" "1|2" [""]
+    "Each connection must start with a PROXY header, which is believed. With 2, `require_certificate` and \
+     `use_identity_as_username` can go by the certificate that the proxy checked."
+    => |draft, value| draft.listener().endpoint.proxy = Some(value.choice(&[("1", ProxyVersion::V1), ("2", ProxyVersion::V2)])?);
+
+    "proxy_protocol_v2_require_tls" "true|false" ["`false`"]
+    "Admits only clients that reached the proxy by TLS."
+    => |draft, value| draft.listener().endpoint.proxy_must_have_tls = value.boolean()?;
+
+    "mount_point" "PREFIX" [""]
+    "Goes before its clients' topics, unseen by them. ACLs see the whole topic."
+    => |draft, value| once(mount_point(draft, value)?, &mut draft.listener().settings.mount_point)?;
 
     "accept_protocol_versions" "LIST" ["3,4,5"]
     "The protocol levels to admit: 3 is MQTT 3.1, and 4 is 3.1.1."
@@ -41,7 +66,7 @@ options! {
 
     "listener_auto_id_prefix" "TEXT" ["`auto_id_prefix`"]
     "Overrides `auto_id_prefix`."
-    => |draft, value| set_once(&mut draft.listener().auto_id_prefix, value).and(check_prefix(&draft.listener().auto_id_prefix))?;
+    => |draft, value| once(id_prefix(draft, value)?, &mut draft.listener().auto_id_prefix)?;
 
     "use_username_as_clientid" "true|false" ["`false`"]
     "Replaces each client's id with its user name, and refuses a client that has none."
@@ -72,8 +97,37 @@ fn port(value: &mut Value<'_>) -> Parsed<u16> {
     value.number(1..=65_535)
 }
 
-fn host(value: &mut Value<'_>) -> Parsed<Host> {
-    Ok(if value.leftover().is_some() { Host::Named(value.word()?.into()) } else { Host::Any })
+fn address(value: &mut Value<'_>) -> Parsed<(u16, Host)> {
+    let port = value.number(0..=65_535)?;
+    match (port, value.leftover()) {
+        (0, Some(_)) => Ok((0, Host::Unix(value.word()?.into()))),
+        (0, None) => Err("port 0 needs the path of a Unix socket".into()),
+        (_, Some(_)) => Ok((port, Host::Named(value.word()?.into()))),
+        (_, None) => Ok((port, Host::Any)),
+    }
+}
+
+fn protocol(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
+    match value.choice(&[("mqtt", Some(false)), ("websockets", Some(true)), ("http_api", None)])? {
+        Some(is_websocket) => draft.listener().endpoint.is_websocket = is_websocket,
+        None => {
+            draft.listener().is_opened = false;
+            draft.warn("there is no HTTP API, so this listener is not opened");
+        }
+    }
+    Ok(())
+}
+
+fn mount_point(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<Arc<str>> {
+    const LONGEST: usize = 1000;
+    let text = draft.text(value)?;
+    TopicName::parse(text.as_bytes()).map_err(|error| format!("{}: {error}", quoted(&text)))?;
+    if text.len() > LONGEST || text.starts_with("$share/") {
+        return Err(format!("it must be at most {LONGEST} bytes, and not start with $share/"));
+    } else if !text.ends_with('/') {
+        draft.warn("mount_point does not end in /, so no filter that starts with a wildcard can follow it");
+    }
+    Ok(text.into())
 }
 
 fn qos(value: &mut Value<'_>) -> Parsed<QoS> {

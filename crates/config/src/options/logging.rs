@@ -1,6 +1,6 @@
 use weir_core::{LogKind, LogKinds};
 
-use super::set_once;
+use super::once;
 use crate::Destination;
 use crate::draft::Draft;
 use crate::value::{Parsed, Value, quoted};
@@ -21,7 +21,7 @@ options! {
 
     "log_timestamp_format" "FORMAT" ["seconds since 1970"]
     "A `strftime` format, in local time."
-    => |draft, value| set_once(&mut draft.config.log.timestamp_format, value)?;
+    => |draft, value| once(draft.text(value)?, &mut draft.config.log.timestamp_format)?;
 
     "log_facility" "0-7" ["`daemon`"]
     "Sends syslog lines to `local0` through `local7`."
@@ -33,21 +33,25 @@ options! {
 }
 
 fn log_dest(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
-    let destinations = draft.destinations.get_or_insert_default();
     let destination = match value.word()? {
         "stderr" => Destination::Stderr,
         "stdout" => Destination::Stdout,
         "syslog" => Destination::Syslog,
         "topic" => Destination::Topic,
-        "file" => Destination::File(value.text().map_err(|_| "file needs a path")?.into()),
+        "file" => Destination::File(draft.text(value).map_err(|_| "file needs a path")?.into()),
         "none" => {
-            destinations.clear();
+            draft.destinations = Some(Vec::new());
+            return Ok(());
+        }
+        other @ ("dlt" | "android") => {
+            draft.warn(format!("log_dest {other} is not supported, and is skipped"));
             return Ok(());
         }
         other => {
             return Err(format!("{} is not one of stderr, stdout, syslog, topic, none, file", quoted(other)));
         }
     };
+    let destinations = draft.destinations.get_or_insert_default();
     if !destinations.contains(&destination) {
         destinations.push(destination);
     }
@@ -65,6 +69,7 @@ fn log_type(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
         ("unsubscribe", kinds.with(LogKind::Unsubscribe)),
         ("debug", kinds.with(LogKind::Debug)),
         ("websockets", kinds),
+        ("internal", kinds),
         ("all", LogKinds::ALL),
         ("none", LogKinds::NONE),
     ])?);

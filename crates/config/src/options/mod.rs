@@ -16,33 +16,65 @@ macro_rules! options {
     };
 }
 
+mod foreign;
 mod limits;
 mod listeners;
 mod logging;
 mod process;
+mod security;
 mod storage;
+mod tls;
 
 use crate::draft::Draft;
-use crate::value::{Parsed, Value};
+use crate::problem::with_suggestion;
+use crate::value::{Parsed, Value, quoted};
 
 pub struct Entry {
-    name: &'static str,
+    pub name: &'static str,
     form: &'static str,
     default: &'static str,
     help: &'static str,
     pub apply: fn(&mut Draft, &mut Value<'_>) -> Parsed<()>,
 }
 
-const SECTIONS: [(&str, &[Entry]); 5] = [
+const SECTIONS: [(&str, &[Entry]); 8] = [
     ("Process", process::OPTIONS),
     ("Listeners", listeners::OPTIONS),
+    ("TLS", tls::OPTIONS),
+    ("Security", security::OPTIONS),
     ("Memory and limits", limits::OPTIONS),
     ("Storage", storage::OPTIONS),
     ("Logging", logging::OPTIONS),
+    ("Mosquitto's other options", foreign::OPTIONS),
 ];
 
-pub fn find(name: &str) -> Option<&'static Entry> {
-    SECTIONS.iter().flat_map(|(_, entries)| *entries).find(|entry| entry.name == name)
+static OF_BRIDGE: Entry = Entry {
+    name: "",
+    form: "",
+    default: "",
+    help: "",
+    apply: |draft, value| {
+        value.text()?;
+        draft.warn("this option is for a bridge, and is skipped");
+        Ok(())
+    },
+};
+
+pub fn find(name: &str) -> Parsed<&'static Entry> {
+    let entries = || SECTIONS.iter().flat_map(|(_, entries)| *entries);
+    let is_for_plugin = name.starts_with("plugin_opt_") || name.starts_with("auth_opt_");
+    match entries().find(|entry| entry.name == if is_for_plugin { "plugin_opt_*" } else { name }) {
+        Some(entry) => Ok(entry),
+        None if name.starts_with("bridge_") || foreign::OF_BRIDGES.split(' ').any(|known| known == name) => {
+            Ok(&OF_BRIDGE)
+        }
+        None => {
+            let (word, sign) =
+                name.split_once(['=', ':']).map_or((name, ""), |(word, _)| (word, "; only a space follows a name"));
+            let fault = format!("{} is not an option{sign}", quoted(name));
+            Err(with_suggestion(fault, word, entries().map(|entry| entry.name)))
+        }
+    }
 }
 
 /// The tables of `docs/configuration.md`.
@@ -58,8 +90,8 @@ pub fn reference() -> String {
 }
 
 /// For an option that Mosquitto refuses to see twice.
-fn set_once(slot: &mut Option<String>, value: &mut Value<'_>) -> Parsed<()> {
-    match slot.replace(value.text()?.into()) {
+fn once<T>(value: T, slot: &mut Option<T>) -> Parsed<()> {
+    match slot.replace(value) {
         Some(_) => Err("it is set twice".into()),
         None => Ok(()),
     }

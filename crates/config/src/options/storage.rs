@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::set_once;
+use super::once;
 use crate::MIN_DISK_LIMIT;
 use crate::value::{Parsed, Value};
 
@@ -15,11 +15,11 @@ options! {
 
     "persistence_location" "DIR" ["the working directory"]
     "Where the store is."
-    => |draft, value| set_once(&mut draft.persistence_location, value)?;
+    => |draft, value| once(draft.text(value)?, &mut draft.persistence_location)?;
 
     "persistence_file" "NAME" ["`mosquitto.db`"]
     "The store is the folder of this name with `.weir` added."
-    => |draft, value| set_once(&mut draft.persistence_file, value)?;
+    => |draft, value| once(draft.text(value)?, &mut draft.persistence_file)?;
 
     "persistence_sync" "always|SECONDSs" ["`always`"]
     "`always` syncs before each acknowledgement. A time such as `5s` risks that much to a power cut, and \

@@ -4,18 +4,23 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub struct Quota {
-    limit: usize,
+    limit: AtomicUsize,
     used: AtomicUsize,
 }
 
 impl Quota {
     pub fn new(limit: Option<usize>) -> Self {
-        Self { limit: limit.unwrap_or(usize::MAX), used: AtomicUsize::new(0) }
+        Self { limit: AtomicUsize::new(limit.unwrap_or(usize::MAX)), used: AtomicUsize::new(0) }
+    }
+
+    /// What is over a lowered limit stays.
+    pub fn set_limit(&self, limit: Option<usize>) {
+        self.limit.store(limit.unwrap_or(usize::MAX), Relaxed);
     }
 
     #[inline]
     pub fn limit(&self) -> usize {
-        self.limit
+        self.limit.load(Relaxed)
     }
 
     #[inline]
@@ -25,12 +30,12 @@ impl Quota {
 
     #[inline]
     pub fn has_room(&self, amount: usize) -> bool {
-        self.used().saturating_add(amount) <= self.limit
+        self.used().saturating_add(amount) <= self.limit()
     }
 
     #[must_use]
     pub fn try_take(&self, amount: usize) -> bool {
-        let take = |used: usize| used.checked_add(amount).filter(|used| *used <= self.limit);
+        let take = |used: usize| used.checked_add(amount).filter(|used| *used <= self.limit());
         self.used.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 

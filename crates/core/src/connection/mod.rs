@@ -2,6 +2,7 @@
 
 mod aliases;
 mod buffers;
+mod claim;
 mod ending;
 mod input;
 mod output;
@@ -14,6 +15,7 @@ use weir_codec::{MAX_PACKET_BYTES, Version};
 
 pub use aliases::Aliases;
 pub use buffers::Buffers;
+pub use claim::{Attempt, Claim, PasswordCheck};
 pub use ending::Ending;
 pub use input::{Input, MIN_READ, READ_CHUNK};
 pub use output::{Flow, Output};
@@ -40,9 +42,20 @@ impl ConnectionId {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
-    pub address: SocketAddr,
+    /// `None` on a Unix socket.
+    pub address: Option<SocketAddr>,
     /// An index into [`crate::Settings::listeners`].
     pub listener: u16,
+}
+
+/// As Mosquitto writes it, with no brackets round an IPv6 address.
+impl std::fmt::Display for Peer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.address {
+            Some(address) => write!(f, "{}:{}", address.ip(), address.port()),
+            None => f.write_str("unix:0"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +85,8 @@ pub enum Pause {
     Intake,
     /// It is not reading its replies.
     Replies,
+    /// Its password is being checked.
+    Login,
 }
 
 /// What CONNECT settled.
@@ -84,6 +99,8 @@ pub struct Terms {
     pub window: u16,
     pub max_packet_size: u32,
     pub max_outbound_alias: u16,
+    /// What its listener's mount point takes of each topic.
+    pub mount_len: u16,
 }
 
 impl Terms {
@@ -95,6 +112,7 @@ impl Terms {
         window: 0,
         max_packet_size: MAX_PACKET_BYTES as u32,
         max_outbound_alias: 0,
+        mount_len: 0,
     };
 }
 
@@ -120,8 +138,7 @@ pub struct Connection {
     pub unwanted: u32,
     pub output: Output,
     pub aliases: Option<Box<Aliases>>,
-    /// The client id that it goes by until it has a session.
-    pub assigned_id: Option<Box<str>>,
+    pub claim: Option<Box<Claim>>,
     pub charge: Charge,
 }
 
@@ -145,7 +162,7 @@ impl Connection {
             unwanted: 0,
             output: Output::default(),
             aliases: None,
-            assigned_id: None,
+            claim: None,
             charge,
         }
     }

@@ -1,6 +1,8 @@
 //! Encodes packets into a connection's output, on the terms that the client asked for.
 
-use weir_codec::{Ack, AckKind, Packet, PacketId, Properties, Property, PropertyId, Publish, QoS, Reason};
+use weir_codec::{
+    Ack, AckKind, Packet, PacketId, Part, Properties, Property, PropertyId, Publish, QoS, Reason, TopicName,
+};
 
 use super::aliases::Outbound;
 use super::buffers::{MAX_FILL, SMALL_FILL};
@@ -108,6 +110,7 @@ impl Connection {
         let (Verbatim { packets, common_at, is_5, count, payload_len }, output) = (*verbatim, &mut self.output);
         let is_suitable = self.terms.version.is_5() == is_5
             && self.terms.max_outbound_alias == 0
+            && self.terms.mount_len == 0
             && packets.len() <= self.terms.max_packet_size as usize
             && output.is_open();
         match common_at.filter(|_| output.bytes.is_empty() && !output.is_held()) {
@@ -135,7 +138,11 @@ impl Connection {
             return Ok(false);
         }
         let Handling { qos, retain, dup, packet_id, subscription_ids } = handling;
-        let (topic, properties, payload) = (Some(content.topic), content.properties, content.payload);
+        let topic = match usize::from(self.terms.mount_len) {
+            0 => content.topic,
+            len => TopicName::trusted(&content.topic.as_bytes()[len..]),
+        };
+        let (topic, properties, payload) = (Some(topic), content.properties, content.payload);
         let added_properties = Properties::default();
         let publish = Publish { qos, dup, retain, topic, packet_id, properties, added_properties, payload };
         let mut subscription_ids = subscription_ids.peekable();
@@ -219,9 +226,15 @@ impl Connection {
     #[inline(never)]
     fn lend(&mut self, publish: &Publish<'_>, message: &Message, cx: &mut Context) {
         const LONGEST_FRAMING: usize = 5 + 2 + 2 + 4;
-        cx.buffers.reserve(&mut self.output, LONGEST_FRAMING + publish.added_properties.as_bytes().len(), &cx.account);
+        // Under a mount point, the topic is not the message's own.
+        let own_topic = publish.topic.filter(|_| self.terms.mount_len > 0).map_or(&[][..], TopicName::as_bytes);
+        let len = LONGEST_FRAMING + publish.added_properties.as_bytes().len() + own_topic.len();
+        cx.buffers.reserve(&mut self.output, len, &cx.account);
         let (start, mut gaps) = (self.output.bytes.len(), [None; 3]);
         publish.encode_with(self.terms.version, &mut self.output.bytes, |out, part, bytes| {
+            if part == Part::Topic && !own_topic.is_empty() {
+                return out.extend_from_slice(own_topic);
+            }
             gaps[part as usize] = (!bytes.is_empty()).then_some((out.len(), part));
         });
         self.output.loan = Some(Box::new(Loan { message: message.clone(), start, gaps, checkpoint: (cx.now, 0) }));

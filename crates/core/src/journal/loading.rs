@@ -54,6 +54,7 @@ pub fn content_of<'a>(message: &weir_store::Message<'a>) -> Content<'a> {
         topic: TopicName::trusted(message.topic),
         properties: Properties::trusted(message.properties),
         payload,
+        source: message.source,
     }
 }
 

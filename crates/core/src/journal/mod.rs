@@ -111,6 +111,7 @@ pub struct Journal {
     last_session: AtomicU64,
     /// The last ticket whose records are safe.
     committed: AtomicU64,
+    is_sync_asked: AtomicBool,
     /// The claim of what has been handed in and not written.
     backlog: AtomicUsize,
     most_backlog: usize,
@@ -136,6 +137,7 @@ impl Journal {
             open: Mutex::new(Open { last_seq: state.last_seq, ..Open::default() }),
             last_session: state.last_session.into(),
             committed: 0.into(),
+            is_sync_asked: false.into(),
             backlog: 0.into(),
             most_backlog: (memory_limit / 64)
                 .min(4 << 20)
@@ -166,6 +168,11 @@ impl Journal {
     #[inline]
     fn most_bookkeeping(&self) -> usize {
         2 * self.most_backlog
+    }
+
+    /// The scribe syncs in its next round, whatever the interval.
+    pub fn ask_for_sync(&self) {
+        self.is_sync_asked.store(true, SeqCst);
     }
 
     fn committed(&self) -> u64 {

@@ -97,6 +97,10 @@ impl<D: Disk> Scribe<D> {
     pub fn work(&mut self, now: Instant, wall_millis: u64, io: &mut impl ScribeIo) -> Option<Instant> {
         self.cx.now = self.cx.now.max(now);
         self.store.set_time(Time { own: self.cx.now.0, wall: wall_millis });
+        self.cx.settings = self.cx.broker.settings();
+        if self.journal.is_sync_asked.swap(false, SeqCst) {
+            self.sync_due = self.cx.now;
+        }
         let may_write = self.retry_due.is_none_or(|due| due <= now);
         let has_taken_all = self.take_business();
         if may_write {

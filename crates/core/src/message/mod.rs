@@ -58,12 +58,14 @@ pub struct Content<'a> {
     /// Only those that subscribers get unaltered.
     pub properties: Properties<'a>,
     pub payload: &'a [u8],
+    /// For a client's message with the retain flag, a [`weir_store::Identity`].
+    pub source: &'a [u8],
 }
 
 impl<'a> Content<'a> {
     #[inline]
     pub fn len(&self) -> usize {
-        self.topic.as_bytes().len() + self.properties.as_bytes().len() + self.payload.len()
+        self.topic.as_bytes().len() + self.properties.as_bytes().len() + self.payload.len() + self.source.len()
     }
 
     /// What a [`Message`] with this content is charged.
@@ -90,18 +92,20 @@ impl<'a> Content<'a> {
             topic: self.topic.as_bytes(),
             properties: self.properties.as_bytes(),
             payload: self.payload,
+            source: self.source,
         }
     }
 
     pub fn stub(&self) -> Self {
         let envelope = Envelope { is_stub: true, ..self.envelope };
-        Self { envelope, topic: self.topic, properties: Properties::default(), payload: &[] }
+        Self { envelope, properties: Properties::default(), payload: &[], ..*self }
     }
 
     #[inline]
     fn layout(&self) -> Layout {
         Layout {
             topic_len: self.topic.as_bytes().len() as u16,
+            source_len: self.source.len() as u16,
             properties_len: self.properties.as_bytes().len() as u32,
         }
     }
@@ -109,6 +113,7 @@ impl<'a> Content<'a> {
     #[inline]
     pub fn append_to(&self, bytes: &mut Vec<u8>) -> Layout {
         bytes.extend_from_slice(self.topic.as_bytes());
+        bytes.extend_from_slice(self.source);
         bytes.extend_from_slice(self.properties.as_bytes());
         bytes.extend_from_slice(self.payload);
         self.layout()
@@ -117,8 +122,15 @@ impl<'a> Content<'a> {
     #[inline]
     pub fn from_bytes(envelope: Envelope, layout: Layout, bytes: &'a [u8]) -> Self {
         let (topic, rest) = bytes.split_at(layout.topic_len.into());
+        let (source, rest) = rest.split_at(layout.source_len.into());
         let (properties, payload) = rest.split_at(layout.properties_len as usize);
-        Self { envelope, topic: TopicName::trusted(topic), properties: Properties::trusted(properties), payload }
+        Self {
+            envelope,
+            topic: TopicName::trusted(topic),
+            properties: Properties::trusted(properties),
+            payload,
+            source,
+        }
     }
 }
 
@@ -126,6 +138,7 @@ impl<'a> Content<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     topic_len: u16,
+    source_len: u16,
     properties_len: u32,
 }
 

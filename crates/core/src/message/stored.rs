@@ -24,7 +24,8 @@ struct Label {
 impl Label {
     #[inline]
     fn len(&self) -> usize {
-        usize::from(self.layout.topic_len) + self.layout.properties_len as usize + self.payload_len as usize
+        let Layout { topic_len, source_len, properties_len } = self.layout;
+        usize::from(topic_len) + usize::from(source_len) + properties_len as usize + self.payload_len as usize
     }
 }
 
@@ -68,9 +69,11 @@ impl Message {
             }
             let bytes = &mut stored.slice_mut()[..content.len()];
             let (topic, rest) = bytes.split_at_mut(layout.topic_len.into());
+            let (source, rest) = rest.split_at_mut(layout.source_len.into());
             let (properties, payload) = rest.split_at_mut(layout.properties_len as usize);
             topic.copy_from_slice(content.topic.as_bytes());
-            if !properties.is_empty() {
+            if !properties.is_empty() || !source.is_empty() {
+                source.copy_from_slice(content.source);
                 properties.copy_from_slice(content.properties.as_bytes());
             }
             payload.copy_from_slice(content.payload);

@@ -21,8 +21,10 @@ pub struct Audience {
     topic: Vec<u8>,
 }
 
-fn hears(subscriber: &Subscriber, publisher: Option<Address>) -> bool {
-    !(subscriber.no_local && Some(subscriber.recipient.address) == publisher) // [MQTT-3.8.3-3]
+#[inline]
+fn hears(subscriber: &Subscriber, topic: TopicName<'_>, publisher: Option<Address>) -> bool {
+    let is_own = subscriber.no_local && Some(subscriber.recipient.address) == publisher; // [MQTT-3.8.3-3]
+    !is_own && subscriber.may_read(topic)
 }
 
 impl Audience {
@@ -61,7 +63,7 @@ impl Audience {
         routes.visit(topic, |subscribers| {
             self.is_matched |= !subscribers.is_empty();
             let before = self.recipients.len();
-            let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, publisher));
+            let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, topic, publisher));
             let mut note = |subscriber: &Subscriber| {
                 if has_journal && subscriber.gauge.key().0 != 0 {
                     self.stored.push((
@@ -74,7 +76,7 @@ impl Audience {
             };
             hearing.for_each(|subscriber| self.recipients.push(note(subscriber)));
             filters += usize::from(self.recipients.len() > before);
-            self.shared.extend(subscribers.groups().map(|group| note(group.take_turn())));
+            self.shared.extend(subscribers.groups().filter_map(|group| group.take_turn(topic)).map(note));
         });
         self.stored.sort_unstable_by_key(|(address, ..)| *address);
         if filters > 1 && merge {
@@ -165,8 +167,8 @@ impl Routes {
     pub fn any_subscriber(&self, topic: TopicName<'_>, publisher: Address, test: impl Fn(&Subscriber) -> bool) -> bool {
         let mut found = false;
         self.visit(topic, |subscribers| {
-            let members = subscribers.groups().flat_map(|group| group.members());
-            let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, Some(publisher)));
+            let members = subscribers.groups().flat_map(|group| group.members()).filter(|it| it.may_read(topic));
+            let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, topic, Some(publisher)));
             found = found || hearing.chain(members).any(&test);
         });
         found
@@ -182,10 +184,10 @@ impl Routes {
     ) -> bool {
         let mut found = false;
         self.visit(topic, |subscribers| {
-            let mut hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, publisher));
+            let mut hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, topic, publisher));
             found = found
                 || hearing.any(|subscriber| test(subscriber.gauge.get(), Some(subscriber.recipient.address)))
-                || subscribers.groups().any(|group| test(group.best_pace(), None));
+                || subscribers.groups().filter_map(|group| group.best_pace(topic)).any(|pace| test(pace, None));
         });
         found
     }

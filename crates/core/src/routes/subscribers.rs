@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use weir_codec::QoS;
+use weir_codec::{QoS, TopicName};
 use weir_store::SessionKey;
 
 use super::{Gauge, Pace};
 use crate::ShardId;
+use crate::access::Login;
 use crate::session::SessionId;
 use crate::slab::shrink_if_sparse;
 
@@ -64,13 +65,21 @@ pub enum Storage {
     OverLimit,
 }
 
+#[derive(Clone)]
 pub struct Subscriber {
     pub recipient: Recipient,
     pub no_local: bool,
     pub gauge: Arc<Gauge>,
+    /// `None` if it may read all that its filter matches.
+    pub guard: Option<Arc<Login>>,
 }
 
 impl Subscriber {
+    #[inline]
+    pub fn may_read(&self, topic: TopicName<'_>) -> bool {
+        self.guard.as_ref().is_none_or(|login| login.may_read(topic))
+    }
+
     fn address(&self) -> Address {
         self.recipient.address
     }
@@ -195,34 +204,34 @@ impl Group {
         }
     }
 
-    /// The next in turn among the members that are coping best.
-    fn next(&self, turn: usize) -> (usize, Pace) {
+    /// The next in turn among the members that may read the topic and are coping best.
+    fn next(&self, turn: usize, topic: TopicName<'_>) -> Option<(usize, Pace)> {
         let turn = turn.min(self.members.len());
         let mut best: Option<(usize, Pace)> = None;
-        for at in (turn..self.members.len()).chain(0..turn) {
+        for at in (turn..self.members.len()).chain(0..turn).filter(|at| self.members[*at].may_read(topic)) {
             match self.members[at].gauge.get() {
-                Pace::Ready => return (at, Pace::Ready),
+                Pace::Ready => return Some((at, Pace::Ready)),
                 pace if best.is_none_or(|(_, best)| pace < best) => best = Some((at, pace)),
                 _ => {}
             }
         }
-        best.expect("a group has a member")
+        best
     }
 
     pub fn members(&self) -> &[Subscriber] {
         &self.members
     }
 
-    pub fn best_pace(&self) -> Pace {
-        self.next(self.turn.load(Relaxed)).1
+    pub fn best_pace(&self, topic: TopicName<'_>) -> Option<Pace> {
+        self.next(self.turn.load(Relaxed), topic).map(|(_, pace)| pace)
     }
 
-    pub fn take_turn(&self) -> &Subscriber {
+    pub fn take_turn(&self, topic: TopicName<'_>) -> Option<&Subscriber> {
         let mut chosen = 0;
-        _ = self.turn.fetch_update(Relaxed, Relaxed, |turn| {
-            chosen = self.next(turn).0;
+        let taken = self.turn.fetch_update(Relaxed, Relaxed, |turn| {
+            chosen = self.next(turn, topic)?.0;
             Some(chosen + 1)
         });
-        &self.members[chosen]
+        taken.ok().map(|_| &self.members[chosen])
     }
 }

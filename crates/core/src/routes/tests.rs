@@ -81,7 +81,7 @@ proptest! {
             if adds {
                 let recipient =
                     Recipient::new(address, subscription_id);
-                routes.insert(parsed, Subscriber { recipient, no_local: false, gauge: Arc::new(Gauge::new(Pace::Ready)) });
+                routes.insert(parsed, Subscriber { guard: None, recipient, no_local: false, gauge: Arc::new(Gauge::new(Pace::Ready)) });
                 list.insert((filter, group, address), subscription_id);
             } else {
                 routes.remove(parsed, address);

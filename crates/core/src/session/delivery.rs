@@ -322,8 +322,15 @@ impl Session {
     #[inline]
     fn send_front(&mut self, head: &Head, connection: &mut Connection, cx: &mut Context) -> bool {
         let is_lasting = self.lasting_key().is_some();
-        let mut send =
-            |next: Option<&Delivery>| send(next?, &self.client_id, is_lasting, &mut self.window, connection, cx);
+        let mut send = |next: Option<&Delivery>| {
+            let next = next?;
+            // Its rights may have changed while the message waited.
+            if self.login.as_ref().is_some_and(|login| !login.may_read(next.message.content().topic)) {
+                let must_wait = next.lane.is_some() && !may_record(&self.window, connection, cx);
+                return (!must_wait).then_some(Err(DropReason::NotAuthorised));
+            }
+            send(next, &self.client_id, is_lasting, &mut self.window, connection, cx)
+        };
         let gone = match (head, &mut self.queue, &mut self.stored) {
             (Head::Message(lane), Some(queue), _) => {
                 send(queue.front(*lane)).and_then(|fate| Some((queue.pop(*lane)?, fate)))

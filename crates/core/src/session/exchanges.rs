@@ -33,15 +33,21 @@ impl Session {
                     if qos == QoS::ExactlyOnce && self.lasting_key().is_some() {
                         connection.hold(Barrier::Publish, cx);
                     }
-                    let (message, handling) = (&delivery.message, delivery.handling(Some(id), true));
-                    match transmit(&self.client_id, &message.content(), Some(message), handling, connection, cx) {
+                    let (message, handling) = (&delivery.message, || delivery.handling(Some(id), true));
+                    let content = message.content();
+                    let sent = match self.login.as_ref().is_none_or(|login| login.may_read(content.topic)) {
+                        true => transmit(&self.client_id, &content, Some(message), handling(), connection, cx)
+                            .map_err(|TooLarge| DropReason::TooLarge),
+                        false => Err(DropReason::NotAuthorised),
+                    };
+                    match sent {
                         Ok(true) => {}
                         Ok(false) => break,
-                        Err(TooLarge) => {
+                        Err(reason) => {
                             if self.window.abandon_repeat() {
                                 self.note_acknowledged(id, qos == QoS::AtLeastOnce, cx);
                             }
-                            self.count_drops(DropReason::TooLarge, 1, cx);
+                            self.count_drops(reason, 1, cx);
                             continue;
                         }
                     }

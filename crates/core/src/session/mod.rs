@@ -7,6 +7,7 @@
 mod chunks;
 mod delivery;
 mod exchanges;
+mod identity;
 mod inbound;
 mod pacing;
 mod queue;
@@ -33,6 +34,7 @@ use subscriptions::Subscriptions;
 use window::Window;
 
 use crate::Instant;
+use crate::access::Login;
 use crate::budget::{Charge, Tier, block};
 use crate::connection::{Connection, ConnectionId};
 use crate::context::Context;
@@ -75,6 +77,9 @@ impl Will {
 pub struct Session {
     pub id: SessionId,
     pub client_id: Box<str>,
+    /// The one that its client last came through.
+    pub listener: u16,
+    pub login: Option<Arc<Login>>,
     pub connection: Option<ConnectionId>,
     pub expiry_secs: u32,
     pub will: Option<Box<Will>>,
@@ -106,6 +111,8 @@ impl Session {
         Self {
             id,
             client_id: client_id.into(),
+            listener: 0,
+            login: None,
             connection: None,
             expiry_secs: 0,
             will: None,
@@ -143,7 +150,8 @@ impl Session {
         let mirrored =
             self.subscriptions.cost() / 2 + (self.window.capacity() + self.inbound.overhead() / 4) * MIRROR_ENTRY_COST;
         let stored = self.stored.as_ref().map_or(0, |stored| stored.overhead() + self.client_id.len() + mirrored);
-        self.charge.resize(Self::cost(&self.client_id) + held + stored, &cx.account);
+        let login = self.login.as_ref().map_or(0, |login| login.cost());
+        self.charge.resize(Self::cost(&self.client_id) + login + held + stored, &cx.account);
     }
 
     #[inline]

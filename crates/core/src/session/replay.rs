@@ -5,7 +5,7 @@ use weir_codec::TopicFilter;
 use super::{Delivery, Session, outgoing_qos};
 use crate::context::Context;
 use crate::journal::Wanted;
-use crate::message::Message;
+use crate::message::{Content, Message};
 use crate::retained::Replayed;
 
 const REPLAY_READ_AHEAD: usize = 32;
@@ -17,14 +17,19 @@ impl Session {
         let Some(replay) = queue.replay().filter(|replay| !replay.is_fetching) else { return false };
         let (filter, recipient) = (replay.filter.upgrade(), replay.recipient);
         let is_stub = |message: &Message| message.envelope().is_stub;
+        let is_allowed = |message: &Message| {
+            let Content { topic, source, .. } = message.content();
+            self.login.as_ref().is_none_or(|login| login.may_read(topic))
+                && cx.settings.is_source_allowed(source, topic)
+        };
         let mut is_finished = filter.is_none();
         // One is enough, unless it must be read, and then the next few are read with it.
         while let Some(filter) = filter.as_ref().filter(|_| *steps > 0 && !is_finished)
             && replay.found.front().is_none_or(|first| is_stub(first) && replay.found.len() < REPLAY_READ_AHEAD)
         {
             match cx.broker.retained().replay(TopicFilter::trusted(filter), &mut replay.cursor, steps, cx.now) {
-                Replayed::Message(message) => replay.found.push_back(message),
-                Replayed::Unfinished => {}
+                Replayed::Message(message) if is_allowed(&message) => replay.found.push_back(message),
+                Replayed::Message(_) | Replayed::Unfinished => {}
                 Replayed::Finished => is_finished = true,
             }
         }

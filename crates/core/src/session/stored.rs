@@ -139,12 +139,16 @@ impl Session {
         self.lasting_key().inspect(|key| cx.pen.write(&record(*key)));
     }
 
-    fn head_record(&self, key: SessionKey) -> Record<'_> {
+    /// `owner` is its encoded identity.
+    fn head_record<'a>(&'a self, key: SessionKey, owner: &'a [u8]) -> Record<'a> {
         let disconnected = self.connection.is_none().then_some(self.disconnected.0);
-        Record::Session(
-            key,
-            SessionRecord { client_id: self.client_id.as_bytes(), expiry_secs: self.expiry_secs, disconnected },
-        )
+        let (client_id, expiry_secs, last_id) = (self.client_id.as_bytes(), self.expiry_secs, self.window.last_id());
+        Record::Session(key, SessionRecord { client_id, expiry_secs, disconnected, last_id, owner })
+    }
+
+    fn write_head(&self, key: SessionKey, cx: &mut Context) {
+        let owner = self.identity(cx).encode();
+        cx.pen.write(&self.head_record(key, &owner));
     }
 
     /// After it has connected or disconnected.
@@ -152,7 +156,7 @@ impl Session {
         let (Some(stored), Some(journal)) = (&mut self.stored, &cx.broker.journal) else { return };
         let key = stored.key;
         if !stored.is_postponed && cx.pen.has_room(journal) {
-            cx.pen.write(&self.head_record(key));
+            self.write_head(key, cx);
         } else if !std::mem::replace(&mut stored.is_postponed, true) {
             cx.pen.postpone(journal, self.id);
         }
@@ -178,7 +182,7 @@ impl Session {
         let Some(stored) = self.stored.as_mut().filter(|stored| stored.is_postponed) else { return };
         stored.is_postponed = false;
         let key = stored.key;
-        cx.pen.write(&self.head_record(key));
+        self.write_head(key, cx);
         self.record_will(cx);
     }
 
@@ -209,9 +213,9 @@ impl Session {
     /// From now on its messages are recorded. The caller must not hold the journal's lock.
     pub fn enter_journal(&mut self, cx: &mut Context) {
         let Some(journal) = cx.broker.journal.as_ref().filter(|_| self.stored.is_none()) else { return };
-        let key = journal.new_key();
+        let (key, owner) = (journal.new_key(), self.identity(cx).encode());
         // Ahead of any message that another shard records for it.
-        cx.pen.hand_in(journal, &mut journal.open(), Some((&self.head_record(key), Share::Bookkeeping)));
+        cx.pen.hand_in(journal, &mut journal.open(), Some((&self.head_record(key, &owner), Share::Bookkeeping)));
         self.stored = Some(Stored::new(key));
         self.gauge.set_key(key, self.expiry_secs > 0);
         self.recharge(cx);
@@ -290,6 +294,9 @@ impl Session {
         }
         for (id, exchange) in kept.exchanges() {
             PacketId::new(id).into_iter().for_each(|id| self.window.restore(id, exchange.seq, exchange.copy));
+        }
+        if self.window.is_empty() {
+            self.window.skip_ids(kept.last_id.into());
         }
         (self.stored, self.disconnected) = (Some(stored), disconnected);
         self.gauge.set_key(key, true);

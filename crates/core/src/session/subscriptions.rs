@@ -10,6 +10,7 @@ use weir_store::{Record, claim_of_state};
 
 use super::Session;
 use super::queue::Replay;
+use crate::access::Login;
 use crate::budget::block;
 use crate::context::Context;
 use crate::routes::{Recipient, Routes, Subscriber};
@@ -115,7 +116,10 @@ impl Session {
         let recipient = Recipient { qos, retain_as_published, ..Recipient::new(self.address(cx), subscription_id) };
         // Publishers retain under the read lock, so each message is either replayed or routed, never both.
         let mut routes = cx.broker.routes_mut();
-        routes.insert(filter, Subscriber { recipient, no_local, gauge: Arc::clone(&self.gauge) });
+        routes.insert(
+            filter,
+            Subscriber { recipient, no_local, gauge: Arc::clone(&self.gauge), guard: self.guard(filter) },
+        );
         if wants_retained && let Some(cursor) = cx.broker.retained().cursor(filter.filter) {
             let replay = Replay {
                 filter: Arc::downgrade(&text),
@@ -130,6 +134,27 @@ impl Session {
         }
         drop(routes);
         self.recharge(cx);
+    }
+
+    fn guard(&self, filter: SubscriptionFilter<'_>) -> Option<Arc<Login>> {
+        self.login.clone().filter(|login| !login.covers(filter.filter))
+    }
+
+    pub fn filters(&self) -> impl Iterator<Item = SubscriptionFilter<'_>> {
+        self.subscriptions
+            .filters
+            .iter()
+            .map(|text| SubscriptionFilter::parse(text).expect("only valid filters are kept"))
+    }
+
+    /// After its login has changed.
+    pub(super) fn guard_subscriptions(&self, cx: &Context) {
+        for filter in self.filters() {
+            let mut routes = cx.broker.routes_mut();
+            if let Some(old) = routes.get(filter, self.address(cx)).cloned() {
+                routes.insert(filter, Subscriber { guard: self.guard(filter), ..old });
+            }
+        }
     }
 
     fn check_limits(

@@ -189,6 +189,11 @@ impl Window {
         id_of(self.next_serial)
     }
 
+    /// 0 before the first.
+    pub fn last_id(&self) -> u16 {
+        self.next_serial.checked_sub(1).map_or(0, |serial| id_of(serial).get())
+    }
+
     /// Mosquitto numbers messages as it queues them, and its clients see the gaps that expiry leaves.
     pub fn skip_ids(&mut self, count: usize) {
         self.next_serial += count as u64;

@@ -53,7 +53,7 @@ enum Retention {
 
 /// Whether only the name of a retained message stays in memory.
 pub(super) fn is_stubbed(content: &Content<'_>, cx: &Context) -> bool {
-    let (broker, len) = (&cx.broker, content.len() - content.topic.as_bytes().len());
+    let (broker, len) = (&cx.broker, content.properties.as_bytes().len() + content.payload.len());
     broker.journal.is_some() && (len > 16 << 10 || (len > 64 && broker.retained_bytes() > broker.retained_room() / 8))
 }
 
@@ -65,7 +65,7 @@ fn retention(content: &Content<'_>, cx: &Context) -> Retention {
     let kept = if is_stubbed(content, cx) { content.stub() } else { *content };
     let (old, new) = (broker.retained().cost_of(content.topic), kept.cost() + INDEX_COST);
     // A full store still lets its values vary in length.
-    let room = broker.retained_room() + old.map_or(0, |_| broker.settings.memory_limit / 50);
+    let room = broker.retained_room() + old.map_or(0, |_| broker.memory_limit() / 50);
     match old {
         None if content.payload.is_empty() => Retention::Unchanged,
         Some(old) if content.payload.is_empty() || new <= old => Retention::Shrinks,

@@ -86,7 +86,7 @@ impl Shard {
         let envelope = Envelope::new(QoS::AtMostOnce, false, self.cx.now, None);
         self.audience.swap(to);
         while let Some((packet, payload)) = follower(packets, topic, version) {
-            let content = Content { envelope, topic, properties: Properties::default(), payload };
+            let content = Content { envelope, topic, properties: Properties::default(), payload, source: &[] };
             self.dispatch(&mut Parcel { content, verbatim: None, stored: None });
             packets = &packets[packet.len()..];
         }

@@ -7,6 +7,7 @@ use weir_codec::{ConnAck, Notice, Packet, Reason};
 use super::{Io, Shard};
 use crate::connection::{ConnectionId, Ending, Flow, Phase};
 use crate::drops::DropReason;
+use crate::message::Content;
 use crate::session::SessionId;
 use crate::slab::shrink_if_sparse;
 use crate::stats::Stat;
@@ -17,6 +18,9 @@ impl Shard {
     pub fn hang_up(&mut self, id: ConnectionId, error: Option<&std::io::Error>) {
         let is_reset = |error: &&std::io::Error| error.kind() == std::io::ErrorKind::ConnectionReset;
         let ending = match error.filter(|error| !is_reset(error)) {
+            Some(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+                Ending::silent(format!("protocol error ({error})"))
+            }
             Some(error) => Ending::silent(format!("connection lost ({error})")),
             None => Ending::silent("connection closed by client"),
         };
@@ -45,6 +49,7 @@ impl Shard {
         let unread =
             connection.input.as_ref().filter(|_| connection.pause.is_some()).map_or(0, |input| input.publishes());
         (connection.phase, connection.pause, connection.input) = (Phase::Closed, None, None);
+        connection.claim = None;
         cx.buffers.mark_dirty(connection);
 
         let Some(session) = session else { return };
@@ -69,9 +74,9 @@ impl Shard {
         }
         let client_id = match connection.session() {
             Some(session) => &self.sessions[session].client_id,
-            None => connection.assigned_id.as_deref().unwrap_or("<unknown>"),
+            None => connection.claim.as_ref().and_then(|claim| claim.client_id.as_deref()).unwrap_or("<unknown>"),
         };
-        let (address, cause) = (connection.peer.address, &ending.cause);
+        let (address, cause) = (connection.peer, &ending.cause);
         let separator = if cause.is_empty() { "" } else { ": " };
         let detail = truncated.map(|truncated| format!(" ({truncated})")).unwrap_or_default();
         log!(self.cx, Notice, "Client {client_id:.200} [{address}] disconnected{separator}{cause}{detail}.");
@@ -98,9 +103,10 @@ impl Shard {
 
     fn publish_will(&mut self, id: SessionId) {
         let Some(will) = self.sessions[id].cancel_will(&mut self.cx) else { return };
-        let mut content = will.message.content();
+        let source = if will.message.envelope().retain { self.sessions[id].source(&self.cx) } else { Vec::new() };
+        let mut content = Content { source: &source, ..will.message.content() };
         content.envelope.received = self.cx.now;
-        if sys::clients_may_publish(content.topic) {
+        if sys::clients_may_publish(content.topic) && self.sessions[id].may_write(content.topic) {
             self.publish_unbidden(&content, Some(id));
         } else {
             self.count_drop(Some(id), DropReason::NotAuthorised);

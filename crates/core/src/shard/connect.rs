@@ -5,12 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weir_codec::{
-    ConnAck, Connect, Error, Header, Packet, PacketKind, Properties, Property, PropertyId, QoS, Reason, Value, Version,
+    ConnAck, Connect, Error, Header, Packet, PacketKind, Properties, Property, PropertyId, QoS, Reason, TopicName,
+    Value, Version,
 };
 use weir_store::claim_of_state;
 
 use super::Shard;
 use super::intake::Stop;
+use super::login::not_authorised;
+use super::mount::mounted_topic;
+use crate::access::Login;
 use crate::budget::Tier;
 use crate::connection::{Barrier, ConnectionId, Ending, Pause, Phase, Terms};
 use crate::message::{Content, Envelope, SortedProperties};
@@ -19,51 +23,78 @@ use crate::stats::Stat;
 use crate::{ListenerSettings, Settings, sys};
 
 const LONGEST_TAKEOVER: Duration = Duration::from_secs(3);
+/// A client that returns to drain a full broker must get in, although a restored session has no password yet.
+const LOGIN_LEEWAY: usize = 1024;
 
 /// Who a CONNECT turns out to be from.
-struct Identity<'a> {
-    client_id: &'a str,
+struct Identity {
+    client_id: Box<str>,
     is_assigned: bool,
+    login: Login,
+}
+
+impl Identity {
+    /// What its session's own record takes on disk.
+    fn claim_of_state(&self) -> usize {
+        let username = self.login.username.as_deref().unwrap_or_default();
+        claim_of_state(self.client_id.len() + username.len() + weir_store::Identity::OVERHEAD)
+    }
 }
 
 impl Shard {
     pub(super) fn take_connect(&mut self, id: ConnectionId, header: Header, body: &[u8]) -> Result<(), Stop> {
-        let broker = Arc::clone(&self.cx.broker);
-        let connection = &mut self.connections[id];
-        let listener = &broker.settings.listeners[usize::from(connection.peer.listener)];
+        let (settings, connection) = (Arc::clone(&self.cx.settings), &mut self.connections[id]);
+        let listener = &settings.listeners[usize::from(connection.peer.listener)];
         let connect = decode(header, body, &mut connection.terms)?;
-        connection.terms = terms_of(&connect, &broker.settings, listener);
+        connection.terms = terms_of(&connect, &settings, listener);
 
-        let assigned_id = connection.assigned_id.take();
-        let (client_id, is_assigned) = match (connect.username, connect.client_id) {
+        let assigned_id = connection.claim.as_mut().and_then(|claim| claim.client_id.take());
+        let login = self.claimed_login(id, &connect, listener);
+        let (client_id, is_assigned) = match (&login.username, connect.client_id) {
             (Some(username), _) if listener.use_username_as_client_id && !username.is_empty() => {
-                (username.into(), false)
+                (username.clone(), false)
             }
             (_, "") => (assigned_id.unwrap_or_else(|| self.assign_id(listener)), true),
             (_, client_id) => (client_id.into(), false),
         };
-        let identity = Identity { client_id: &client_id, is_assigned };
-        let home = broker.home_of(&client_id);
-        let result = match check(&connect, &broker.settings, listener) {
-            Ok(()) if home != self.cx.shard => {
-                self.leave_pending(id, |opened| Phase::Leaving { opened });
-                self.connections[id].assigned_id = is_assigned.then_some(client_id);
-                self.leaving.push((id, home));
-                return Err(Stop::Leave);
-            }
-            Ok(()) if self.awaits_predecessor(id, &client_id) => return Err(Stop::Pause(Pause::Reader)),
-            Ok(()) if self.session_awaits_journal(&connect, &client_id) => {
-                self.connections[id].assigned_id = is_assigned.then_some(client_id);
-                return Err(Stop::Pause(Pause::Shard));
-            }
-            checked => checked.and_then(|()| self.admit_client(id, &connect, &identity, listener)),
-        };
-        self.cx.stats[Stat::ConnectsReceived] += 1;
-        result.map_err(|ending| {
-            // Only so that the log can name it.
-            self.connections[id].assigned_id = (!is_assigned).then_some(client_id);
-            Stop::End(ending)
-        })
+        let mut identity = Identity { client_id, is_assigned, login };
+        let result = check(&connect, &identity, &settings, listener)
+            .map_err(Stop::End)
+            .and_then(|()| self.await_turn(id, &connect, &mut identity, listener))
+            .and_then(|()| Ok(self.admit_client(id, &connect, &identity, listener)?));
+        let has_ended = matches!(result, Err(Stop::End(_)));
+        self.cx.stats[Stat::ConnectsReceived] += u64::from(has_ended || result.is_ok());
+        if result.is_ok() {
+            self.connections[id].claim = None;
+        } else if has_ended != is_assigned {
+            // An assigned id is kept for the next try, and a client's own so that the log can name it.
+            self.connections[id].claim.get_or_insert_default().client_id = Some(identity.client_id);
+        }
+        result
+    }
+
+    /// Whatever makes a CONNECT be taken again later, here or on another shard.
+    fn await_turn(
+        &mut self,
+        id: ConnectionId,
+        connect: &Connect<'_>,
+        identity: &mut Identity,
+        listener: &ListenerSettings,
+    ) -> Result<(), Stop> {
+        let home = self.cx.broker.home_of(&identity.client_id);
+        if home != self.cx.shard {
+            self.leave_pending(id, |opened| Phase::Leaving { opened });
+            self.leaving.push((id, home));
+            return Err(Stop::Leave);
+        }
+        self.authenticate(id, &mut identity.login, &listener.security)?;
+        if self.awaits_predecessor(id, &identity.client_id) {
+            Err(Stop::Pause(Pause::Reader))
+        } else if self.session_awaits_journal(connect, identity) {
+            Err(Stop::Pause(Pause::Shard))
+        } else {
+            Ok(())
+        }
     }
 
     /// What the client sent on its last connection, perhaps up to DISCONNECT, is dealt with first.
@@ -76,10 +107,10 @@ impl Shard {
     }
 
     /// A session that is resumed never waits: its record can be postponed.
-    fn session_awaits_journal(&mut self, connect: &Connect<'_>, client_id: &str) -> bool {
+    fn session_awaits_journal(&mut self, connect: &Connect<'_>, identity: &Identity) -> bool {
         expiry_of(connect, self.cx.settings()) > 0
-            && self.resumed_by(connect, self.session_of(client_id)).is_none()
-            && self.cx.journal_keeps_waiting(claim_of_state(client_id.len()))
+            && self.resumed_by(connect, self.session_of(&identity.client_id)).is_none()
+            && self.cx.journal_keeps_waiting(identity.claim_of_state())
     }
 
     fn resumed_by(&self, connect: &Connect<'_>, old: Option<SessionId>) -> Option<SessionId> {
@@ -113,10 +144,10 @@ impl Shard {
         &mut self,
         id: ConnectionId,
         connect: &Connect<'_>,
-        identity: &Identity<'_>,
+        identity: &Identity,
         listener: &ListenerSettings,
     ) -> Result<(), Box<Ending>> {
-        let client_id = identity.client_id;
+        let (client_id, listener_index) = (&*identity.client_id, self.connections[id].peer.listener);
         let old = self.session_of(client_id);
         let resumed = self.resumed_by(connect, old);
         let expiry_secs = expiry_of(connect, self.cx.settings());
@@ -126,13 +157,18 @@ impl Shard {
         if !self.connections[id].can_take(&connack, &mut self.cx) {
             return Err(Ending::silent("oversize packet (its Maximum Packet Size is too small for CONNACK)"));
         }
-        let will = self.make_will(connect)?;
+        let will = self.make_will(connect, listener)?;
+        let login = identity.login.clone().under(client_id, listener_index, self.cx.settings());
         let is_new_kind = old.is_none_or(|old| self.sessions[old].expiry_secs == 0 && expiry_secs > 0);
-        if is_new_kind && !self.find_room(Session::cost(client_id), Session::tier(expiry_secs), Class::Low) {
+        let cost_of = |login: &Option<Arc<Login>>| login.as_ref().map_or(0, |login| login.cost());
+        let growth = match old.filter(|_| !is_new_kind) {
+            Some(old) => cost_of(&login).saturating_sub(cost_of(&self.sessions[old].login) + LOGIN_LEEWAY),
+            None => Session::cost(client_id) + cost_of(&login),
+        };
+        if growth > 0 && !self.find_room(growth, Session::tier(expiry_secs), Class::Low) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room for another session)"));
         }
-        if resumed.is_none() && expiry_secs > 0 && self.cx.journal_refuses(claim_of_state(client_id.len()), is_new_kind)
-        {
+        if resumed.is_none() && expiry_secs > 0 && self.cx.journal_refuses(identity.claim_of_state(), is_new_kind) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "the store cannot take another session"));
         }
         if old.is_some() {
@@ -147,9 +183,10 @@ impl Shard {
         }
         let session_id = resumed.unwrap_or_else(|| self.create_session(client_id));
         self.leave_pending(id, |_| Phase::Connected(session_id));
-        self.log_arrival(id, connect, client_id, session_present);
+        self.log_arrival(id, connect, identity, session_present);
         let (session, connection, cx) = (&mut self.sessions[session_id], &mut self.connections[id], &mut self.cx);
         (session.expiry_secs, session.will) = (expiry_secs, will);
+        session.log_in(listener_index, login, cx);
         cx.stats[Stat::SessionsConnected] += 1;
         connection.review_by(connection.keepalive_deadline(), cx);
         session.attach(connection, cx);
@@ -191,13 +228,19 @@ impl Shard {
         id
     }
 
-    fn make_will(&mut self, connect: &Connect<'_>) -> Result<Option<Box<Will>>, Box<Ending>> {
+    fn make_will(
+        &mut self,
+        connect: &Connect<'_>,
+        listener: &ListenerSettings,
+    ) -> Result<Option<Box<Will>>, Box<Ending>> {
         let Some(will) = connect.will else { return Ok(None) };
         let mut scratch = Vec::new();
         let sorted = SortedProperties::new(will.properties, &mut scratch);
         let (qos, retain, received, lifetime_secs) = (will.qos, will.retain, self.cx.now, sorted.lifetime_secs);
         let envelope = Envelope { is_unbidden: true, ..Envelope::new(qos, retain, received, lifetime_secs) };
-        let content = Content { envelope, topic: will.topic, properties: sorted.forwarded, payload: will.payload };
+        let mounted = listener.mount_point.as_ref().map(|at| mounted_topic(at, will.topic)).transpose()?;
+        let topic = mounted.as_deref().map_or(will.topic, TopicName::trusted);
+        let content = Content { envelope, topic, properties: sorted.forwarded, payload: will.payload, source: &[] };
         let outlives_session = !connect.clean_start && asked_expiry(connect) == 0;
         let delay_secs = self.cx.settings().cap_expiry(sorted.will_delay_secs);
         let is_lasting = delay_secs > 0 && (outlives_session || asked_expiry(connect) > 0);
@@ -211,16 +254,17 @@ impl Shard {
         Ok(Some(will))
     }
 
-    fn log_arrival(&mut self, id: ConnectionId, connect: &Connect<'_>, client_id: &str, session_present: bool) {
+    fn log_arrival(&mut self, id: ConnectionId, connect: &Connect<'_>, identity: &Identity, session_present: bool) {
+        let client_id = &identity.client_id;
         if self.cx.settings().connection_messages {
             let kind = if connect.is_bridge { "bridge" } else { "client" };
-            let (address, level) = (self.connections[id].peer.address, connect.version as u8);
+            let (address, level) = (self.connections[id].peer, connect.version as u8);
             let (clean, keepalive) = (u8::from(connect.clean_start), connect.keepalive_secs);
             log!(
                 self.cx,
                 Notice,
                 "New {kind} connected from {address} as {client_id:.200} (p{level}, c{clean}, k{keepalive}{}).",
-                connect.username.map(|name| format!(", u'{name:.200}'")).unwrap_or_default()
+                identity.login.username.as_ref().map(|name| format!(", u'{name:.200}'")).unwrap_or_default()
             );
         }
         log!(self.cx, Debug, "Sending CONNACK to {client_id:.200} ({}, 0)", u8::from(session_present));
@@ -243,7 +287,12 @@ fn decode<'a>(header: Header, body: &'a [u8], terms: &mut Terms) -> Result<Conne
     Connect::decode(body).map_err(invalid)
 }
 
-fn check(connect: &Connect<'_>, settings: &Settings, listener: &ListenerSettings) -> Result<(), Box<Ending>> {
+fn check(
+    connect: &Connect<'_>,
+    identity: &Identity,
+    settings: &Settings,
+    listener: &ListenerSettings,
+) -> Result<(), Box<Ending>> {
     let refuse = |reason, cause: &'static str| Err(Ending::refusal(reason, cause));
     let (version, will) = (connect.version, connect.will);
     if !listener.versions.contains(&version) {
@@ -251,6 +300,10 @@ fn check(connect: &Connect<'_>, settings: &Settings, listener: &ListenerSettings
     }
     if connect.client_id.is_empty() && (version == Version::V31 || (version == Version::V311 && !connect.clean_start)) {
         return refuse(Reason::CLIENT_ID_NOT_VALID, "its client id is empty"); // [MQTT-3.1.3-8]
+    }
+    if connect.client_id.is_empty() && !listener.security.allow_empty_client_id {
+        let reason = if version.is_5() { Reason::UNSPECIFIED_ERROR } else { Reason::CLIENT_ID_NOT_VALID };
+        return refuse(reason, "its client id is empty, and allow_zero_length_clientid is false");
     }
     if !version.is_5() && keepalive_of(connect, settings) != connect.keepalive_secs {
         return refuse(Reason::CLIENT_ID_NOT_VALID, "its keepalive is above max_keepalive");
@@ -270,9 +323,16 @@ fn check(connect: &Connect<'_>, settings: &Settings, listener: &ListenerSettings
     if connect.properties.get(PropertyId::AuthenticationMethod).is_some() {
         return refuse(Reason::BAD_AUTHENTICATION_METHOD, "it asks for an authentication method, and there are none");
     }
-    // With no way to check a password, a user name proves nothing.
-    if !listener.allow_anonymous || (listener.use_username_as_client_id && connect.username.is_none()) {
-        return refuse(Reason::NOT_AUTHORIZED, "not authorised");
+    let username = identity.login.username.as_deref();
+    let given_id = if identity.is_assigned { &identity.client_id } else { connect.client_id };
+    if settings.client_id_prefix.as_ref().is_some_and(|prefix| !given_id.starts_with(prefix)) {
+        return Err(not_authorised("its id does not start with clientid_prefixes", username));
+    }
+    if listener.needs_vouched_name && username.is_none() {
+        return refuse(Reason::BAD_USERNAME_OR_PASSWORD, "not authorised (no certificate or key gives it a name)");
+    }
+    if listener.use_username_as_client_id && username.is_none() {
+        return Err(not_authorised("use_username_as_clientid needs a user name", None));
     }
     Ok(())
 }
@@ -308,13 +368,14 @@ fn terms_of(connect: &Connect<'_>, settings: &Settings, listener: &ListenerSetti
         max_outbound_alias: listener
             .max_topic_alias_broker
             .min(number(PropertyId::TopicAliasMaximum).unwrap_or(0) as u16),
+        mount_len: listener.mount_point.as_ref().map_or(0, |mount_point| mount_point.len() as u16),
     }
 }
 
 /// The properties of a CONNACK, in Mosquitto's order.
 fn announcements(
     connect: &Connect<'_>,
-    identity: &Identity<'_>,
+    identity: &Identity,
     settings: &Settings,
     listener: &ListenerSettings,
 ) -> Vec<u8> {
@@ -326,7 +387,7 @@ fn announcements(
     let properties = [
         (keepalive != connect.keepalive_secs).then(|| Property::number(ServerKeepAlive, keepalive)),
         (listener.max_topic_alias > 0).then(|| Property::number(TopicAliasMaximum, listener.max_topic_alias)),
-        identity.is_assigned.then_some(Property { id: AssignedClientId, value: Value::Text(identity.client_id) }),
+        identity.is_assigned.then_some(Property { id: AssignedClientId, value: Value::Text(&identity.client_id) }),
         (!settings.retain_available).then(|| Property::number(RetainAvailable, false)),
         Some(Property::number(MaximumPacketSize, settings.packet_limit() as u32)),
         settings.max_inflight_messages.map(|most| Property::number(ReceiveMaximum, most)),

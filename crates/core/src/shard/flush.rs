@@ -22,6 +22,7 @@ impl Shard {
         dirty.drain(..).for_each(|id| self.flush_one(id, io));
         self.flushing = dirty;
         self.cx.buffers.end_flush();
+        self.cx.password_checks.drain(..).for_each(|check| io.check_password(check));
         if !self.cx.log.is_empty() {
             self.cx.log.take().into_iter().for_each(|(kind, line)| io.log(kind, line));
         }

@@ -39,7 +39,8 @@ impl From<Box<Ending>> for Stop {
     }
 }
 
-/// The connections that wait, by [`Pause`]. One that is not reading its replies is resumed by its write.
+/// The connections that wait, by [`Pause`]. One that is not reading its replies is resumed by its write, and one that
+/// is logging in by its verdict.
 #[derive(Default)]
 pub(super) struct Paused([(Vec<ConnectionId>, Alarm); Pause::Replies as usize]);
 
@@ -69,6 +70,18 @@ fn size_limit(kind: PacketKind, cx: &Context) -> usize {
 fn oversize(header: Header, cx: &Context) -> Box<Ending> {
     let (kind, len, limit) = (header.kind, header.packet_len(), size_limit(header.kind, cx));
     Ending::new(Reason::PACKET_TOO_LARGE, format!("oversize packet ({kind} of {len} bytes; the limit is {limit})"))
+}
+
+/// Names the usual mix-ups of a client and a listener.
+fn check_protocol(bytes: &[u8]) -> Result<(), Box<Ending>> {
+    let starts: [(&[u8], &str); 4] =
+        [(b"\x16\x03\x01", "TLS"), (b"GET /", "HTTP or WebSocket"), (b"PROXY ", "PROXY"), (b"\r\n\r\n", "PROXY")];
+    match starts.into_iter().find(|(start, _)| bytes.starts_with(start)) {
+        Some((_, name)) => {
+            Err(Ending::silent(format!("protocol error (it speaks {name}, and this listener does not)")))
+        }
+        None => Ok(()),
+    }
 }
 
 impl Shard {
@@ -197,6 +210,9 @@ impl Shard {
     /// Moves `rest` past each packet that has been dealt with.
     #[inline]
     fn take_packets(&mut self, id: ConnectionId, rest: &mut &[u8]) -> Result<(), Stop> {
+        if self.connections[id].session().is_none() {
+            check_protocol(rest)?;
+        }
         while let Some(header) = next_header(rest, &self.cx)? {
             let session = self.connections[id].session();
             if session.is_none() && header.kind != PacketKind::Connect {
@@ -252,19 +268,25 @@ impl Shard {
             if pause == Pause::Reader {
                 connection.stall_debt.add(connection.heard, self.cx.now);
             }
-            connection.backed_up_until = self.cx.now + READ_DELAY;
             // The silence was ours, except that the wait for memory has a limit.
             if pause != Pause::Intake {
                 connection.heard = self.cx.now;
             }
-            if let Some(input) = &mut connection.input {
-                input.checkpoint = (self.cx.now, input.bytes().len());
-            }
-            self.receive(id, &[]);
-            if self.appetite(id) > 0 {
-                self.connections[id].heard = self.cx.now;
-                io.resume(id);
-            }
+            self.resume(id, io);
+        }
+    }
+
+    /// Goes on with a connection whose pause has been lifted.
+    pub(super) fn resume(&mut self, id: ConnectionId, io: &mut impl Io) {
+        let connection = &mut self.connections[id];
+        connection.backed_up_until = self.cx.now + READ_DELAY;
+        if let Some(input) = &mut connection.input {
+            input.checkpoint = (self.cx.now, input.bytes().len());
+        }
+        self.receive(id, &[]);
+        if self.appetite(id) > 0 {
+            self.connections[id].heard = self.cx.now;
+            io.resume(id);
         }
     }
 

@@ -9,8 +9,11 @@ mod burst;
 mod close;
 mod connect;
 mod deadlines;
+mod errands;
 mod flush;
 mod intake;
+mod login;
+mod mount;
 mod post;
 mod publish;
 mod reception;
@@ -33,9 +36,11 @@ pub use reception::Newcomer;
 pub(crate) use restore::restore;
 use upkeep::Upkeep;
 
-use crate::connection::{Connection, ConnectionId, Pause};
+use crate::budget::Charge;
+use crate::connection::{Connection, ConnectionId, PasswordCheck, Pause};
 use crate::context::Context;
 use crate::drops::Drops;
+use crate::mail::Errand;
 use crate::routes::Audience;
 use crate::session::{Session, SessionId};
 use crate::slab::Slab;
@@ -56,6 +61,8 @@ pub trait Io {
     fn wake(&mut self, shard: ShardId);
     /// Has the [`crate::Scribe`] do a round of work.
     fn wake_scribe(&mut self);
+    /// Has another thread settle it.
+    fn check_password(&mut self, check: PasswordCheck);
     fn log(&mut self, kind: LogKind, line: String);
 }
 
@@ -82,6 +89,9 @@ pub struct Shard {
     addressees: Vec<u8>,
     retained_alarm: Alarm,
     assigned_ids: u64,
+    errands: Vec<Errand>,
+    /// For [`crate::Settings::standing_bytes`], on the first shard.
+    standing_charge: Charge,
 }
 
 impl Shard {
@@ -103,6 +113,8 @@ impl Shard {
             addressees: Vec::new(),
             retained_alarm: Alarm::default(),
             assigned_ids: 0,
+            errands: Vec::new(),
+            standing_charge: cx.account.charge(if id == ShardId::FIRST { cx.settings.standing_bytes } else { 0 }),
             cx,
         }
     }
@@ -128,6 +140,9 @@ impl Shard {
     }
 
     pub fn finish_turn(&mut self, io: &mut impl Io) {
+        if !self.errands.is_empty() {
+            self.run_errands(io);
+        }
         self.retry(Pause::Turn, io);
         if self.is_recalled() {
             self.retry(Pause::Shard, io);
@@ -144,6 +159,6 @@ impl Shard {
     pub fn next_deadline(&self) -> Option<Instant> {
         let has_work =
             !self.cx.buffers.dirty.is_empty() || self.paused.has_any(Pause::Turn) || self.cx.pen.has_business();
-        if has_work { Some(self.cx.now) } else { self.cx.timers.next_deadline() }
+        if has_work || !self.errands.is_empty() { Some(self.cx.now) } else { self.cx.timers.next_deadline() }
     }
 }

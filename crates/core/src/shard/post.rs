@@ -62,7 +62,6 @@ impl Post {
     }
 }
 
-/// Says whether the session still exists.
 #[inline]
 fn deliver(
     parcel: &mut Parcel<'_>,
@@ -70,10 +69,9 @@ fn deliver(
     sessions: &mut Slab<SessionId, Session>,
     connections: &mut Slab<ConnectionId, Connection>,
     cx: &mut Context,
-) -> bool {
-    let Some(session) = sessions.get_mut(copy[0].address.session) else { return false };
+) {
+    let Some(session) = sessions.get_mut(copy[0].address.session) else { return };
     session.deliver(parcel, copy, session.connection.map(|id| &mut connections[id]), cx);
-    true
 }
 
 impl Shard {
@@ -175,12 +173,20 @@ impl Shard {
         self.post.has_buffers = true;
         self.post.incoming.drain(|mut parcel, recipients| {
             for copy in Recipient::copies(recipients) {
-                orphans +=
-                    usize::from(!deliver(&mut parcel, copy, &mut self.sessions, &mut self.connections, &mut self.cx));
+                match self.sessions.get_mut(copy[0].address.session) {
+                    // Its client has changed since the message was routed. Waiting makes it be checked again.
+                    Some(session) if !session.may_read(parcel.content.topic) => {
+                        session.deliver(&mut parcel, copy, None, &mut self.cx);
+                        session.connection.inspect(|id| self.cx.buffers.mark_dirty(&mut self.connections[*id]));
+                    }
+                    Some(_) => deliver(&mut parcel, copy, &mut self.sessions, &mut self.connections, &mut self.cx),
+                    None => orphans += 1,
+                }
             }
         });
         self.drops.count(None, DropReason::Disconnected, orphans, &mut self.cx);
         requests.reports.into_iter().for_each(|report| self.take_report(report));
+        self.errands.extend(requests.errands);
         requests.needs.into_iter().for_each(|need| self.meet(need));
         for shard in requests.waiting {
             broker.outpost(shard).is_recalled.store(true, Release);

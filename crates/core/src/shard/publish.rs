@@ -8,6 +8,7 @@ use weir_codec::{Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, 
 use super::Shard;
 use super::admission::{Admission, must_be_stored};
 use super::intake::{Stop, next_header};
+use super::mount::mounted_topic;
 use super::record::{Entry, is_recorded_for};
 use super::room::Room;
 use crate::budget::{Charge, Tier};
@@ -29,6 +30,8 @@ struct Run<'a> {
     publisher: Address,
     version: Version,
     max_qos: QoS,
+    mount_point: Option<Arc<str>>,
+    has_acl: bool,
     routes: &'a Routes,
     journal: Option<&'a Journal>,
     /// Whether a plain QoS 0 packet may be forwarded as it is.
@@ -50,18 +53,23 @@ impl Shard {
             return Err(Stop::Pause(Pause::Shard));
         }
         let (broker, connection) = (Arc::clone(&self.cx.broker), &self.connections[id]);
-        let settings = &broker.settings;
+        let settings = self.cx.settings();
+        let listener = &settings.listeners[usize::from(connection.peer.listener)];
         let may_store_qos0 =
             settings.upgrade_outgoing_qos || (settings.queue_qos0_messages && broker.journal.is_some());
         let run = Run {
             connection: id,
             publisher: Address { shard: self.cx.shard, session },
             version: connection.terms.version,
-            max_qos: broker.settings.listeners[usize::from(connection.peer.listener)].max_qos,
+            max_qos: listener.max_qos,
+            mount_point: listener.mount_point.clone(),
+            has_acl: listener.security.acl.is_some(),
             routes: &broker.routes(),
             journal: broker.journal.as_deref(),
             may_stall: connection.stall_debt.has_credit(self.cx.now),
-            is_verbatim: !(may_store_qos0 || self.cx.log.kinds.contains(LogKind::Debug)),
+            is_verbatim: !(may_store_qos0
+                || listener.mount_point.is_some()
+                || self.cx.log.kinds.contains(LogKind::Debug)),
         };
         self.audience.forget();
         let mut scratch = std::mem::take(&mut self.scratch);
@@ -117,12 +125,16 @@ impl Shard {
             None => None,
         };
         let topic = aliased.as_deref().map(TopicName::trusted).or(publish.topic);
+        let topic = topic.expect("a PUBLISH without a topic has an alias");
+        let mounted = run.mount_point.as_ref().map(|mount_point| mounted_topic(mount_point, topic)).transpose()?;
         let Publish { qos, retain, packet_id, payload, .. } = publish;
+        let source = retain.then(|| self.sessions[run.publisher.session].source(&self.cx));
         let content = Content {
             envelope: Envelope::new(qos, retain, self.cx.now, sorted.lifetime_secs),
-            topic: topic.expect("a PUBLISH without a topic has an alias"),
+            topic: mounted.as_deref().map_or(topic, TopicName::trusted),
             properties: sorted.forwarded,
             payload,
+            source: source.as_deref().unwrap_or_default(),
         };
         let is_plain = header.flags == 0
             && run.is_verbatim
@@ -208,7 +220,7 @@ impl Shard {
         }
         if self.cx.settings().max_payload_size.is_some_and(|most| content.payload.len() > most) {
             Ok(Admission::Refused(DropReason::TooLarge))
-        } else if !sys::clients_may_publish(content.topic) {
+        } else if !sys::clients_may_publish(content.topic) || (run.has_acl && !self.may_write(run, content.topic)) {
             Ok(Admission::Refused(DropReason::NotAuthorised))
         } else {
             match self.admit(content, run.routes, run.publisher, run.may_stall)? {
@@ -222,6 +234,11 @@ impl Shard {
                 admission => Ok(admission),
             }
         }
+    }
+
+    /// An audience is kept only for a topic that this run has been allowed already.
+    fn may_write(&self, run: &Run<'_>, topic: TopicName<'_>) -> bool {
+        self.audience.is_for(topic) || self.sessions[run.publisher.session].may_write(topic)
     }
 
     #[inline]

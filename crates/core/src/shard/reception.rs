@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Io, Shard};
 use crate::budget::{Charge, Quota, Tier};
-use crate::connection::{Connection, ConnectionId, Ending, Input, Peer, Phase};
+use crate::connection::{Claim, Connection, ConnectionId, Ending, Input, Peer, Phase};
 use crate::session::Class;
 use crate::stats::Stat;
 use crate::time::Timer;
@@ -19,7 +19,7 @@ pub struct Newcomer {
     opened: Instant,
     /// From its CONNECT on.
     input: Option<Box<Input>>,
-    assigned_id: Option<Box<str>>,
+    claim: Option<Box<Claim>>,
     charge: Charge,
 }
 
@@ -32,10 +32,10 @@ impl Shard {
     /// Takes on a socket that has just been accepted, or returns `None` to have it closed.
     pub fn open(&mut self, peer: Peer) -> Option<ConnectionId> {
         self.cx.stats[Stat::SocketsAccepted] += 1;
-        let broker = Arc::clone(&self.cx.broker);
+        let (broker, settings) = (Arc::clone(&self.cx.broker), Arc::clone(&self.cx.settings));
         let has_memory = |shard: &mut Self| shard.find_room(Connection::COST, Tier::Client, Class::Low);
         // A crowd that never says CONNECT must not keep out a client that would.
-        if self.pending.len() >= broker.settings.max_pending_connections {
+        if self.pending.len() >= settings.max_pending_connections {
             self.evict_pending("too many connections have not sent CONNECT (max_pending_connections)");
         }
         let objection = match seats(&broker, peer).into_iter().find(|(quota, _)| !quota.has_room(1)) {
@@ -45,17 +45,24 @@ impl Shard {
         };
         if let Some(objection) = objection {
             // A fault is logged even where comings and goings are not.
-            if broker.settings.connection_messages || self.cx.report_rate.allows_line(self.cx.now) {
-                log!(self.cx, Notice, "Client connection from {} denied: {objection}.", peer.address);
+            if settings.connection_messages || self.cx.report_rate.allows_line(self.cx.now) {
+                log!(self.cx, Notice, "Client connection from {peer} denied: {objection}.");
             }
             return None;
         }
         seats(&broker, peer).iter().for_each(|(quota, _)| quota.take(1));
-        if broker.settings.connection_messages {
-            let port = broker.settings.listeners[usize::from(peer.listener)].port;
-            log!(self.cx, Notice, "New connection from {} on port {port}.", peer.address);
+        if settings.connection_messages {
+            let port = settings.listeners[usize::from(peer.listener)].port;
+            log!(self.cx, Notice, "New connection from {peer} on port {port}.");
         }
         Some(self.seat(peer, self.cx.now, self.cx.account.charge(Connection::COST)))
+    }
+
+    /// Gives a connection that has just been opened the name in its certificate or pre-shared key.
+    pub fn vouch_for(&mut self, id: ConnectionId, name: Box<str>) {
+        let connection = &mut self.connections[id];
+        connection.charge.grow(name.len(), &self.cx.account);
+        connection.claim.get_or_insert_default().vouched_name = Some(name);
     }
 
     /// Closes the connection that has gone longest without sending CONNECT, and says whether there was one.
@@ -80,7 +87,7 @@ impl Shard {
     pub fn adopt(&mut self, newcomer: Newcomer) -> ConnectionId {
         let id = self.seat(newcomer.peer, newcomer.opened, newcomer.charge);
         let connection = &mut self.connections[id];
-        (connection.input, connection.assigned_id) = (newcomer.input, newcomer.assigned_id);
+        (connection.input, connection.claim) = (newcomer.input, newcomer.claim);
         self.receive(id, &[]);
         id
     }
@@ -92,8 +99,8 @@ impl Shard {
             };
             let Some(mut connection) = self.connections.remove(id) else { continue };
             self.cx.timers.clear(Timer::Connection(id), &mut connection.alarm);
-            let Connection { peer, input, assigned_id, charge, .. } = *connection;
-            io.hand_over(id, shard, Newcomer { peer, opened, input, assigned_id, charge });
+            let Connection { peer, input, claim, charge, .. } = *connection;
+            io.hand_over(id, shard, Newcomer { peer, opened, input, claim, charge });
         }
     }
 

@@ -1,12 +1,14 @@
 //! What a connected client sends, other than PUBLISH.
 
 use weir_codec::{
-    Ack, Header, Notice, Outcomes, Packet, PacketKind, Properties, PropertyId, Reason, Subscribe, Unsubscribe,
+    Ack, Header, Notice, Outcomes, Packet, PacketKind, Properties, PropertyId, Reason, Subscribe, SubscriptionFilter,
+    Unsubscribe,
 };
 use weir_store::claim_of_state;
 
 use super::Shard;
 use super::intake::{Stop, next_header};
+use super::mount::mounted_filter;
 use crate::Instant;
 use crate::connection::{Barrier, ConnectionId, Ending, Pause, TooLarge};
 use crate::session::{Class, Session, SessionId};
@@ -90,8 +92,14 @@ impl Shard {
         let is_old_bridge = connection.terms.is_bridge && !connection.terms.version.is_5();
         let max_qos = self.cx.settings().listeners[usize::from(connection.peer.listener)].max_qos;
         let subscription_id = request.properties.number(PropertyId::SubscriptionId).unwrap_or(0);
-        let (mut reasons, mut refusal) = (Vec::new(), None);
-        for (filter, mut options) in request.requests() {
+        let (mut reasons, mut refusal, mount_point) = (Vec::new(), None, self.mount_point_of(id));
+        for (asked, mut options) in request.requests() {
+            let text = mounted_filter(mount_point.as_deref(), asked);
+            let Ok(filter) = text.as_deref().map_or(Ok(asked), SubscriptionFilter::parse) else {
+                refusal.get_or_insert((asked, "it is no valid filter after the mount_point"));
+                reasons.push(Reason::UNSPECIFIED_ERROR.0);
+                continue;
+            };
             options.qos = options.qos.min(max_qos);
             options.no_local |= is_old_bridge && filter.group.is_none();
             options.retain_as_published |= is_old_bridge;
@@ -107,7 +115,7 @@ impl Shard {
                     reasons.push(options.qos as u8);
                 }
                 Err(limit) => {
-                    refusal.get_or_insert((filter, limit));
+                    refusal.get_or_insert((asked, limit));
                     reasons.push(Reason::QUOTA_EXCEEDED.0);
                 }
             }
@@ -115,7 +123,7 @@ impl Shard {
         if let Some((filter, limit)) = refusal
             && self.cx.report_rate.allows_line(self.cx.now)
         {
-            let (client_id, address) = (&self.sessions[session].client_id, self.connections[id].peer.address);
+            let (client_id, address) = (&self.sessions[session].client_id, self.connections[id].peer);
             log!(self.cx, Notice, "Client {client_id:.200} [{address}] may not subscribe to {filter:.200}: {limit}.");
         }
         let outcomes = Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
@@ -131,8 +139,13 @@ impl Shard {
         session: SessionId,
         request: &Unsubscribe<'_>,
     ) -> Result<(), Box<Ending>> {
-        let mut reasons = Vec::new();
-        for filter in request.filters() {
+        let (mut reasons, mount_point) = (Vec::new(), self.mount_point_of(id));
+        for asked in request.filters() {
+            let text = mounted_filter(mount_point.as_deref(), asked);
+            let Ok(filter) = text.as_deref().map_or(Ok(asked), SubscriptionFilter::parse) else {
+                reasons.push(Reason::NO_SUBSCRIPTION_EXISTED.0);
+                continue;
+            };
             let (session, cx) = (&mut self.sessions[session], &mut self.cx);
             cx.buffers.spend(SUBSCRIPTION_WORK);
             log!(cx, Unsubscribe, "{:.200} {filter:.200}", session.client_id);

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::io;
 
 use weir_codec::{PacketId, SubscribeOptions, SubscriptionFilter, Version};
-use weir_store::{Disk, Lane, Record, SessionKey, Store};
+use weir_store::{Disk, Identity, Lane, Record, SessionKey, Store};
 
 use super::Shard;
 use crate::Instant;
+use crate::access::Login;
 use crate::drops::DropReason;
 use crate::journal::content_of;
 use crate::message::Parcel;
@@ -79,6 +80,10 @@ impl Shard {
         let id = self.create_session(client_id);
         let (session, cx) = (&mut self.sessions[id], &mut self.cx);
         session.expiry_secs = cx.settings().cap_expiry(kept.expiry_secs);
+        let owner = Identity::decode(&kept.owner);
+        let listener = owner.map_or(u16::MAX, |owner| cx.settings().listener_of(&owner));
+        let username = owner.and_then(|owner| owner.username).map(|name| String::from_utf8_lossy(name).into());
+        session.log_in(listener, Login { username, ..Login::default() }.under(client_id, listener, cx.settings()), cx);
         for (filter, (options, subscription_id)) in &kept.subscriptions {
             if let (Ok(filter), Ok(options)) =
                 (SubscriptionFilter::parse(filter), SubscribeOptions::decode(*options, Version::V5))

@@ -115,7 +115,8 @@ impl Shard {
     fn publish_own(&mut self, topic: &str, payload: &str, retain: bool) {
         let envelope = Envelope { is_unbidden: true, ..Envelope::new(QoS::ExactlyOnce, retain, self.cx.now, None) };
         let topic = TopicName::trusted(topic.as_bytes());
-        let content = Content { envelope, topic, properties: Properties::default(), payload: payload.as_bytes() };
+        let payload = payload.as_bytes();
+        let content = Content { envelope, topic, properties: Properties::default(), payload, source: &[] };
         self.publish_unbidden(&content, None);
     }
 

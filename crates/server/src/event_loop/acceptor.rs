@@ -1,14 +1,14 @@
-//! Accepts connections, a bounded number each turn.
+//! Accepts the connections that start with MQTT, a bounded number each turn.
 
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use mio::{Interest, Registry, Token};
-use weir_core::{Instant, Io, LogKind, Peer, Shard};
+use mio::{Registry, Token};
+use weir_core::{Instant, Io, LogKind, Shard};
 
-use super::kernel_buffers::cap_received;
 use super::sockets::Sockets;
 use crate::listen::Listener;
+use crate::transport::Stream;
 
 /// For each listener, so that a storm of connections cannot starve connected clients.
 const ACCEPTS_PER_TURN: usize = 64;
@@ -18,20 +18,18 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Acceptor {
     listeners: Vec<Listener>,
-    tcp_nodelay: bool,
     /// When to try next. `None` until a listener is ready.
     due: Option<Instant>,
     next_complaint: Instant,
 }
 
 impl Acceptor {
-    pub fn new(listeners: Vec<Listener>, tcp_nodelay: bool) -> Self {
-        Self { listeners, tcp_nodelay, due: None, next_complaint: Instant::START }
+    pub fn new(listeners: Vec<Listener>) -> Self {
+        Self { listeners, due: None, next_complaint: Instant::START }
     }
 
-    pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
-        let mut sockets = self.listeners.iter_mut().map(|listener| &mut listener.socket);
-        sockets.try_for_each(|socket| registry.register(socket, token, Interest::READABLE))
+    pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
+        self.listeners.iter().try_for_each(|listener| listener.register(registry, token))
     }
 
     pub fn note_ready(&mut self) {
@@ -48,7 +46,7 @@ impl Acceptor {
             return;
         }
         for listener in &self.listeners {
-            match accept_from(listener, self.tcp_nodelay, shard, sockets) {
+            match accept_from(listener, shard, sockets) {
                 Ok(()) => self.due = Some(now),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) => {
@@ -67,17 +65,12 @@ impl Acceptor {
 }
 
 /// Returns `Ok` if more may be waiting.
-fn accept_from(listener: &Listener, tcp_nodelay: bool, shard: &mut Shard, sockets: &mut Sockets) -> io::Result<()> {
+fn accept_from(listener: &Listener, shard: &mut Shard, sockets: &mut Sockets) -> io::Result<()> {
     for _ in 0..ACCEPTS_PER_TURN {
-        let (stream, address) = match listener.socket.accept() {
-            Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
-            accepted => accepted?,
-        };
-        if let Some(id) = shard.open(Peer { address, listener: listener.index }) {
-            // It fails only on a socket that is already dead, which the first read will find.
-            _ = stream.set_nodelay(tcp_nodelay);
-            cap_received(&stream, sockets.broker());
-            sockets.insert(id, stream, shard);
+        if let Some((socket, peer)) = listener.accept(&sockets.fleet)?
+            && let Some(id) = shard.open(peer)
+        {
+            sockets.insert(id, Stream::Plain(socket), shard);
         }
     }
     Ok(())

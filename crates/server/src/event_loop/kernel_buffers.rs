@@ -1,8 +1,7 @@
 //! Caps the kernel's buffers for each socket. They are not resident memory, but a cgroup charges them, so
 //! all connections share an allowance as large as `memory_limit`.
 
-use mio::net::TcpStream;
-use socket2::SockRef;
+use socket2::Socket;
 use weir_core::Broker;
 
 /// Limits only what has not been sent, so a long link is still filled.
@@ -13,10 +12,10 @@ const RECEIVED: (usize, usize) = (64 << 10, 2 << 20);
 
 /// For a socket that has just been accepted. Shrinking a buffer later would drop what its window had already
 /// invited, and the peer would back off for many seconds.
-pub fn cap_received(stream: &TcpStream, broker: &Broker) {
-    let cap = broker.settings().memory_limit / broker.connection_count().max(1) / 16;
+pub fn cap_received(socket: &Socket, broker: &Broker) {
+    let cap = broker.memory_limit() / broker.connection_count().max(1) / 16;
     if cap < RECEIVED.1 {
-        _ = SockRef::from(stream).set_recv_buffer_size(cap.max(RECEIVED.0));
+        _ = socket.set_recv_buffer_size(cap.max(RECEIVED.0));
     }
 }
 
@@ -32,12 +31,12 @@ impl Crowd {
 
     /// `self` is the crowd that the socket's unsent bytes were last capped for.
     #[inline]
-    pub fn adjust(&mut self, now: Self, stream: &TcpStream, broker: &Broker) {
+    pub fn adjust(&mut self, now: Self, socket: &Socket, broker: &Broker) {
         if now.0 > self.0 || now.0 + 2 <= self.0 {
             *self = now;
-            let cap = ((broker.settings().memory_limit >> now.0) / 4).clamp(UNSENT.0, UNSENT.1);
+            let cap = ((broker.memory_limit() >> now.0) / 4).clamp(UNSENT.0, UNSENT.1);
             // An old kernel without it keeps its own limit.
-            _ = SockRef::from(stream).set_tcp_notsent_lowat(cap as u32);
+            _ = socket.set_tcp_notsent_lowat(cap as u32);
         }
     }
 }

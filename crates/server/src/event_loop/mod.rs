@@ -5,95 +5,53 @@ mod kernel_buffers;
 mod sockets;
 
 use std::io::{self, ErrorKind};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Barrier, OnceLock};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
-use mio::net::TcpStream;
 use mio::{Events, Poll, Token, Waker};
-use weir_core::{Broker, Instant, Newcomer, READ_CHUNK, Shard};
+use weir_core::{Broker, Instant, READ_CHUNK, Shard};
 
 pub use acceptor::Acceptor;
+pub use kernel_buffers::cap_received;
 use sockets::Sockets;
 
+use crate::fleet::{Arrival, Fleet};
 use crate::logger::Logger;
-use crate::process::{self, Signals};
+use crate::process;
+use crate::transport::Stream;
 
 /// Any other token is the index of a connection.
 const WAKER: Token = Token(usize::MAX);
 const LISTENERS: Token = Token(usize::MAX - 1);
-const SIGNALS: Token = Token(usize::MAX - 2);
 const EVENTS_PER_TURN: usize = 1024;
 
-type Arrival = (TcpStream, Newcomer);
-
-/// How the loops reach each other.
-pub struct Fleet {
-    broker: Arc<Broker>,
-    pub logger: Arc<Logger>,
-    pub scribe: OnceLock<std::thread::Thread>,
-    /// By shard. A channel is bounded by the budget, which each arrival is charged to.
-    doors: Vec<(Waker, Sender<Arrival>)>,
-    started: std::time::Instant,
-    is_stopping: AtomicBool,
-    wills_published: Barrier,
-}
-
-/// The first loop gets the listeners and the signals.
+/// The first loop gets the listeners.
 pub fn prepare(
     broker: Arc<Broker>,
     shards: Vec<Shard>,
-    mut acceptor: Acceptor,
-    signals: Signals,
+    acceptor: Acceptor,
     logger: &Arc<Logger>,
+    tcp_nodelay: bool,
 ) -> io::Result<(Arc<Fleet>, Vec<EventLoop>)> {
-    let (mut doors, mut ends) = (Vec::new(), Vec::new());
+    let (mut inboxes, mut ends) = (Vec::new(), Vec::new());
     for _ in &shards {
         let (poll, (sender, receiver)) = (Poll::new()?, mpsc::channel());
-        doors.push((Waker::new(poll.registry(), WAKER)?, sender));
+        inboxes.push((Waker::new(poll.registry(), WAKER)?, sender));
         ends.push((poll, receiver));
     }
     acceptor.register(ends[0].0.registry(), LISTENERS)?;
-    signals.register(ends[0].0.registry(), SIGNALS)?;
-    let (logger, started, wills_published) =
-        (Arc::clone(logger), std::time::Instant::now(), Barrier::new(shards.len()));
-    let fleet = Arc::new(Fleet {
-        broker,
-        logger,
-        scribe: OnceLock::new(),
-        doors,
-        started,
-        is_stopping: false.into(),
-        wills_published,
-    });
-    let (mut acceptor, mut signals) = (Some(acceptor), Some(signals));
+    let (fleet, mut acceptor) =
+        (Arc::new(Fleet::new(broker, Arc::clone(logger), inboxes, tcp_nodelay)), Some(acceptor));
     let event_loop = |(shard, (poll, arrivals))| EventLoop {
         shard,
         sockets: Sockets::new(poll, Arc::clone(&fleet)),
         acceptor: acceptor.take(),
-        signals: signals.take(),
         arrivals,
         fleet: Arc::clone(&fleet),
     };
     let loops = shards.into_iter().zip(ends).map(event_loop).collect();
     Ok((fleet, loops))
-}
-
-impl Fleet {
-    pub fn stop(&self) {
-        self.is_stopping.store(true, Release);
-        (0..self.doors.len()).for_each(|shard| self.wake(shard));
-    }
-
-    pub fn wake(&self, shard: usize) {
-        self.doors[shard].0.wake().expect("an eventfd takes any number of wakes");
-    }
-
-    pub fn now(&self) -> Instant {
-        self.broker.started + self.started.elapsed()
-    }
 }
 
 /// Runs the first loop on this thread, and returns when all have stopped.
@@ -108,8 +66,7 @@ pub struct EventLoop {
     shard: Shard,
     sockets: Sockets,
     acceptor: Option<Acceptor>,
-    signals: Option<Signals>,
-    arrivals: Receiver<Arrival>,
+    arrivals: Receiver<(Stream, Arrival)>,
     fleet: Arc<Fleet>,
 }
 
@@ -117,10 +74,10 @@ impl EventLoop {
     fn run(mut self) {
         let (mut events, mut buffer) = (Events::with_capacity(EVENTS_PER_TURN), vec![0; READ_CHUNK]);
         let mut now = self.fleet.now();
-        while !self.fleet.is_stopping.load(Acquire) {
+        while !self.fleet.is_stopping() {
             // Newcomers wait until what was sent before they came has been read, such as the DISCONNECT of
             // the connection that one replaces.
-            let arrivals: Vec<Arrival> = self.arrivals.try_iter().collect();
+            let arrivals: Vec<_> = self.arrivals.try_iter().collect();
             let timeout = if arrivals.is_empty() { self.timeout(now) } else { Some(Duration::ZERO) };
             match self.sockets.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => panic!("a loop cannot poll: {error}"),
@@ -149,16 +106,22 @@ impl EventLoop {
         for event in events {
             match event.token() {
                 WAKER => {}
-                SIGNALS => self.signals.iter().for_each(|signals| signals.obey(&self.fleet)),
                 LISTENERS => self.acceptor.iter_mut().for_each(Acceptor::note_ready),
                 _ => self.sockets.note(event, &mut self.shard),
             }
         }
     }
 
-    fn welcome(&mut self, arrivals: Vec<Arrival>, now: Instant) {
-        for (stream, newcomer) in arrivals {
-            let id = self.shard.adopt(newcomer);
+    fn welcome(&mut self, arrivals: Vec<(Stream, Arrival)>, now: Instant) {
+        for (stream, arrival) in arrivals {
+            let id = match arrival {
+                Arrival::Moved(newcomer) => self.shard.adopt(newcomer),
+                Arrival::New(peer, name) => {
+                    let Some(id) = self.shard.open(peer) else { continue };
+                    name.into_iter().for_each(|name| self.shard.vouch_for(id, name.into()));
+                    id
+                }
+            };
             self.sockets.insert(id, stream, &mut self.shard);
             if self.shard.wants_flush() {
                 self.shard.flush(&mut self.sockets);

@@ -2,22 +2,21 @@
 //!
 //! Readiness is edge-triggered and registered once, so a socket stays listed until it has been read dry.
 
-use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use mio::event::Event;
-use mio::net::TcpStream;
+use mio::unix::SourceFd;
 use mio::{Interest, Poll, Token};
-use weir_core::{Broker, ConnectionId, Io, LogKind, Newcomer, Shard, ShardId};
+use weir_core::{ConnectionId, Io, LogKind, Newcomer, PasswordCheck, Shard, ShardId};
 
-use super::Fleet;
 use super::kernel_buffers::Crowd;
-
-/// Closing a socket with unread bytes resets it, which may cost the peer the reason that it was just sent.
-const READS_BEFORE_CLOSE: usize = 16;
+use crate::fleet::{Arrival, Fleet};
+use crate::transport::{Received, Stream};
 
 struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     id: ConnectionId,
     /// It is in `Sockets::ready`.
     is_listed: bool,
@@ -34,20 +33,24 @@ pub struct Sockets {
     /// Takes turns with `ready`.
     reading: Vec<usize>,
     crowd: Crowd,
-    fleet: Arc<Fleet>,
+    pub fleet: Arc<Fleet>,
+    /// For bytes on their way into frames or TLS.
+    scratch: Vec<u8>,
     /// This turn's lines for `log_dest topic`.
     unpublished: Vec<(LogKind, String)>,
 }
 
 impl Sockets {
     pub fn new(poll: Poll, fleet: Arc<Fleet>) -> Self {
-        let (table, ready, reading, unpublished) = Default::default();
-        Self { poll, table, ready, reading, crowd: Crowd::default(), fleet, unpublished }
+        let (table, ready, reading, scratch, unpublished) = Default::default();
+        Self { poll, table, ready, reading, crowd: Crowd::default(), fleet, scratch, unpublished }
     }
 
-    pub fn insert(&mut self, id: ConnectionId, mut stream: TcpStream, shard: &mut Shard) {
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        if let Err(error) = self.poll.registry().register(&mut stream, Token(id.index()), interest) {
+    pub fn insert(&mut self, id: ConnectionId, stream: Stream, shard: &mut Shard) {
+        let (interest, is_wrapped) = (Interest::READABLE | Interest::WRITABLE, matches!(stream, Stream::Wrapped(_)));
+        if let Err(error) =
+            self.poll.registry().register(&mut SourceFd(&stream.socket().as_raw_fd()), Token(id.index()), interest)
+        {
             shard.hang_up(id, Some(&error));
         }
         if self.table.len() <= id.index() {
@@ -55,10 +58,10 @@ impl Sockets {
         }
         self.table[id.index()] =
             Some(Socket { stream, id, is_listed: false, is_ending: false, crowd: Crowd::default() });
-    }
-
-    pub fn broker(&self) -> &Broker {
-        &self.fleet.broker
+        // Its layers may hold bytes of which the socket knows nothing.
+        if is_wrapped {
+            self.list(id.index());
+        }
     }
 
     pub fn has_ready(&self) -> bool {
@@ -70,6 +73,7 @@ impl Sockets {
         let Some(Some(socket)) = self.table.get_mut(event.token().0) else { return };
         socket.is_ending |= event.is_read_closed() || event.is_error();
         if event.is_writable() || socket.is_ending {
+            socket.stream.catch_up();
             shard.writable(socket.id);
         }
         if event.is_readable() || socket.is_ending {
@@ -123,12 +127,13 @@ impl Socket {
             return false;
         }
         match self.stream.read(&mut buffer[..appetite]) {
-            Ok(0) => shard.hang_up(self.id, None),
-            Ok(count) => {
+            Ok(Received::End) => shard.hang_up(self.id, None),
+            Ok(Received::Bytes { count, may_have_more }) => {
                 shard.receive(self.id, &buffer[..count]);
-                return count == appetite || self.is_ending;
+                return may_have_more || self.is_ending;
             }
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            // Half a TLS record may have come with the end behind it.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return self.is_ending && self.stream.has_read(),
             Err(error) => shard.hang_up(self.id, Some(&error)),
         }
         false
@@ -139,21 +144,12 @@ impl Io for Sockets {
     #[inline]
     fn write(&mut self, connection: ConnectionId, bytes: &[IoSlice<'_>]) -> io::Result<usize> {
         let socket = self.table[connection.index()].as_mut().ok_or(ErrorKind::NotConnected)?;
-        socket.crowd.adjust(self.crowd, &socket.stream, &self.fleet.broker);
-        match bytes {
-            [only] => socket.stream.write(only),
-            several => socket.stream.write_vectored(several),
-        }
+        socket.crowd.adjust(self.crowd, socket.stream.socket(), &self.fleet.broker);
+        socket.stream.write(bytes, &mut self.scratch)
     }
 
     fn close(&mut self, connection: ConnectionId) {
-        let Some(mut socket) = self.table[connection.index()].take() else { return };
-        let mut unwanted = [0; 4096];
-        for _ in 0..READS_BEFORE_CLOSE {
-            if !socket.stream.read(&mut unwanted).is_ok_and(|count| count == unwanted.len()) {
-                break;
-            }
-        }
+        self.table[connection.index()].take().into_iter().for_each(|socket| socket.stream.close());
     }
 
     fn resume(&mut self, connection: ConnectionId) {
@@ -161,12 +157,14 @@ impl Io for Sockets {
     }
 
     fn hand_over(&mut self, connection: ConnectionId, shard: ShardId, newcomer: Newcomer) {
-        let Some(mut socket) = self.table[connection.index()].take() else { return };
+        let Some(socket) = self.table[connection.index()].take() else { return };
         // At worst, this loop hears events that are no longer its own.
-        _ = self.poll.registry().deregister(&mut socket.stream);
-        // A loop that has stopped needs no newcomers.
-        _ = self.fleet.doors[shard.index()].1.send((socket.stream, newcomer));
-        self.wake(shard);
+        _ = self.poll.registry().deregister(&mut SourceFd(&socket.stream.socket().as_raw_fd()));
+        self.fleet.send(shard.index(), socket.stream, Arrival::Moved(newcomer));
+    }
+
+    fn check_password(&mut self, check: PasswordCheck) {
+        self.fleet.check_password(check);
     }
 
     fn wake(&mut self, shard: ShardId) {
@@ -179,7 +177,7 @@ impl Io for Sockets {
 
     fn log(&mut self, kind: LogKind, line: String) {
         self.fleet.logger.log(kind, &line);
-        if self.fleet.logger.has_topic && kind != LogKind::Debug {
+        if self.fleet.logger.has_topic() && kind != LogKind::Debug {
             self.unpublished.push((kind, line));
         }
     }

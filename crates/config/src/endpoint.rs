@@ -1,0 +1,123 @@
+//! Where a listener binds, and what comes before MQTT on its connections.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::{Keys, NamedFile, Place};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub address: Address,
+    pub proxy: Option<ProxyVersion>,
+    pub proxy_must_have_tls: bool,
+    pub tls: Tls,
+    pub is_websocket: bool,
+    /// Empty admits any.
+    pub origins: Vec<String>,
+    pub http_dir: Option<PathBuf>,
+    /// The line that declared it.
+    pub place: Option<Place>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// 0 for a Unix socket.
+    pub port: u16,
+    pub host: Host,
+    pub interface: Option<String>,
+    pub family: Option<Family>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Host {
+    Any,
+    Loopback,
+    Named(String),
+    Unix(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProxyVersion {
+    V1,
+    V2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TlsVersion {
+    V1_1,
+    V1_2,
+    V1_3,
+}
+
+/// The options on client certificates also hold for one that a proxy has checked.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tls {
+    pub certfile: Option<NamedFile>,
+    pub keyfile: Option<NamedFile>,
+    pub cafile: Option<NamedFile>,
+    pub capath: Option<NamedFile>,
+    pub crlfile: Option<NamedFile>,
+    pub dhparamfile: Option<NamedFile>,
+    pub least_version: Option<TlsVersion>,
+    pub ciphers: Option<String>,
+    pub ciphers_13: Option<String>,
+    pub psk_hint: Option<String>,
+    pub keys: Option<Arc<Keys>>,
+    pub require_certificate: bool,
+    pub ignores_dates: bool,
+    pub use_identity: bool,
+    pub use_subject: bool,
+}
+
+impl Tls {
+    pub fn is_on(&self) -> bool {
+        self.certfile.is_some() || self.keyfile.is_some() || self.psk_hint.is_some()
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn new(port: u16, host: Host, place: Option<Place>) -> Self {
+        Self {
+            address: Address { port, host, interface: None, family: None },
+            proxy: None,
+            proxy_must_have_tls: false,
+            tls: Tls::default(),
+            is_websocket: false,
+            origins: Vec::new(),
+            http_dir: None,
+            place,
+        }
+    }
+
+    /// Whether its connections start with MQTT.
+    pub fn is_plain(&self) -> bool {
+        self.proxy.is_none() && !self.tls.is_on() && !self.is_websocket
+    }
+}
+
+impl Address {
+    /// Whether the two surely cannot both be bound.
+    pub(crate) fn collides_with(&self, other: &Self) -> bool {
+        let hosts = self.host == other.host || (self.port > 0 && [&self.host, &other.host].contains(&&Host::Any));
+        let is_any = |address: &Self| matches!(address.host, Host::Any) && address.family.is_none();
+        let families = self.family == other.family || is_any(self) || is_any(other);
+        self.port == other.port && self.interface == other.interface && hosts && families
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.host {
+            Host::Unix(path) => write!(f, "{}", path.display()),
+            Host::Named(host) => write!(f, "port {} of {host}", self.port),
+            Host::Any | Host::Loopback => write!(f, "port {}", self.port),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Mosquitto's three forms of password hash.
+
+use argon2::{Algorithm, Argon2, Params, Version};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use sha2::{Digest, Sha512};
+use subtle::ConstantTimeEq;
+
+/// Mosquitto 2.0 reads no other length.
+const SHORT_SALT: usize = 12;
+const SHA512_BYTES: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    /// `$6$`: one round, and unrelated to crypt(3).
+    Sha512,
+    /// `$7$`, with its rounds.
+    Pbkdf2(u32),
+    Argon2id(Params),
+}
+
+pub struct Hash {
+    scheme: Scheme,
+    salt: Vec<u8>,
+    digest: Vec<u8>,
+}
+
+impl Scheme {
+    /// With Mosquitto's costs.
+    pub fn argon2id() -> Self {
+        Self::Argon2id(Params::new(47_104, 1, 1, None).expect("these costs are in range"))
+    }
+
+    fn digest(&self, password: &[u8], salt: &[u8], len: usize) -> Option<Vec<u8>> {
+        let mut digest = vec![0; len];
+        match self {
+            Self::Sha512 => digest = Sha512::new().chain_update(password).chain_update(salt).finalize().to_vec(),
+            Self::Pbkdf2(rounds) => pbkdf2::pbkdf2_hmac::<Sha512>(password, salt, *rounds, &mut digest),
+            Self::Argon2id(params) => Argon2::new(Algorithm::Argon2id, Version::V0x13, params.clone())
+                .hash_password_into(password, salt, &mut digest)
+                .ok()?,
+        }
+        Some(digest)
+    }
+}
+
+fn argon2_params(text: &str) -> Option<Params> {
+    let mut costs = text.split(',').zip(["m=", "t=", "p="]).map(|(cost, name)| cost.strip_prefix(name)?.parse().ok());
+    let (memory, time, lanes) = (costs.next()??, costs.next()??, costs.next()??);
+    // The library multiplies it before it checks it.
+    Params::new(memory, time, Some(lanes).filter(|lanes| *lanes <= Params::MAX_P_COST)?, None).ok()
+}
+
+impl Hash {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (scheme, base64, salt, digest) = match text.split('$').collect::<Vec<_>>()[..] {
+            ["", "6", salt, digest] => (Scheme::Sha512, STANDARD, salt, digest),
+            ["", "7", rounds, salt, digest] => {
+                (Scheme::Pbkdf2(rounds.parse().ok().filter(|rounds| *rounds > 0)?), STANDARD, salt, digest)
+            }
+            ["", "argon2id", "v=19", costs, salt, digest] => {
+                (Scheme::Argon2id(argon2_params(costs)?), STANDARD_NO_PAD, salt, digest)
+            }
+            _ => return None,
+        };
+        let (salt, digest) = (base64.decode(salt).ok()?, base64.decode(digest).ok()?);
+        // A digest that was cut short would fit more passwords than one.
+        let is_whole = match scheme {
+            Scheme::Argon2id(_) => salt.len() >= argon2::MIN_SALT_LEN && digest.len() >= 16,
+            _ => digest.len() == SHA512_BYTES,
+        };
+        is_whole.then_some(Self { scheme, salt, digest })
+    }
+
+    /// As a password file has it, with a new salt.
+    pub fn make(scheme: &Scheme, password: &[u8]) -> Result<String, String> {
+        let (salt_len, len) = if matches!(scheme, Scheme::Argon2id(_)) { (16, 32) } else { (SHORT_SALT, SHA512_BYTES) };
+        let mut salt = vec![0; salt_len];
+        getrandom::fill(&mut salt).map_err(|error| format!("the system has no randomness for a salt: {error}"))?;
+        let digest = scheme.digest(password, &salt, len).ok_or("there is no memory to hash the password")?;
+        let (head, base64) = match scheme {
+            Scheme::Sha512 => ("$6".to_owned(), STANDARD),
+            Scheme::Pbkdf2(rounds) => (format!("$7${rounds}"), STANDARD),
+            Scheme::Argon2id(it) => {
+                (format!("$argon2id$v=19$m={},t={},p={}", it.m_cost(), it.t_cost(), it.p_cost()), STANDARD_NO_PAD)
+            }
+        };
+        Ok(format!("{head}${}${}", base64.encode(salt), base64.encode(digest)))
+    }
+
+    /// The comparison takes constant time.
+    pub fn fits(&self, password: &[u8]) -> bool {
+        let digest = self.scheme.digest(password, &self.salt, self.digest.len());
+        digest.is_some_and(|digest| digest.ct_eq(&self.digest).into())
+    }
+
+    /// The memory that checking a password takes.
+    pub fn scratch_bytes(&self) -> usize {
+        match &self.scheme {
+            Scheme::Argon2id(params) => (params.m_cost() as usize).saturating_mul(1024),
+            _ => 0,
+        }
+    }
+}

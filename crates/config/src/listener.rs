@@ -1,0 +1,75 @@
+//! One listener while its lines are read, and what can be wrong with it as a whole.
+
+use weir_core::ListenerSettings;
+
+use crate::security::SecurityOptions;
+use crate::{Endpoint, Host, Place, Problems, ProxyVersion};
+
+#[derive(Clone)]
+pub struct Listener {
+    pub endpoint: Endpoint,
+    pub settings: ListenerSettings,
+    /// These count only with `per_listener_settings`.
+    pub security: SecurityOptions,
+    pub allow_anonymous: Option<bool>,
+    pub auto_id_prefix: Option<String>,
+    pub is_opened: bool,
+}
+
+impl Listener {
+    pub fn new(port: u16, host: Host, place: Option<Place>) -> Self {
+        Self {
+            endpoint: Endpoint::new(port, host, place),
+            settings: ListenerSettings::new(port),
+            security: SecurityOptions::default(),
+            allow_anonymous: None,
+            auto_id_prefix: None,
+            is_opened: true,
+        }
+    }
+}
+
+/// Where Mosquitto would silently be more open than the options read, this is an error.
+pub fn check(endpoint: &Endpoint, settings: &ListenerSettings, problems: &mut Problems) {
+    let (tls, security) = (&endpoint.tls, &settings.security);
+    let (has_ca, is_proxied) = (tls.cafile.is_some() || tls.capath.is_some(), endpoint.proxy == Some(ProxyVersion::V2));
+    let (wants_name, has_psk) = (tls.use_identity || tls.use_subject, tls.psk_hint.is_some());
+    let errors = [
+        (tls.certfile.is_some() != tls.keyfile.is_some(), "needs both certfile and keyfile"),
+        (
+            tls.require_certificate && !tls.is_on() && !is_proxied,
+            "has require_certificate, so it needs certfile and keyfile",
+        ),
+        (
+            tls.require_certificate && tls.certfile.is_some() && !has_ca,
+            "has require_certificate, so it needs cafile or capath",
+        ),
+        (has_psk && tls.keys.is_none(), "has psk_hint, so it needs psk_file"),
+        (
+            endpoint.proxy_must_have_tls && !is_proxied,
+            "has proxy_protocol_v2_require_tls, so it needs enable_proxy_protocol 2",
+        ),
+        (
+            tls.use_subject && !tls.use_identity && is_proxied && !tls.is_on(),
+            "is told only a common name by its proxy: set use_identity_as_username",
+        ),
+    ];
+    let has_login = security.allow_anonymous || security.passwords.is_some() || settings.needs_vouched_name;
+    let warnings = [
+        (has_ca && !tls.is_on(), "has a cafile or capath but no certfile and keyfile, so it has no TLS"),
+        (tls.crlfile.is_some() && !tls.require_certificate, "asks for no certificate, so its crlfile has no effect"),
+        (wants_name && !settings.needs_vouched_name, "has no TLS, so user names are as its clients give them"),
+        (
+            settings.needs_vouched_name && !tls.require_certificate && !has_psk,
+            "admits nobody: to take a name from a certificate, it needs require_certificate true",
+        ),
+        (!has_login, "admits nobody: it needs password_file, use_identity_as_username or allow_anonymous true"),
+        (
+            !endpoint.is_websocket && (endpoint.http_dir.is_some() || !endpoint.origins.is_empty()),
+            "needs protocol websockets for http_dir and websockets_origin to have an effect",
+        ),
+    ];
+    let about = |(applies, what): (bool, &str)| applies.then(|| format!("the listener on {} {what}", endpoint.address));
+    errors.into_iter().filter_map(about).for_each(|message| problems.error(endpoint.place.as_ref(), message));
+    warnings.into_iter().filter_map(about).for_each(|message| problems.warn(endpoint.place.as_ref(), message));
+}

@@ -1,0 +1,61 @@
+//! Mosquitto's options that Weir does not act on. Leaving out one that guards access, or that forwards messages,
+//! would be worse than not starting.
+
+use crate::draft::Draft;
+use crate::value::{Parsed, Value};
+
+const NO_PLUGINS: &str =
+    "Weir loads no plugins, and does not start more open than this asks; use password_file and acl_file";
+
+/// They belong to a `connection`, whose own error covers them.
+pub const OF_BRIDGES: &str = "address addresses topic remote_username remote_password remote_clientid cleansession \
+    try_private notifications start_type local_clientid local_cleansession keepalive_interval restart_timeout \
+    notification_topic notifications_local_only local_username local_password round_robin idle_timeout threshold \
+    clientid username password";
+
+options! {
+    "plugin" "PATH" [""] "Stops the start." => |_, _| Err(NO_PLUGINS)?;
+    "auth_plugin" "PATH" [""] "Stops the start." => |_, _| Err(NO_PLUGINS)?;
+    "global_plugin" "PATH" [""] "Stops the start." => |_, _| Err(NO_PLUGINS)?;
+    "plugin_load" "NAME PATH" [""] "Stops the start." => |_, _| Err(NO_PLUGINS)?;
+    "plugin_use" "NAME" [""] "Stops the start." => |_, _| Err(NO_PLUGINS)?;
+
+    "tls_engine" "NAME" [""] "Stops the start."
+    => |_, _| Err("OpenSSL engines are not supported; give keyfile a PEM key")?;
+
+    "connection" "NAME" [""] "Stops the start. The options of its bridge are skipped."
+    => |_, _| Err("bridges are not supported")?;
+
+    "plugin_opt_*" "VALUE" [""] "Warns. So does `auth_opt_*`."
+    => |draft, value| ignore(draft, value, "Weir loads no plugins")?;
+
+    "auth_plugin_deny_special_chars" "true|false" [""] "Warns."
+    => |draft, value| ignore(draft, value, "Weir loads no plugins")?;
+
+    "tls_engine_kpass_sha1" "HASH" [""] "Warns."
+    => |draft, value| ignore(draft, value, "OpenSSL engines are not supported")?;
+
+    "enable_control_api" "true|false" [""] "Warns."
+    => |draft, value| ignore(draft, value, "there are no $CONTROL topics")?;
+
+    "retry_interval" "SECONDS" [""] "Warns."
+    => |draft, value| ignore(draft, value, "messages are sent again only after a reconnect")?;
+
+    "retain_expiry_interval" "MINUTES" [""] "Warns."
+    => |draft, value| ignore(draft, value, "retained messages are removed as they expire")?;
+
+    "packet_buffer_size" "BYTES" [""] "Warns."
+    => |draft, value| ignore(draft, value, "connections share their buffers")?;
+
+    "websockets_headers_size" "BYTES" [""] "Warns."
+    => |draft, value| ignore(draft, value, "a request's headers may take 64 KiB")?;
+
+    "websockets_log_level" "LEVEL" [""] "Warns."
+    => |draft, value| ignore(draft, value, "it is for libwebsockets")?;
+}
+
+fn ignore(draft: &mut Draft, value: &mut Value<'_>, why: &str) -> Parsed<()> {
+    value.text()?;
+    draft.warn(format!("{} has no effect: {why}", draft.option));
+    Ok(())
+}

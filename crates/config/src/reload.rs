@@ -1,0 +1,69 @@
+//! What of a new configuration can take effect in a running broker.
+
+use std::sync::Arc;
+
+use crate::Config;
+
+impl Config {
+    /// Keeps from `running` what only a restart changes, with a warning for each difference. Listeners end up in
+    /// the order that `running` has.
+    pub fn follow(&mut self, running: &Self) {
+        let (new, old) = (&mut self.settings, &running.settings);
+        let fixed = [
+            ("memory_limit", keep(&mut new.memory_limit, &old.memory_limit)),
+            ("topic_priority", keep(&mut new.priorities, &old.priorities)),
+            ("shards", keep(&mut self.shards, &running.shards)),
+            ("the store's options", keep(&mut self.storage, &running.storage)),
+            ("user", keep(&mut self.user, &running.user)),
+            ("pid_file", keep(&mut self.pid_file, &running.pid_file)),
+            ("set_tcp_nodelay", keep(&mut self.tcp_nodelay, &running.tcp_nodelay)),
+        ];
+        for (name, _) in fixed.into_iter().filter(|(_, differs)| *differs) {
+            self.problems.warn(None, format!("the change to {name} needs a restart"));
+        }
+        self.follow_listeners(running);
+        self.check_standing_bytes();
+        // Sessions look again at their subscriptions only if the rules are new ones.
+        let known = || running.settings.listeners.iter().filter_map(|listener| listener.security.acl.as_ref());
+        for acl in self.settings.listeners.iter_mut().filter_map(|listener| listener.security.acl.as_mut()) {
+            known().find(|known| *known == acl).inspect(|known| *acl = Arc::clone(known));
+        }
+    }
+
+    fn follow_listeners(&mut self, running: &Self) {
+        let mut new: Vec<_> = self.endpoints.drain(..).zip(self.settings.listeners.drain(..)).collect();
+        for (old_endpoint, old_settings) in running.endpoints.iter().zip(&running.settings.listeners) {
+            let address = &old_endpoint.address;
+            let (endpoint, mut settings) = match new.iter().position(|(endpoint, _)| endpoint.address == *address) {
+                Some(at) => new.remove(at),
+                None => {
+                    self.problems.warn(None, format!("the listener on {address} stays open until a restart"));
+                    let mut settings = old_settings.clone();
+                    if !self.is_per_listener {
+                        settings.security = self.settings.fallback_security.clone();
+                        settings.security.allow_anonymous &= old_settings.security.allow_anonymous;
+                    }
+                    (old_endpoint.clone(), settings)
+                }
+            };
+            // Going on without them could leave it more open than was asked.
+            if keep(&mut settings.mount_point, &old_settings.mount_point)
+                || endpoint.is_plain() != old_endpoint.is_plain()
+            {
+                let what = "its mount_point, or whether it speaks plain MQTT, changes only at a restart";
+                self.problems.error(endpoint.place.as_ref(), format!("the listener on {address}: {what}"));
+            }
+            self.endpoints.push(endpoint);
+            self.settings.listeners.push(settings);
+        }
+        for (endpoint, _) in new {
+            self.problems
+                .warn(endpoint.place.as_ref(), format!("the listener on {} needs a restart", endpoint.address));
+        }
+    }
+}
+
+/// Says whether they differed.
+fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
+    std::mem::replace(new, old.clone()) != *old
+}

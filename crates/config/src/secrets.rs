@@ -1,0 +1,88 @@
+//! Password files and PSK files, which both have a `name:secret` on each line. No message quotes a secret.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use weir_core::Passwords;
+
+use crate::value::quoted;
+use crate::{Hash, Place, Problems, text};
+
+/// Pre-shared keys by identity.
+#[derive(Default, PartialEq, Eq)]
+pub struct Keys(pub HashMap<Box<[u8]>, Box<[u8]>>);
+
+impl std::fmt::Debug for Keys {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} keys", self.0.len())
+    }
+}
+
+/// The name and the secret of a line. As in Mosquitto, a further colon ends the secret.
+pub fn split_entry(line: &str) -> Option<(&str, &str)> {
+    let (name, secret) = line.split_once(':')?;
+    Some((name.trim_ascii(), secret.split(':').next()?.trim_ascii())).filter(|(name, _)| !name.is_empty())
+}
+
+fn each_entry(
+    path: &Path,
+    bytes: &[u8],
+    problems: &mut Problems,
+    mut take: impl FnMut(&str, &str, &Place, &mut Problems),
+) {
+    for (place, line) in text::lines(path, bytes) {
+        match line.map(split_entry) {
+            Ok(Some((name, secret))) => {
+                // Neither a hash nor a key has a space in it.
+                let before_comment =
+                    secret.split_once([' ', '\t']).filter(|(_, rest)| rest.trim_start().starts_with('#'));
+                take(name, before_comment.map_or(secret, |(secret, _)| secret), &place, problems);
+            }
+            Ok(None) => problems.warn(Some(&place), "the line is ignored: it needs a name, a colon and a secret"),
+            Err(fault) => problems.error(Some(&place), fault),
+        }
+    }
+}
+
+/// Also returns the most memory that checking one of them takes.
+pub fn parse_passwords(path: &Path, bytes: &[u8], problems: &mut Problems) -> (Passwords, usize) {
+    let (mut passwords, mut scratch_bytes) = (Passwords::default(), 0);
+    each_entry(path, bytes, problems, |name, text, place, problems| {
+        let fault = match Hash::parse(text) {
+            Some(hash) => {
+                scratch_bytes = scratch_bytes.max(hash.scratch_bytes());
+                match passwords.insert(name, text) {
+                    Some(old) if *old != *text => "is listed twice, and this later password counts",
+                    _ => return,
+                }
+            }
+            None if text.is_empty() => "cannot log in: its password is missing",
+            None if text.starts_with('$') => "cannot log in: its hash is damaged, or is not $6$, $7$ or $argon2id$",
+            None => "cannot log in: its password is plain text; `weir passwd -U` hashes it",
+        };
+        problems.warn(Some(place), format!("{} {fault}", quoted(name)));
+    });
+    (passwords, scratch_bytes)
+}
+
+pub fn parse_keys(path: &Path, bytes: &[u8], problems: &mut Problems) -> Keys {
+    const LONGEST: usize = 256;
+    let mut keys = Keys::default();
+    each_entry(path, bytes, problems, |name, text, place, problems| {
+        // Mosquitto reads a key as one number, so an odd digit is the first.
+        let key = hex::decode(format!("{}{text}", "0".repeat(text.len() % 2))).ok();
+        match key.filter(|key| (1..=LONGEST).contains(&key.len())) {
+            Some(key) => {
+                if keys.0.insert(name.as_bytes().into(), key.into()).is_some() {
+                    problems.warn(Some(place), format!("{} is listed twice, and this later key counts", quoted(name)));
+                }
+            }
+            None => {
+                let fault =
+                    format!("the key of {} is not 1 to {LONGEST} bytes in hexadecimal, with no 0x", quoted(name));
+                problems.error(Some(place), fault);
+            }
+        }
+    });
+    keys
+}

@@ -1,0 +1,76 @@
+//! Files as people save them: with a byte-order mark, CRLF, indented comments, or no last newline.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use crate::{Place, Problems};
+
+/// Keeps a wrong path, such as a device's, from filling memory.
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// A file that an option names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NamedFile {
+    pub option: &'static str,
+    pub path: PathBuf,
+    pub place: Option<Place>,
+}
+
+impl NamedFile {
+    pub fn complain(&self, problems: &mut Problems, cause: impl std::fmt::Display) {
+        problems.error(self.place.as_ref(), format!("{}: {cause}", self.option));
+    }
+
+    pub fn read(&self, problems: &mut Problems) -> Option<Vec<u8>> {
+        let complain = |error| self.complain(problems, format_args!("cannot read {}: {error}", self.path.display()));
+        contents(&self.path).map_err(complain).ok()
+    }
+}
+
+pub fn contents(path: &Path) -> io::Result<Vec<u8>> {
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    bytes.reserve(file.metadata()?.len().min(MAX_FILE_BYTES) as usize + 1);
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
+    }
+    Ok(bytes)
+}
+
+fn as_text(line: &[u8]) -> Result<&str, &'static str> {
+    let line = str::from_utf8(line).map_err(|_| "the line is not UTF-8 text; save the file as UTF-8")?;
+    if line.contains(|c: char| c.is_control() && c != '\t') {
+        return Err("the line holds a control character; save the file as UTF-8 text");
+    }
+    Ok(line)
+}
+
+/// The lines that say something, trimmed. A comment may be in any encoding.
+pub fn lines<'t>(path: &Path, bytes: &'t [u8]) -> impl Iterator<Item = (Place, Result<&'t str, &'static str>)> {
+    let is_utf16 = [b"\xff\xfe", b"\xfe\xff"].iter().any(|mark| bytes.starts_with(*mark));
+    let lines = bytes.split(|byte| *byte == b'\n').zip(1..).take(if is_utf16 { 1 } else { usize::MAX });
+    lines.filter_map(move |(text, line)| {
+        // Files that were joined have a mark each.
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
+        let text = match text {
+            _ if is_utf16 => Err("the file is UTF-16; save it as UTF-8"),
+            // Before comments, or one could swallow the whole file.
+            _ if text.contains(&b'\r') => Err("the line holds a carriage return; end lines with LF or CRLF"),
+            [] | [b'#', ..] => return None,
+            _ => as_text(text),
+        };
+        Some((Place { file: path.into(), line }, text))
+    })
+}
+
+/// What Mosquitto takes as part of a value, although its writer may not have meant that.
+pub fn trap_in(text: &str) -> Option<&'static str> {
+    if ['"', '\''].into_iter().any(|quote| text.len() > 1 && text.starts_with(quote) && text.ends_with(quote)) {
+        Some("the quotes are part of the value, as in Mosquitto; remove them if they are not meant to be")
+    } else if text.contains(" #") || text.contains("\t#") {
+        Some("the # and what follows are part of the value, as in Mosquitto; a comment needs a line of its own")
+    } else {
+        None
+    }
+}

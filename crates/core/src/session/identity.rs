@@ -1,0 +1,59 @@
+//! Whose a session is.
+
+use std::sync::Arc;
+
+use weir_codec::TopicName;
+use weir_store::Identity;
+
+use super::Session;
+use crate::access::Login;
+use crate::context::Context;
+
+/// Of each name in a retained message's source. One that is cut short matches no rule of its own.
+const LONGEST_SOURCE_NAME: usize = 4096;
+
+impl Session {
+    /// Its subscriptions follow at once, and what it has queued is checked as it leaves.
+    pub fn log_in(&mut self, listener: u16, login: Option<Arc<Login>>, cx: &Context) {
+        let rules = |login: &Option<Arc<Login>>| login.clone().filter(|login| login.has_rules());
+        let is_same = match (rules(&self.login), rules(&login)) {
+            (Some(old), Some(new)) => old.has_same_rules(&new),
+            (old, new) => old.is_none() && new.is_none(),
+        };
+        // Subscriptions must not keep an old login alive either, since it would no longer be charged.
+        let is_held = self.login.as_ref().is_some_and(|old| Arc::strong_count(old) > 1);
+        (self.listener, self.login) = (listener, login);
+        if !is_same || is_held {
+            self.guard_subscriptions(cx);
+        }
+        self.recharge(cx);
+    }
+
+    pub fn username(&self) -> Option<&str> {
+        self.login.as_ref()?.username.as_deref()
+    }
+
+    #[inline]
+    pub fn may_read(&self, topic: TopicName<'_>) -> bool {
+        self.login.as_ref().is_none_or(|login| login.may_read(topic))
+    }
+
+    #[inline]
+    pub fn may_write(&self, topic: TopicName<'_>) -> bool {
+        self.login.as_ref().is_none_or(|login| login.may_write(topic))
+    }
+
+    pub(super) fn identity(&self, cx: &Context) -> Identity<'_> {
+        let port = cx.settings().listeners.get(usize::from(self.listener)).map_or(0, |listener| listener.port);
+        Identity { listener: self.listener, port, username: self.username().map(str::as_bytes), client_id: &[] }
+    }
+
+    /// For a message that it retains.
+    pub fn source(&self, cx: &Context) -> Vec<u8> {
+        fn cut(name: &[u8]) -> &[u8] {
+            &name[..name.len().min(LONGEST_SOURCE_NAME)]
+        }
+        let own = self.identity(cx);
+        Identity { client_id: cut(self.client_id.as_bytes()), username: own.username.map(cut), ..own }.encode()
+    }
+}

@@ -1,0 +1,72 @@
+//! What other threads ask of a shard. Mail is read under locks, so these wait for the end of the turn.
+
+use std::sync::Arc;
+
+use super::{Io, Shard};
+use crate::ShardId;
+use crate::mail::Errand;
+use crate::session::SessionId;
+
+/// What looking at a session or a subscription counts towards the turn, as if it were that many bytes of output.
+const REVIEW_WORK: usize = 256;
+
+impl Shard {
+    #[cold]
+    pub(super) fn run_errands(&mut self, io: &mut impl Io) {
+        for errand in std::mem::take(&mut self.errands) {
+            match errand {
+                Errand::TakeVerdict(id) => self.take_verdict(id, io),
+                Errand::Reconfigure => self.reconfigure(io),
+                Errand::Save => self.save(),
+                Errand::ListSubscriptions => self.list_subscriptions(io),
+            }
+            if self.wants_flush() {
+                self.flush(io);
+            }
+        }
+    }
+
+    fn each_session(&mut self, io: &mut impl Io, visit: impl Fn(&mut Self, SessionId)) {
+        for id in self.sessions.values().map(|session| session.id).collect::<Vec<_>>() {
+            if self.sessions.get(id).is_some() {
+                visit(self, id);
+            }
+            self.cx.buffers.spend(REVIEW_WORK);
+            if self.wants_flush() {
+                self.flush(io);
+            }
+        }
+    }
+
+    fn reconfigure(&mut self, io: &mut impl Io) {
+        let cx = &mut self.cx;
+        let settings = cx.broker.settings();
+        let old = std::mem::replace(&mut cx.settings, Arc::clone(&settings));
+        (cx.packet_limit, cx.log.kinds) = (settings.packet_limit(), settings.log_kinds);
+        if cx.shard == ShardId::FIRST {
+            self.standing_charge.resize(settings.standing_bytes, &cx.account);
+        }
+        if settings.sys_interval.is_some() && settings.sys_interval != old.sys_interval {
+            self.refresh_sys();
+        }
+        self.each_session(io, Self::review_login);
+    }
+
+    fn save(&mut self) {
+        self.write_retained(false);
+        if let Some(journal) = &self.cx.broker.journal {
+            self.cx.pen.hand_in(journal, &mut journal.open(), None);
+            journal.ask_for_sync();
+            self.cx.pen.must_wake = true;
+        }
+    }
+
+    fn list_subscriptions(&mut self, io: &mut impl Io) {
+        self.each_session(io, |shard, id| {
+            let session = &shard.sessions[id];
+            for filter in session.filters() {
+                log!(shard.cx, Information, "Subscription of {:.200}: {filter:.200}", session.client_id);
+            }
+        });
+    }
+}

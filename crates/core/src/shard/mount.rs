@@ -1,0 +1,29 @@
+//! A listener's `mount_point` goes before the topics and filters that its clients send. Delivery takes it off.
+
+use std::sync::Arc;
+
+use weir_codec::{SubscriptionFilter, TopicName};
+
+use super::Shard;
+use crate::connection::{ConnectionId, Ending};
+
+impl Shard {
+    pub(super) fn mount_point_of(&self, id: ConnectionId) -> Option<Arc<str>> {
+        self.cx.settings().listeners[usize::from(self.connections[id].peer.listener)].mount_point.clone()
+    }
+}
+
+#[cold]
+pub(super) fn mounted_topic(mount_point: &str, topic: TopicName<'_>) -> Result<Vec<u8>, Box<Ending>> {
+    let text = [mount_point.as_bytes(), topic.as_bytes()].concat();
+    match TopicName::parse(&text) {
+        Ok(_) if text.len() <= u16::MAX.into() => Ok(text),
+        _ => Err(Ending::protocol_error("its topic is too long or too deep after the mount_point")),
+    }
+}
+
+/// A share's name stays in front.
+pub(super) fn mounted_filter(mount_point: Option<&str>, filter: SubscriptionFilter<'_>) -> Option<Vec<u8>> {
+    let (share, own) = filter.as_bytes().split_at(filter.as_bytes().len() - filter.filter.as_bytes().len());
+    Some([share, mount_point?.as_bytes(), own].concat())
+}

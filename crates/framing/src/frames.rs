@@ -1,0 +1,146 @@
+//! WebSocket frames (RFC 6455) as one stream of bytes. Payloads are unmasked where they lie, and none is held, so a
+//! frame of any length costs no memory.
+
+use std::io::Cursor;
+
+use tungstenite::protocol::frame::FrameHeader;
+use tungstenite::protocol::frame::coding::{Control, Data, OpCode};
+
+use crate::Fault;
+
+const LONGEST_HEADER: usize = 14;
+const LONGEST_CONTROL_PAYLOAD: u64 = 125;
+pub const CLOSE: [u8; 4] = [0x88, 2, 0x03, 0xe8];
+
+/// Reads what a client sends.
+#[derive(Default)]
+pub struct Unframer {
+    header: [u8; LONGEST_HEADER],
+    header_len: usize,
+    /// Of the frame's payload.
+    left: u64,
+    /// Turned so that it starts at the next byte.
+    mask: [u8; 4],
+    control: Option<Control>,
+    control_payload: Vec<u8>,
+    is_fragmented: bool,
+    /// The payload of the latest ping, until it is answered.
+    ping: Option<Vec<u8>>,
+    pub is_closed: bool,
+}
+
+fn put(opcode: OpCode, len: usize, out: &mut Vec<u8>) {
+    FrameHeader { opcode, ..FrameHeader::default() }.format(len as u64, out).expect("a Vec takes any write");
+}
+
+/// Starts a frame of `len` bytes for a client.
+pub fn put_header(len: usize, out: &mut Vec<u8>) {
+    put(OpCode::Data(Data::Binary), len, out);
+}
+
+impl Unframer {
+    /// Moves the payloads in `bytes` to its start, and returns their length. Nothing after a Close counts.
+    pub fn unframe(&mut self, bytes: &mut [u8]) -> Result<usize, Fault> {
+        let (mut at, mut kept) = (0, 0);
+        while at < bytes.len() && !self.is_closed {
+            if self.left == 0 {
+                let Some(used) = self.take_header(&bytes[at..])? else { break };
+                at += used;
+            }
+            let len = self.left.min((bytes.len() - at) as u64) as usize;
+            self.unmask(&mut bytes[at..at + len]);
+            if self.control.is_some() {
+                self.control_payload.extend_from_slice(&bytes[at..at + len]);
+            } else {
+                bytes.copy_within(at..at + len, kept);
+                kept += len;
+            }
+            (at, self.left) = (at + len, self.left - len as u64);
+            if let Some(control) = self.control.take_if(|_| self.left == 0) {
+                let payload = std::mem::take(&mut self.control_payload);
+                self.is_closed = control == Control::Close;
+                self.ping = if control == Control::Ping { Some(payload) } else { self.ping.take() };
+            }
+        }
+        Ok(kept)
+    }
+
+    /// Returns how many of `bytes` completed the header, or keeps them all.
+    fn take_header(&mut self, bytes: &[u8]) -> Result<Option<usize>, Fault> {
+        let (before, added) = (self.header_len, bytes.len().min(LONGEST_HEADER - self.header_len));
+        self.header[before..before + added].copy_from_slice(&bytes[..added]);
+        let mut cursor = Cursor::new(&self.header[..before + added]);
+        let Some((header, len)) =
+            FrameHeader::parse(&mut cursor).map_err(|_| "a WebSocket frame has a reserved opcode")?
+        else {
+            self.header_len += added;
+            return Ok(None);
+        };
+        let used = cursor.position() as usize - before;
+        self.mask = header.mask.ok_or("a WebSocket frame is not masked")?;
+        (self.header_len, self.left) = (0, len);
+        match header.opcode {
+            _ if header.rsv1 || header.rsv2 || header.rsv3 => return Err("a WebSocket frame has a reserved bit set"),
+            OpCode::Control(control) if header.is_final && len <= LONGEST_CONTROL_PAYLOAD => {
+                self.control = Some(control)
+            }
+            OpCode::Control(_) => return Err("a WebSocket control frame is too long, or in parts"),
+            OpCode::Data(Data::Binary) if !self.is_fragmented => self.is_fragmented = !header.is_final,
+            OpCode::Data(Data::Continue) if self.is_fragmented => self.is_fragmented = !header.is_final,
+            OpCode::Data(Data::Text) => return Err("it sent a WebSocket text frame, and MQTT is binary"), // [MQTT-6.0.0-1]
+            OpCode::Data(_) => return Err("a WebSocket frame is out of turn"),
+        }
+        Ok(Some(used))
+    }
+
+    fn unmask(&mut self, payload: &mut [u8]) {
+        let (words, rest) = payload.as_chunks_mut::<4>();
+        let mask = u32::from_ne_bytes(self.mask);
+        words.iter_mut().for_each(|word| *word = (u32::from_ne_bytes(*word) ^ mask).to_ne_bytes());
+        rest.iter_mut().zip(self.mask).for_each(|(byte, mask)| *byte ^= mask);
+        self.mask.rotate_left(rest.len());
+    }
+
+    /// The frame that answers the latest ping, if one is owed.
+    pub fn take_pong(&mut self) -> Option<Vec<u8>> {
+        let (payload, mut frame) = (self.ping.take()?, Vec::new());
+        put(OpCode::Control(Control::Pong), payload.len(), &mut frame);
+        frame.extend(payload);
+        Some(frame)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tungstenite::protocol::frame::Frame;
+
+    use super::*;
+
+    #[test]
+    fn payloads_come_out_whole_however_frames_and_reads_are_cut() {
+        for seed in 0..200 {
+            let (mut random, mut wire, mut sent) = (fastrand::Rng::with_seed(seed), Vec::new(), Vec::new());
+            let mut is_final = true;
+            for _ in 0..20 {
+                let payload: Vec<u8> =
+                    (0..[0, 1, 7, 125, 126, 70_000][random.usize(..6)]).map(|_| random.u8(..)).collect();
+                let opcode = OpCode::Data(if is_final { Data::Binary } else { Data::Continue });
+                is_final = random.bool();
+                sent.extend(&payload);
+                for mut frame in [Frame::message(payload, opcode, is_final), Frame::ping(&b"hello"[..])] {
+                    frame.header_mut().mask = Some(random.u32(..).to_ne_bytes());
+                    frame.format(&mut wire).unwrap();
+                }
+            }
+            let (mut unframer, mut received, mut rest) = (Unframer::default(), Vec::new(), &mut wire[..]);
+            while !rest.is_empty() {
+                let read;
+                (read, rest) = rest.split_at_mut([1, 3, 20, 9000][random.usize(..4)].min(rest.len()));
+                let len = unframer.unframe(read).unwrap();
+                received.extend_from_slice(&read[..len]);
+            }
+            assert!(received == sent, "seed {seed}");
+            assert_eq!(unframer.take_pong().unwrap(), b"\x8a\x05hello");
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The thread that obeys signals. They are blocked in every thread, so no code runs in a handler.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use nix::sys::signal::SigSet;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use sd_notify::NotifyState;
+use weir_config::{Config, Invocation};
+use weir_core::LogKind;
+
+use crate::fleet::Fleet;
+use crate::logger::Writer;
+use crate::platform;
+use crate::setup::{Setup, sentence};
+
+/// Before any thread starts, so that each inherits the mask.
+pub fn block_signals() -> Result<SignalFd, String> {
+    use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+    let set = platform::with_first_realtime_signal(SigSet::from_iter([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2]));
+    let signals = set.thread_block().and_then(|()| SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC));
+    signals.map_err(|error| format!("cannot take over signals: {error}"))
+}
+
+pub struct Control {
+    pub fleet: Arc<Fleet>,
+    pub invocation: Invocation<'static>,
+    pub keylog: Option<Arc<File>>,
+    pub running: Config,
+}
+
+impl Control {
+    pub fn obey(mut self, signals: &SignalFd) {
+        loop {
+            let Ok(Some(info)) = signals.read_signal() else { continue };
+            match info.ssi_signo as i32 {
+                libc::SIGTERM | libc::SIGINT => return self.fleet.stop(),
+                libc::SIGHUP => self.reload(),
+                libc::SIGUSR1 => self.fleet.broker.save(),
+                libc::SIGUSR2 => self.fleet.broker.log_subscriptions(),
+                _ => self.reopen_log(),
+            }
+            self.fleet.wake_all();
+        }
+    }
+
+    /// After the file has been rotated. One that cannot be opened again is kept, and told why.
+    fn reopen_log(&self) {
+        match Writer::open(&self.running.log) {
+            Ok(writer) => self.fleet.logger.switch(writer, self.running.settings.log_kinds),
+            Err(cause) => self.fleet.logger.log(LogKind::Error, &sentence("Error", cause)),
+        }
+    }
+
+    /// Everything that can fail comes before anything that takes effect.
+    fn reload(&mut self) {
+        let (fleet, logger) = (&self.fleet, &self.fleet.logger);
+        let mut setup = Setup::read(&self.invocation, self.keylog.as_ref(), Some(&self.running));
+        let prepare = || {
+            setup.has_passwords().then(|| fleet.start_hasher()).transpose()?;
+            Writer::open(&setup.config.log)
+        };
+        let writer = setup.config.problems.errors.is_empty().then(prepare);
+        let writer = writer.and_then(|result| result.map_err(|cause| setup.config.problems.error(None, cause)).ok());
+        let Some(writer) = writer else {
+            // Log rotation sends this signal, and must not depend on the rest.
+            self.reopen_log();
+            setup.config.problems.errors.iter().for_each(|error| logger.log(LogKind::Error, &sentence("Error", error)));
+            return logger
+                .log(LogKind::Error, "Error: the reload is refused, and the previous configuration stays in force.");
+        };
+        logger.switch(writer, setup.config.settings.log_kinds);
+        logger.log(LogKind::Information, "Reloading config.");
+        setup.report().for_each(|line| logger.log(LogKind::Warning, &line));
+        fleet.set_doors(setup.doors);
+        fleet.broker.reconfigure(setup.config.settings.clone());
+        self.running = setup.config;
+        logger.log(LogKind::Information, "Config reloaded.");
+    }
+}
+
+/// For systemd. With no such supervisor, it does nothing.
+pub fn notify(state: NotifyState<'_>) {
+    _ = sd_notify::notify(&[state]);
+}

@@ -1,0 +1,107 @@
+//! How the broker's threads reach each other.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Barrier, Mutex, OnceLock};
+
+use mio::Waker;
+use weir_config::Hash;
+use weir_core::{Broker, Instant, Newcomer, PasswordCheck, Peer};
+
+use crate::logger::Logger;
+use crate::setup::Door;
+use crate::transport::Stream;
+use crate::{UNPOISONED, platform, process};
+
+pub enum Arrival {
+    /// From the gatehouse, with the name that its handshake proved.
+    New(Peer, Option<String>),
+    /// From another shard.
+    Moved(Newcomer),
+}
+
+/// Each channel is bounded by the budget, which all that it carries is charged to.
+pub type Inbox = (Waker, Sender<(Stream, Arrival)>);
+
+pub struct Fleet {
+    pub broker: Arc<Broker>,
+    pub logger: Arc<Logger>,
+    pub scribe: OnceLock<std::thread::Thread>,
+    pub tcp_nodelay: bool,
+    pub wills_published: Barrier,
+    /// By shard.
+    inboxes: Vec<Inbox>,
+    /// By listener.
+    doors: Mutex<Vec<Arc<Door>>>,
+    hasher: OnceLock<Sender<PasswordCheck>>,
+    started: std::time::Instant,
+    is_stopping: AtomicBool,
+}
+
+impl Fleet {
+    pub fn new(broker: Arc<Broker>, logger: Arc<Logger>, inboxes: Vec<Inbox>, tcp_nodelay: bool) -> Self {
+        let (scribe, doors, hasher, is_stopping) = Default::default();
+        let (wills_published, started) = (Barrier::new(inboxes.len()), std::time::Instant::now());
+        Self { broker, logger, scribe, tcp_nodelay, wills_published, inboxes, doors, hasher, started, is_stopping }
+    }
+
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Release);
+        self.wake_all();
+    }
+
+    #[inline]
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Acquire)
+    }
+
+    pub fn wake(&self, shard: usize) {
+        self.inboxes[shard].0.wake().expect("an eventfd takes any number of wakes");
+    }
+
+    pub fn wake_all(&self) {
+        (0..self.inboxes.len()).for_each(|shard| self.wake(shard));
+    }
+
+    pub fn send(&self, shard: usize, stream: Stream, arrival: Arrival) {
+        // A loop that has stopped needs no newcomers.
+        _ = self.inboxes[shard].1.send((stream, arrival));
+        self.wake(shard);
+    }
+
+    #[inline]
+    pub fn now(&self) -> Instant {
+        self.broker.started + self.started.elapsed()
+    }
+
+    pub fn door(&self, listener: u16) -> Arc<Door> {
+        Arc::clone(&self.doors.lock().expect(UNPOISONED)[usize::from(listener)])
+    }
+
+    pub fn set_doors(&self, doors: Vec<Arc<Door>>) {
+        *self.doors.lock().expect(UNPOISONED) = doors;
+    }
+
+    /// Starts the thread that hashes passwords, unless it runs. There is one, so that one hash's memory is enough,
+    /// and it yields to the loops.
+    pub fn start_hasher(self: &Arc<Self>) -> Result<(), String> {
+        if self.hasher.get().is_none() {
+            let ((sender, checks), fleet) = (mpsc::channel::<PasswordCheck>(), Arc::clone(self));
+            process::spawn("passwords".into(), move || {
+                platform::yield_to_other_threads();
+                let verify = |hash: &str, password: &[u8]| Hash::parse(hash).is_some_and(|hash| hash.fits(password));
+                checks
+                    .iter()
+                    .filter_map(|check| check.settle(&fleet.broker, verify))
+                    .for_each(|to| fleet.wake(to.index()));
+            })?;
+            _ = self.hasher.set(sender);
+        }
+        Ok(())
+    }
+
+    pub fn check_password(&self, check: PasswordCheck) {
+        _ = self.hasher.get().expect("it is started before any password file is in force").send(check);
+    }
+}

@@ -1,0 +1,249 @@
+//! The thread that accepts on listeners with a handshake, and passes on the connections that finish it. It yields to
+//! the loops, so a storm of handshakes holds up no connected client.
+
+mod handshake;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use weir_core::{Allowance, Bursar, LogKind, Peer, Settings};
+
+use handshake::{Handshake, Step};
+
+use crate::fleet::{Arrival, Fleet};
+use crate::listen::Listener;
+use crate::transport::{Channel, Stream, Wire};
+use crate::{platform, process};
+
+/// Any other token is the number of a visitor.
+const LISTENERS: Token = Token(usize::MAX);
+const ACCEPTS_PER_TURN: usize = 64;
+/// Handshakes under way may take one part in this many of `memory_limit`.
+const SHARE_OF_BUDGET: usize = 8;
+/// A connection that has sent nothing.
+const SILENT_BYTES: usize = 512;
+/// One that has had its room for this long loses it to one that waits.
+const GRACE: Duration = Duration::from_secs(5);
+/// How soon it looks again for memory or file descriptors.
+const BACK_OFF: Duration = Duration::from_millis(50);
+const LINES_PER_SECOND: u32 = 50;
+
+struct Visitor {
+    handshake: Handshake,
+    accepted: Instant,
+    /// When it was given room for its handshake.
+    begun: Option<Instant>,
+    allowance: Allowance,
+}
+
+pub struct Gatehouse {
+    poll: Poll,
+    listeners: Vec<Listener>,
+    fleet: Arc<Fleet>,
+    bursar: Bursar,
+    settings: Arc<Settings>,
+    /// By number, and so oldest first.
+    visitors: BTreeMap<usize, Visitor>,
+    next_number: usize,
+    ready: BTreeSet<usize>,
+    /// Those that have sent something, and have no room yet.
+    waiting: BTreeSet<usize>,
+    under_way: BTreeSet<(Instant, usize)>,
+    under_way_bytes: usize,
+    accept_due: Option<Instant>,
+    /// Since when lines have been counted, and how many.
+    logged: (Instant, u32),
+}
+
+impl Gatehouse {
+    pub fn start(listeners: Vec<Listener>, fleet: &Arc<Fleet>) -> Result<(), String> {
+        let open = || {
+            let poll = Poll::new()?;
+            listeners.iter().try_for_each(|listener| listener.register(poll.registry(), LISTENERS)).map(|()| poll)
+        };
+        let (poll, fleet) = (open().map_err(|error| format!("cannot poll the listeners: {error}"))?, Arc::clone(fleet));
+        let run = move || {
+            platform::yield_to_other_threads();
+            let (visitors, ready, waiting, under_way) = Default::default();
+            let (bursar, settings, logged) = (Bursar::new(&fleet.broker), fleet.broker.settings(), (Instant::now(), 0));
+            let (next_number, under_way_bytes, accept_due) = (0, 0, None);
+            Self {
+                poll,
+                listeners,
+                fleet,
+                bursar,
+                settings,
+                visitors,
+                next_number,
+                ready,
+                waiting,
+                under_way,
+                under_way_bytes,
+                accept_due,
+                logged,
+            }
+            .run();
+        };
+        process::spawn("gatehouse".into(), run).map(drop)
+    }
+
+    fn run(mut self) {
+        let mut events = Events::with_capacity(256);
+        while !self.fleet.is_stopping() {
+            match self.poll.poll(&mut events, self.timeout()) {
+                Err(error) if error.kind() != ErrorKind::Interrupted => panic!("the gatehouse cannot poll: {error}"),
+                _ => self.settings = self.fleet.broker.settings(),
+            }
+            for event in &events {
+                match (event.token(), self.visitors.get(&event.token().0)) {
+                    (LISTENERS, _) => _ = self.accept_due.get_or_insert_with(Instant::now),
+                    (Token(number), Some(visitor)) if visitor.begun.is_some() => _ = self.ready.insert(number),
+                    (Token(number), Some(_)) if event.is_readable() => _ = self.waiting.insert(number),
+                    _ => {}
+                }
+            }
+            std::mem::take(&mut self.ready).into_iter().for_each(|number| self.advance(number));
+            self.expire();
+            self.make_room();
+            if self.accept_due.take_if(|due| *due <= Instant::now()).is_some() {
+                self.accept();
+            }
+        }
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        let now = Instant::now();
+        let expiry = self.visitors.values().next().map(|oldest| oldest.accepted + self.settings.connect_timeout);
+        let work = [(!self.ready.is_empty()).then_some(now), (!self.waiting.is_empty()).then(|| now + BACK_OFF)];
+        work.into_iter().chain([expiry, self.accept_due]).flatten().min().map(|due| due.saturating_duration_since(now))
+    }
+
+    fn accept(&mut self) {
+        for at in 0..self.listeners.len() {
+            let mut accepted = (0..ACCEPTS_PER_TURN).map(|_| self.accept_one(at));
+            match accepted.find_map(Result::err) {
+                None => self.accept_due = Some(Instant::now()),
+                Some(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Some(error) => {
+                    self.log(
+                        LogKind::Error,
+                        format_args!("Error: cannot accept a connection: {error}. New clients must wait."),
+                    );
+                    let oldest = self.visitors.first_key_value().filter(|(_, it)| it.accepted.elapsed() >= GRACE);
+                    let oldest = oldest.map(|(number, _)| *number);
+                    oldest.into_iter().for_each(|number| self.dismiss(number, "no room for a newer connection"));
+                    return self.accept_due =
+                        Some(Instant::now() + if oldest.is_some() { Duration::ZERO } else { BACK_OFF });
+                }
+            }
+        }
+    }
+
+    fn accept_one(&mut self, at: usize) -> io::Result<()> {
+        let allowance = self.bursar.grant(SILENT_BYTES).ok_or(io::Error::other("no room within memory_limit"))?;
+        let Some((socket, peer)) = self.listeners[at].accept(&self.fleet)? else { return Ok(()) };
+        if let Some(oldest) =
+            self.visitors.keys().next().filter(|_| self.visitors.len() >= self.settings.max_pending_connections)
+        {
+            self.dismiss(*oldest, "too many connections have not finished their handshake (max_pending_connections)");
+        }
+        // Numbers start again when nobody is here, which keeps them in order on 32 bits.
+        let number = if self.visitors.is_empty() { 0 } else { self.next_number % usize::MAX };
+        self.next_number = number + 1;
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(number), interest)?;
+        let handshake = Handshake::new(Channel::Clear(Wire::new(socket)), peer, self.fleet.door(peer.listener));
+        self.visitors.insert(number, Visitor { handshake, accepted: Instant::now(), begun: None, allowance });
+        Ok(())
+    }
+
+    /// Lets those that wait begin, in the order in which they came.
+    fn make_room(&mut self) {
+        while let Some(number) = self.waiting.first().copied() {
+            let visitor = self.visitors.get_mut(&number).expect("only visitors wait");
+            let (cost, now) = (visitor.handshake.cost(), Instant::now());
+            let is_within = self.under_way.is_empty()
+                || self.under_way_bytes + cost <= self.settings.memory_limit / SHARE_OF_BUDGET;
+            if is_within && self.bursar.resize(&mut visitor.allowance, cost) {
+                (visitor.begun, self.under_way_bytes) = (Some(now), self.under_way_bytes + cost);
+                self.under_way.insert((now, number));
+                self.ready.extend(self.waiting.pop_first());
+            } else if let Some((_, slowest)) = self.under_way.first().filter(|(begun, _)| now - *begun >= GRACE) {
+                self.dismiss(*slowest, "its handshake is too slow while others wait");
+            } else {
+                break;
+            }
+        }
+    }
+
+    fn expire(&mut self) {
+        while let Some((number, oldest)) = self.visitors.first_key_value()
+            && oldest.accepted.elapsed() >= self.settings.connect_timeout
+        {
+            self.dismiss(*number, "exceeded timeout (its handshake did not finish)");
+        }
+    }
+
+    fn advance(&mut self, number: usize) {
+        let Some(visitor) = self.visitors.get_mut(&number) else { return };
+        match visitor.handshake.advance() {
+            Ok(Step::Waiting) => {}
+            Ok(Step::Again) => _ = self.ready.insert(number),
+            Ok(Step::Admitted) => self.admit(number),
+            Ok(Step::Served) => self.remove(number).handshake.channel().say_goodbye(),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                self.dismiss(number, &format!("protocol error ({error})"))
+            }
+            Err(_) if self.settings.connection_messages => self.dismiss(number, "connection closed by client"),
+            Err(_) => drop(self.remove(number)),
+        }
+    }
+
+    fn remove(&mut self, number: usize) -> Visitor {
+        let visitor = self.visitors.remove(&number).expect("callers name a visitor");
+        self.waiting.remove(&number);
+        self.ready.remove(&number);
+        if let Some(begun) = visitor.begun {
+            self.under_way.remove(&(begun, number));
+            self.under_way_bytes -= visitor.handshake.cost();
+        }
+        visitor
+    }
+
+    fn admit(&mut self, number: usize) {
+        let Visitor { mut handshake, mut allowance, .. } = self.remove(number);
+        let (peer, name) = (handshake.peer, handshake.name.take());
+        let (channel, early, cost) = handshake.finish();
+        // At worst, this thread hears events that are no longer its own.
+        _ = self.poll.registry().deregister(&mut SourceFd(&channel.wire().socket.as_raw_fd()));
+        if self.bursar.resize(&mut allowance, cost) {
+            self.fleet.send(0, Stream::wrap(channel, early, allowance), Arrival::New(peer, name));
+        } else {
+            self.log_departure(peer, "out of memory (no room for its certificates)");
+        }
+    }
+
+    fn dismiss(&mut self, number: usize, cause: &str) {
+        let mut visitor = self.remove(number);
+        visitor.handshake.channel().say_goodbye();
+        self.log_departure(visitor.handshake.peer, cause);
+    }
+
+    fn log_departure(&mut self, peer: Peer, cause: &str) {
+        self.log(LogKind::Notice, format_args!("Client <unknown> [{peer}] disconnected: {cause}."));
+    }
+
+    fn log(&mut self, kind: LogKind, line: std::fmt::Arguments<'_>) {
+        let (since, count) = self.logged;
+        self.logged = if since.elapsed().as_secs() > 0 { (Instant::now(), 1) } else { (since, count + 1) };
+        // An error comes back at every try.
+        if self.logged.1 <= if kind == LogKind::Error { 1 } else { LINES_PER_SECOND } {
+            self.fleet.logger.log(kind, &line.to_string());
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! `weir passwd`, which takes `mosquitto_passwd`'s flags. A file is replaced whole or not at all, and every line
+//! that is not the user's stays as it was.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum};
+use nix::fcntl::{Flock, FlockArg};
+use weir_config::{Hash, Scheme, split_entry};
+
+#[derive(Args)]
+pub struct Passwd {
+    /// Create the file, in place of any that is there
+    #[arg(short = 'c', conflicts_with_all = ["delete", "upgrade"])]
+    create: bool,
+    /// Take the password from the command line, where other users can read it
+    #[arg(short = 'b', requires = "password", conflicts_with_all = ["delete", "upgrade"])]
+    batch: bool,
+    /// Delete the user
+    #[arg(short = 'D', conflicts_with = "upgrade")]
+    delete: bool,
+    /// Hash the passwords that are plain text
+    #[arg(short = 'U', conflicts_with = "username")]
+    upgrade: bool,
+    #[arg(short = 'H', value_name = "HASH", default_value = "sha512-pbkdf2")]
+    kind: Kind,
+    /// Rounds of sha512-pbkdf2
+    #[arg(short = 'I', value_name = "N", default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=i32::MAX.into()))]
+    rounds: u32,
+    file: PathBuf,
+    #[arg(required_unless_present = "upgrade")]
+    username: Option<String>,
+    #[arg(requires = "batch", allow_hyphen_values = true)]
+    password: Option<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Sha512,
+    Sha512Pbkdf2,
+    Argon2id,
+}
+
+type Outcome<T> = Result<T, String>;
+
+/// The name and the secret, unless the line is a comment or no entry.
+fn entry(line: &[u8]) -> Option<(&str, &str)> {
+    split_entry(str::from_utf8(line).ok()?.trim_start_matches('\u{feff}')).filter(|(name, _)| !name.starts_with('#'))
+}
+
+impl Passwd {
+    pub fn run(self) -> Outcome<()> {
+        let username = self.username.as_deref().unwrap_or_default();
+        let is_unfit = username.contains(|c: char| c == ':' || c.is_control()) || username.starts_with('#');
+        if !self.upgrade && (is_unfit || username.trim() != username || !(1..=65_535).contains(&username.len())) {
+            return Err("a user name has 1 to 65,535 bytes, with no colon or control character, no # in front, and no space at an end".into());
+        }
+        let new = (!self.delete && !self.upgrade).then(|| self.line(username, &self.password()?)).transpose()?;
+        // A link stays a link.
+        let path = self.file.canonicalize().unwrap_or_else(|_| self.file.clone());
+        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let failure = |error: io::Error| format!("cannot update {}: {error}", self.file.display());
+        let lock = Flock::lock(File::open(folder).map_err(failure)?, FlockArg::LockExclusive);
+        let lock = lock.map_err(|(_, error)| failure(error.into()))?;
+        let old = match fs::read(&path) {
+            _ if self.create => Vec::new(),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Err(failure(error) + "; -c creates it"),
+            Ok(bytes) if bytes.contains(&0) => return Err(format!("{} is not UTF-8 text", self.file.display())),
+            result => result.map_err(failure)?,
+        };
+        let (text, news) = self.edit(&old, username, new)?;
+        replace(&path, folder, &text).and_then(|()| lock.sync_all()).map_err(failure)?;
+        news.iter().for_each(|line| _ = writeln!(io::stdout(), "{line}"));
+        Ok(())
+    }
+
+    fn line(&self, username: &str, password: &[u8]) -> Outcome<String> {
+        let scheme = match self.kind {
+            Kind::Sha512 => Scheme::Sha512,
+            Kind::Sha512Pbkdf2 => Scheme::Pbkdf2(self.rounds),
+            Kind::Argon2id => Scheme::argon2id(),
+        };
+        Ok(format!("{username}:{}\n", Hash::make(&scheme, password)?))
+    }
+
+    fn password(&self) -> Outcome<Vec<u8>> {
+        let ask = |prompt: &str| match io::stdin().is_terminal() {
+            true => rpassword::prompt_password(prompt).map(Some),
+            false => io::stdin().lines().next().transpose(),
+        };
+        let ask = |prompt| ask(prompt).map_err(|error| format!("cannot read the password: {error}"));
+        let password = match &self.password {
+            Some(password) => password.clone().into_vec(),
+            None => match (ask("Password: ")?, ask("Reenter password: ")?) {
+                (Some(first), Some(second)) if first != second => return Err("the passwords do not match".into()),
+                (first, _) => first.unwrap_or_default().into_bytes(),
+            },
+        };
+        Some(password).filter(|it| (1..=65_535).contains(&it.len())).ok_or("a password has 1 to 65,535 bytes".into())
+    }
+
+    /// Returns the new text, and what to tell the user.
+    fn edit(&self, old: &[u8], username: &str, mut new: Option<String>) -> Outcome<(Vec<u8>, Vec<String>)> {
+        let (mut text, mut news, mut is_found) = (Vec::new(), Vec::new(), false);
+        for line in old.split_inclusive(|byte| *byte == b'\n') {
+            match entry(line) {
+                // Hashing a hash would lock its user out. A password is all that follows the first colon.
+                Some((name, secret))
+                    if self.upgrade
+                        && !secret.is_empty()
+                        && Hash::parse(secret.split(' ').next().unwrap_or(secret)).is_none() =>
+                {
+                    let password = line.splitn(2, |byte| *byte == b':').last().unwrap_or_default().trim_ascii();
+                    text.extend(self.line(name, password)?.bytes());
+                    news.push(format!("Hashing password for user {name}"));
+                }
+                Some((name, _)) if name == username => {
+                    is_found = true;
+                    text.extend(new.take().unwrap_or_default().bytes());
+                }
+                _ => text.extend(line.iter().chain((!line.ends_with(b"\n")).then_some(&b'\n'))),
+            }
+        }
+        text.extend(new.unwrap_or_default().bytes());
+        match (self.delete, is_found) {
+            (true, false) => return Err(format!("user {username} is not in {}", self.file.display())),
+            (false, true) => news.push(format!("Updating password for user {username}")),
+            (false, false) if !self.upgrade => news.push(format!("Adding password for user {username}")),
+            _ => {}
+        }
+        Ok((text, news))
+    }
+}
+
+/// The new file has the old one's owner and mode, so that the broker can still read it.
+fn replace(path: &Path, folder: &Path, text: &[u8]) -> io::Result<()> {
+    let old = fs::metadata(path).ok();
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return fs::write(path, text);
+    }
+    let swap = || {
+        let mut new = tempfile::Builder::new().prefix(".weir-passwd").tempfile_in(folder)?;
+        if let Some(old) = &old {
+            fchown(&new, Some(old.uid()), Some(old.gid()))?;
+            new.as_file().set_permissions(old.permissions())?;
+        }
+        new.write_all(text).and_then(|()| new.as_file().sync_all())?;
+        new.persist(path).map(drop).map_err(|error| error.error)
+    };
+    match swap() {
+        // A file that is mounted by itself, or is another user's, can only be written where it is.
+        Err(error)
+            if old.is_some() && matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::PermissionDenied) =>
+        {
+            fs::write(path, text)
+        }
+        result => result,
+    }
+}

@@ -1,0 +1,115 @@
+//! The order in which a broker starts and stops.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZero;
+use std::sync::Arc;
+
+use sd_notify::NotifyState;
+use weir_config::{Config, Invocation, Storage};
+use weir_core::{Broker, LogKind, Scribe, Shard};
+use weir_store::Folder;
+
+use crate::control::{self, Control};
+use crate::event_loop::{self, Acceptor};
+use crate::gatehouse::Gatehouse;
+use crate::listen::{self, Listener};
+use crate::logger::{Logger, Writer};
+use crate::memory;
+use crate::process::{self, Owner};
+use crate::setup::Setup;
+use crate::storage::{self, ScribeThread};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub fn run(
+    setup: Setup,
+    invocation: Invocation<'static>,
+    keylog: Option<Arc<File>>,
+    is_daemon: bool,
+) -> Result<(), String> {
+    let parent = is_daemon.then(process::fork_into_background).transpose()?;
+    let (signals, config) = (control::block_signals()?, &setup.config);
+    let open_files = process::raise_open_file_limit();
+
+    // What may need root.
+    let owner = Owner::find(config.user.as_deref())?;
+    let ids = owner.as_ref().map(Owner::ids);
+    let (listeners, _sockets) = listen::bind_all(&config.endpoints, ids)?;
+    let open = |storage: &Storage| {
+        Folder::open(&storage.folder, ids).map_err(|error| storage::complaint(&storage.folder, error))
+    };
+    let folder = config.storage.as_ref().map(open).transpose()?;
+    let _pid_file = config.pid_file.as_deref().map(|path| process::write_pid_file(path, owner.as_ref())).transpose()?;
+    owner.iter().try_for_each(Owner::assume)?;
+
+    let logger = Logger::start(Writer::open(&config.log)?, config.settings.log_kinds)?;
+    let (broker, shards, scribe) = start_broker(config, folder, &logger)?;
+    announce(&setup, &listeners, &logger);
+    let (count, limit) = (shards.len(), config.settings.memory_limit);
+    let user = owner.map(|owner| format!(", user {}", owner.name)).unwrap_or_default();
+    logger.log(LogKind::Information, &format!("Shards {count}, memory_limit {limit}, open files {open_files}{user}."));
+    warn_of_unreadable_files(config, &invocation, &logger);
+
+    let is_plain = |listener: &Listener| config.endpoints[usize::from(listener.index)].is_plain();
+    let (plain, gated): (Vec<_>, Vec<_>) = listeners.into_iter().partition(is_plain);
+    let (fleet, loops) = event_loop::prepare(broker, shards, Acceptor::new(plain), &logger, config.tcp_nodelay)
+        .map_err(|error| format!("cannot set up the event loops: {error}"))?;
+    let scribe = scribe.map(|scribe| ScribeThread::start(scribe, &fleet)).transpose()?;
+    setup.has_passwords().then(|| fleet.start_hasher()).transpose()?;
+    fleet.set_doors(setup.doors);
+    (!gated.is_empty()).then(|| Gatehouse::start(gated, &fleet)).transpose()?;
+    let control = Control { fleet, invocation, keylog, running: setup.config };
+    process::spawn("control".into(), move || control.obey(&signals))?;
+
+    logger.log(LogKind::Information, &format!("weir version {VERSION} running"));
+    control::notify(NotifyState::Ready);
+    parent.into_iter().for_each(process::Parent::release);
+    event_loop::run_all(loops)?;
+    control::notify(NotifyState::Stopping);
+    logger.log(LogKind::Information, &format!("weir version {VERSION} terminating"));
+    let result = scribe.map_or(Ok(()), ScribeThread::finish);
+    logger.finish();
+    result
+}
+
+type Started = (Arc<Broker>, Vec<Shard>, Option<Scribe<Folder>>);
+
+fn start_broker(config: &Config, folder: Option<Folder>, logger: &Logger) -> Result<Started, String> {
+    let (settings, seed, heap) = (config.settings.clone(), seed(), memory::Allocator::tune());
+    let shards = config.shards.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+    let Some((folder, storage)) = folder.zip(config.storage.as_ref()) else {
+        let (broker, shards) = Broker::start(settings, shards, seed, heap);
+        return Ok((broker, shards, None));
+    };
+    storage::recover(folder, storage, (settings.memory_limit, seed as u64), logger)
+        .and_then(|store| Ok(Broker::resume(settings, shards, seed, heap, store, storage::wall_millis())?))
+        .map(|(broker, shards, scribe)| (broker, shards, Some(scribe)))
+        .map_err(|error| storage::complaint(&storage.folder, error))
+}
+
+/// The standard library keys its hashers from the system's randomness.
+fn seed() -> u128 {
+    let keys = RandomState::new();
+    u128::from(keys.hash_one(0)) << 64 | u128::from(keys.hash_one(1))
+}
+
+fn announce(setup: &Setup, listeners: &[Listener], logger: &Logger) {
+    logger.log(LogKind::Information, &format!("weir version {VERSION} starting"));
+    setup.report().for_each(|line| logger.log(LogKind::Warning, &line));
+    if setup.config.is_local_only {
+        let line = "Starting in local only mode: only this machine can connect, over loopback. To serve others, \
+                    put a listener in a config file.";
+        logger.log(LogKind::Warning, line);
+    }
+    listeners.iter().for_each(|listener| logger.log(LogKind::Information, &format!("Opening {}.", listener.name)));
+}
+
+/// They were read as root, and a reload will not be.
+fn warn_of_unreadable_files(config: &Config, invocation: &Invocation<'_>, logger: &Logger) {
+    let paths = config.files.iter().map(|file| file.path.as_path()).chain(invocation.file);
+    for path in paths.filter(|path| nix::unistd::access(*path, nix::unistd::AccessFlags::R_OK).is_err()) {
+        let line = format!("Warning: the broker's user cannot read {}, so a reload will be refused.", path.display());
+        logger.log(LogKind::Warning, &line);
+    }
+}

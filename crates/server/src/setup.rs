@@ -1,0 +1,49 @@
+//! A configuration with all that it names read and checked, for a start, a reload and `--test-config` alike.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use openssl::ssl::SslContext;
+use weir_config::{Config, Endpoint, Invocation};
+
+use crate::tls;
+
+/// How a listener's new connections are received.
+pub struct Door {
+    pub endpoint: Endpoint,
+    pub tls: Option<SslContext>,
+}
+
+pub struct Setup {
+    pub config: Config,
+    pub doors: Vec<Arc<Door>>,
+}
+
+impl Setup {
+    /// With an error in its config's problems, it must not be used.
+    pub fn read(invocation: &Invocation<'_>, keylog: Option<&Arc<File>>, running: Option<&Config>) -> Self {
+        let mut config = Config::read(invocation);
+        running.inspect(|running| config.follow(running));
+        let door = |endpoint: &Endpoint| {
+            Arc::new(Door { tls: tls::context(endpoint, keylog, &mut config.problems), endpoint: endpoint.clone() })
+        };
+        Self { doors: config.endpoints.iter().map(door).collect(), config }
+    }
+
+    pub fn has_passwords(&self) -> bool {
+        self.config.settings.listeners.iter().any(|listener| listener.security.passwords.is_some())
+    }
+
+    /// As lines for a terminal.
+    pub fn report(&self) -> impl Iterator<Item = String> {
+        let problems = &self.config.problems;
+        let errors = problems.errors.iter().map(|problem| ("Error", problem));
+        let all = errors.chain(problems.warnings.iter().map(|problem| ("Warning", problem)));
+        all.map(|(kind, problem)| sentence(kind, problem))
+    }
+}
+
+pub fn sentence(kind: &str, text: impl std::fmt::Display) -> String {
+    let text = text.to_string();
+    format!("{kind}: {text}{}", if text.ends_with('?') { "" } else { "." })
+}

@@ -1,0 +1,77 @@
+//! A wire, with or without TLS.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use openssl::ssl::{ErrorCode, SslStream};
+
+use super::{Received, Wire, wire};
+use crate::tls::explain;
+
+pub enum Channel {
+    Clear(Wire),
+    Tls(SslStream<Wire>),
+}
+
+impl Channel {
+    pub fn wire(&self) -> &Wire {
+        match self {
+            Self::Clear(wire) => wire,
+            Self::Tls(tls) => tls.get_ref(),
+        }
+    }
+
+    pub fn wire_mut(&mut self) -> &mut Wire {
+        match self {
+            Self::Clear(wire) => wire,
+            Self::Tls(tls) => tls.get_mut(),
+        }
+    }
+
+    pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
+        self.wire_mut().begin_turn();
+        let mut count = 0;
+        while count < buffer.len() {
+            match self.read_once(&mut buffer[count..]) {
+                Ok(more @ 1..) => count += more,
+                Err(error) if error.kind() == ErrorKind::WouldBlock && count == 0 && self.wire().is_dry => {
+                    return Err(error);
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return Ok(Received::Bytes { count, may_have_more: !self.wire().is_dry });
+                }
+                // The end, or the fault, comes again with the next read.
+                _ if count > 0 => break,
+                result => return result.map(|_| Received::End),
+            }
+        }
+        Ok(Received::Bytes { count, may_have_more: true })
+    }
+
+    fn read_once(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::Clear(wire) => wire.read(buffer),
+            Self::Tls(tls) => match tls.ssl_read(buffer).map_err(|error| (error.code(), explain(tls.ssl(), error))) {
+                Err((ErrorCode::ZERO_RETURN, _)) => Ok(0),
+                Err((_, error)) if error.kind() == ErrorKind::UnexpectedEof => Ok(0),
+                result => result.map_err(|(_, error)| error),
+            },
+        }
+    }
+
+    /// Takes all of `bytes`. The caller sends no more while the wire is backed up.
+    pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Clear(wire) => wire.write_all(bytes),
+            Self::Tls(tls) => tls.ssl_write(bytes).map(drop).map_err(|error| explain(tls.ssl(), error)),
+        }
+    }
+
+    pub fn say_goodbye(&mut self) {
+        if let Self::Tls(tls) = self
+            && tls.ssl().is_init_finished()
+        {
+            _ = tls.shutdown();
+        }
+        wire::discard_unread(&self.wire().socket);
+    }
+}

@@ -1,0 +1,160 @@
+//! A connection's bytes: a TCP or Unix socket, perhaps under TLS and WebSocket frames.
+
+mod channel;
+mod wire;
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+
+use socket2::Socket;
+use weir_core::Allowance;
+use weir_framing::frames::{self, Unframer};
+
+pub use channel::Channel;
+pub use wire::Wire;
+
+/// With a frame's header, what one TLS record holds. At most one such piece waits for a slow socket.
+pub const PIECE: usize = (16 << 10) - 4;
+
+pub enum Stream {
+    Plain(Socket),
+    Wrapped(Box<Wrapped>),
+}
+
+pub struct Wrapped {
+    channel: Channel,
+    frames: Option<Unframer>,
+    /// Frames that came with the request for them.
+    early: Vec<u8>,
+    _allowance: Allowance,
+}
+
+pub enum Received {
+    /// Perhaps none.
+    Bytes {
+        count: usize,
+        may_have_more: bool,
+    },
+    End,
+}
+
+impl Stream {
+    pub fn wrap(channel: Channel, early: Option<Vec<u8>>, allowance: Allowance) -> Self {
+        match (channel, early) {
+            (Channel::Clear(wire), None) => Self::Plain(wire.socket),
+            (channel, early) => {
+                let (frames, early) = (early.is_some().then(Unframer::default), early.unwrap_or_default());
+                Self::Wrapped(Box::new(Wrapped { channel, frames, early, _allowance: allowance }))
+            }
+        }
+    }
+
+    #[inline]
+    pub fn socket(&self) -> &Socket {
+        match self {
+            Self::Plain(socket) => socket,
+            Self::Wrapped(wrapped) => &wrapped.channel.wire().socket,
+        }
+    }
+
+    #[inline]
+    pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
+        match self {
+            Self::Plain(socket) => Ok(match socket.read(buffer)? {
+                0 => Received::End,
+                count => Received::Bytes { count, may_have_more: count == buffer.len() },
+            }),
+            Self::Wrapped(wrapped) => wrapped.read(buffer),
+        }
+    }
+
+    /// Whether the last read took bytes from the socket, even if it had none to give.
+    pub fn has_read(&self) -> bool {
+        matches!(self, Self::Wrapped(wrapped) if wrapped.channel.wire().has_read)
+    }
+
+    /// `scratch` is the loop's.
+    #[inline]
+    pub fn write(&mut self, bytes: &[IoSlice<'_>], scratch: &mut Vec<u8>) -> io::Result<usize> {
+        match (self, bytes) {
+            (Self::Plain(socket), [only]) => socket.write(only),
+            (Self::Plain(socket), several) => socket.write_vectored(several),
+            (Self::Wrapped(wrapped), _) => wrapped.write(bytes, scratch),
+        }
+    }
+
+    /// The socket takes bytes again. A failure shows at the next read or write.
+    #[inline]
+    pub fn catch_up(&mut self) {
+        if let Self::Wrapped(wrapped) = self {
+            _ = wrapped.catch_up();
+        }
+    }
+
+    pub fn close(mut self) {
+        if let Self::Wrapped(wrapped) = &mut self
+            && wrapped.catch_up().is_ok()
+        {
+            if wrapped.frames.is_some() {
+                _ = wrapped.channel.send(&frames::CLOSE);
+            }
+            wrapped.channel.say_goodbye();
+        }
+        wire::discard_unread(self.socket());
+    }
+}
+
+impl Wrapped {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
+        if self.frames.as_ref().is_some_and(|frames| frames.is_closed) {
+            return Ok(Received::End);
+        }
+        let received = if self.early.is_empty() {
+            self.channel.read(buffer)?
+        } else {
+            let count = self.early.len().min(buffer.len());
+            buffer[..count].copy_from_slice(&self.early[..count]);
+            self.early = self.early.split_off(count);
+            Received::Bytes { count, may_have_more: true }
+        };
+        let (Some(frames), &Received::Bytes { count, may_have_more }) = (&mut self.frames, &received) else {
+            return Ok(received);
+        };
+        let count =
+            frames.unframe(&mut buffer[..count]).map_err(|fault| io::Error::new(ErrorKind::InvalidData, fault))?;
+        let may_have_more = may_have_more || frames.is_closed;
+        _ = self.catch_up();
+        Ok(Received::Bytes { count, may_have_more })
+    }
+
+    /// Fails with `WouldBlock` while bytes still wait.
+    fn catch_up(&mut self) -> io::Result<()> {
+        self.channel.wire_mut().flush_waiting()?;
+        if let Some(pong) = self.frames.as_mut().and_then(Unframer::take_pong) {
+            self.channel.send(&pong)?;
+        }
+        if self.channel.wire().is_backed_up() { Err(ErrorKind::WouldBlock.into()) } else { Ok(()) }
+    }
+
+    fn write(&mut self, slices: &[IoSlice<'_>], scratch: &mut Vec<u8>) -> io::Result<usize> {
+        self.catch_up()?;
+        let total: usize = slices.iter().map(|slice| slice.len()).sum();
+        let (mut slices, mut rest, mut written) = (slices.iter(), &[][..], 0);
+        while written < total && !self.channel.wire().is_backed_up() {
+            let len = (total - written).min(PIECE);
+            scratch.clear();
+            if self.frames.is_some() {
+                frames::put_header(len, scratch);
+            }
+            let end = scratch.len() + len;
+            while scratch.len() < end {
+                let part;
+                rest = if rest.is_empty() { slices.next().expect("the slices hold the total") } else { rest };
+                (part, rest) = rest.split_at(rest.len().min(end - scratch.len()));
+                scratch.extend_from_slice(part);
+            }
+            self.channel.send(scratch)?;
+            written += len;
+        }
+        Ok(written)
+    }
+}
