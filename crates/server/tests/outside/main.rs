@@ -4,7 +4,11 @@
 #[expect(unused, reason = "these tests use only part of what they share with the wire tests")]
 mod support;
 
+mod beside_mosquitto;
+mod deployments;
 mod disks;
+mod pki;
+mod tls;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};

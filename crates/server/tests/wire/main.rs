@@ -4,6 +4,7 @@
 
 mod support;
 
+mod access;
 mod connect;
 mod delivery;
 mod disk;
@@ -11,9 +12,11 @@ mod limits;
 mod malformed;
 mod memory;
 mod overflow;
+mod passwd;
 mod process;
 mod properties;
 mod recovery;
+mod reload;
 mod restart;
 mod retained;
 mod rumqttc_client;
@@ -21,4 +24,5 @@ mod sessions;
 mod shared;
 mod subscriptions;
 mod sys;
+mod transports;
 mod wills;

@@ -55,8 +55,8 @@ fn each_listener_has_its_own_options() {
 
 #[test]
 fn a_bad_config_or_a_taken_port_is_a_one_line_error() {
-    let expected = "Error: weir.conf:2: \"password_file\" is not an option that Weir supports.\n";
-    assert_eq!(run_with("# logins\npassword_file /etc/passwords\n"), (Some(3), expected.into()));
+    let expected = "Error: weir.conf:2: \"pasword_file\" is not an option; did you mean password_file?\n";
+    assert_eq!(run_with("# logins\npasword_file /etc/passwords\n"), (Some(3), expected.into()));
 
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port();
@@ -65,6 +65,48 @@ fn a_bad_config_or_a_taken_port_is_a_one_line_error() {
     assert!(
         error.starts_with(&format!("Error: weir.conf:3: cannot listen on 127.0.0.1:{port}: Address already in use"))
     );
+}
+
+#[test]
+fn test_config_reports_and_starts_nothing() {
+    let (folder, taken) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let test = |more: &str| {
+        let config = format!("listener {} 127.0.0.1\npersistence true\n{more}", taken.local_addr().unwrap().port());
+        std::fs::write(folder.path().join("weir.conf"), config).unwrap();
+        let output =
+            Command::new(WEIR).current_dir(&folder).args(["--test-config", "-c", "weir.conf"]).output().unwrap();
+        (
+            output.status.code(),
+            String::from_utf8(output.stderr).unwrap().lines().map(|line| line[..20].to_owned()).collect(),
+        )
+    };
+    assert_eq!(test(""), (Some(0), vec!["Warning: weir.conf:1".to_owned()]));
+    let expected = ["Error: weir.conf:3: ", "Error: weir.conf:4: ", "Warning: weir.conf:1"].map(str::to_owned);
+    assert_eq!(test("plugin x.so\nmax_qos 3"), (Some(3), expected.into()));
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_daemon_returns_once_it_serves_and_tells_systemd() {
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let systemd = std::os::unix::net::UnixDatagram::bind(folder.path().join("notify")).unwrap();
+    let config = format!("user root\npid_file weir.pid\nallow_anonymous true\nlistener {port} 127.0.0.1");
+    std::fs::write(folder.path().join("weir.conf"), config).unwrap();
+    let start = || {
+        let mut command = Command::new(WEIR);
+        command.current_dir(&folder).env("NOTIFY_SOCKET", folder.path().join("notify"));
+        command.args(["-d", "-q", "-c", "weir.conf"]).output().unwrap()
+    };
+    let (first, second) = (start(), start());
+    let connection = TcpStream::connect(("127.0.0.1", port));
+    let pid = std::fs::read_to_string(folder.path().join("weir.pid")).unwrap();
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.parse().unwrap()), Signal::SIGTERM).unwrap();
+    assert!(first.status.success() && first.stderr.is_empty() && connection.is_ok());
+    assert!(second.status.code() == Some(1) && String::from_utf8(second.stderr).unwrap().contains("already in use"));
+    let mut said = [0; 7];
+    systemd.recv(&mut said).unwrap();
+    assert_eq!(&said, b"READY=1");
+    eventually("the end of the pid file", || (!folder.path().join("weir.pid").exists()).then_some(()));
 }
 
 #[test]
@@ -96,7 +138,7 @@ fn the_log_file_has_mosquittos_lines_and_is_reopened_on_sighup() {
 
     std::fs::rename(&path, rotated).unwrap();
     weir.signal(Signal::SIGHUP);
-    written("SIGHUP");
+    written("Reloading config.");
     drop(client);
     written(&format!(": Client device [{address}] disconnected: connection closed by client.\n"));
 }

@@ -196,14 +196,14 @@ fn a_newer_format_is_refused_untouched() {
         });
         let original = fs::read(&newest).unwrap();
         edit(&newest, |bytes| {
-            bytes[8] = 3;
+            bytes[8] = 99;
             let check = crc32fast::hash(&bytes[..24]);
             bytes[24..28].copy_from_slice(&check.to_le_bytes());
             bytes.extend([0; 100]);
         });
         let (before, config) = (contents(), store.with_file_name("weir.conf"));
         let (status, error) = run(&["-c"], &config);
-        assert!(status == Some(1) && error.contains("has format version 3"), "{error}");
+        assert!(status == Some(1) && error.contains("has format version 99"), "{error}");
         assert!(contents() == before);
         fs::write(newest, original).unwrap();
     });

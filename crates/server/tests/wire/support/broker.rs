@@ -34,6 +34,19 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+fn write_within(folder: &Path, name: &str, text: &str) {
+    std::fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+    std::fs::write(folder.join(name), text).unwrap();
+}
+
+/// A line of a password file, from `weir passwd` with these flags.
+pub fn password_line(flags: &[&str], name: &str, password: &str) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let output = Command::new(WEIR).args(["passwd", "-b"]).args(flags).arg(file.path()).args([name, password]).output();
+    assert!(output.unwrap().status.success());
+    std::fs::read_to_string(file.path()).unwrap()
+}
+
 pub struct Weir {
     pub port: u16,
     pub child: Child,
@@ -49,7 +62,17 @@ impl Weir {
     }
 
     pub fn start_with(config: &str, command: impl Fn() -> Command) -> Self {
+        Self::start_among(config, &[], command)
+    }
+
+    /// Each is a name within its folder, and a text.
+    pub fn with_files(config: &str, files: &[(&str, &str)]) -> Self {
+        Self::start_among(config, files, || Command::new(WEIR))
+    }
+
+    fn start_among(config: &str, files: &[(&str, &str)], command: impl Fn() -> Command) -> Self {
         Self::launch(|folder, port| {
+            files.iter().for_each(|(name, text)| write_within(folder, name, text));
             let (path, mut command) = (folder.join("weir.conf"), command());
             let config = config.replace("{dir}", folder.to_str().unwrap()).replace("{port}", &port.to_string());
             let preamble = format!("user root\nallow_anonymous true\nlog_dest stderr\nlistener {port} 127.0.0.1");
@@ -104,6 +127,23 @@ impl Weir {
 
     pub fn restart(self, signal: Signal) -> Self {
         self.restart_after(signal, |_| {})
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        write_within(self.folder.path(), name, text);
+    }
+
+    pub fn append_config(&self, lines: &str) {
+        let config = std::fs::read_to_string(self.folder.path().join("weir.conf")).unwrap();
+        self.write("weir.conf", &format!("{config}\n{lines}"));
+    }
+
+    /// Waits until it has been taken.
+    pub fn reload(&self) {
+        let reloads = || self.log().matches("Config reloaded").count();
+        let before = reloads();
+        self.signal(Signal::SIGHUP);
+        eventually("the reload", || (reloads() > before).then_some(()));
     }
 
     pub fn store(&self) -> PathBuf {

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use super::*;
 
 pub struct Client {
-    stream: BufReader<TcpStream>,
+    stream: BufReader<Box<dyn Link>>,
     pub level: u8,
     pub session_present: bool,
     /// The properties of its CONNACK.
@@ -14,8 +14,15 @@ pub struct Client {
 }
 
 impl Weir {
+    /// Tests put a second listener on the same port of 127.0.0.2.
+    pub fn tcp(&self, host: &str) -> TcpStream {
+        let stream = TcpStream::connect((host, self.port)).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream
+    }
+
     pub fn dial(&self, level: u8) -> Client {
-        Client::over(TcpStream::connect(("127.0.0.1", self.port)).unwrap(), level)
+        Client::over(self.tcp("127.0.0.1"), level)
     }
 
     #[track_caller]
@@ -60,11 +67,12 @@ impl Weir {
 }
 
 impl Client {
-    pub fn over(stream: TcpStream, level: u8) -> Self {
+    pub fn over(link: impl Link + 'static, level: u8) -> Self {
+        let stream = link.tcp();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
         stream.set_nodelay(true).unwrap();
-        Self { stream: BufReader::new(stream), level, session_present: false, announced: Vec::new() }
+        Self { stream: BufReader::new(Box::new(link)), level, session_present: false, announced: Vec::new() }
     }
 
     #[track_caller]
@@ -76,7 +84,7 @@ impl Client {
     }
 
     pub fn socket(&self) -> &TcpStream {
-        self.stream.get_ref()
+        self.stream.get_ref().tcp()
     }
 
     pub fn address(&self) -> String {
@@ -85,7 +93,7 @@ impl Client {
 
     #[track_caller]
     pub fn send(&mut self, bytes: &[u8]) {
-        self.socket().write_all(bytes).unwrap();
+        self.stream.get_mut().write_all(bytes).unwrap();
     }
 
     /// The first byte and the body, or `None` once the broker has closed the connection.

@@ -1,9 +1,11 @@
 mod broker;
 mod client;
+mod links;
 mod packets;
 
 pub use broker::*;
 pub use client::*;
+pub use links::*;
 pub use packets::*;
 
 /// Runs `test` against a fresh broker with one shard, and against one with several.

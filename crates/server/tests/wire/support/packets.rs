@@ -154,6 +154,7 @@ pub struct Hello {
     pub properties: Vec<u8>,
     pub will: Option<Message>,
     pub username: Option<&'static str>,
+    pub password: Option<&'static str>,
 }
 
 pub fn hello(id: &str, level: u8) -> Hello {
@@ -174,6 +175,14 @@ impl Hello {
         Self { keepalive, ..self }
     }
 
+    pub fn user(self, name: &'static str) -> Self {
+        Self { username: Some(name), ..self }
+    }
+
+    pub fn login(self, name: &'static str, password: &'static str) -> Self {
+        Self { password: Some(password), ..self.user(name) }
+    }
+
     pub fn will(self, will: Message) -> Self {
         Self { will: Some(will), ..self }
     }
@@ -186,6 +195,7 @@ impl Hello {
     pub fn encode(&self) -> Vec<u8> {
         let will_flags = self.will.as_ref().map_or(0, |will| 4 | will.qos << 3 | u8::from(will.retain) << 5);
         let flags = u8::from(!self.resumes) << 1 | will_flags | u8::from(self.username.is_some()) << 7;
+        let flags = flags | u8::from(self.password.is_some()) << 6;
         let will = self.will.as_ref().map(|will| {
             [properties(self.level, &will.properties), string(&will.topic), string(&will.payload)].concat()
         });
@@ -199,6 +209,7 @@ impl Hello {
                 &string(&self.id),
                 &will.unwrap_or_default(),
                 &self.username.map(string).unwrap_or_default(),
+                &self.password.map(string).unwrap_or_default(),
             ],
         )
     }

@@ -1,0 +1,203 @@
+//! TLS listeners.
+
+use std::io::{Read, Write};
+use std::process::Command;
+
+use openssl::ssl::{SslConnectorBuilder, SslVersion};
+
+use crate::pki::{Pki, secure};
+use crate::support::*;
+
+fn client(weir: &Weir, connector: SslConnectorBuilder, hello: &Hello) -> Client {
+    Client::over(secure(connector, weir.tcp("127.0.0.2")).unwrap(), hello.level).greeted(hello)
+}
+
+/// In TLS 1.3, a client hears of a refusal only after its own handshake has ended.
+fn is_admitted(weir: &Weir, connector: SslConnectorBuilder) -> bool {
+    secure(connector, weir.tcp("127.0.0.2")).is_some_and(|mut stream| {
+        let mut connack = [0; 4];
+        stream.write_all(&hello("", 4).encode()).and_then(|()| stream.read_exact(&mut connack)).is_ok()
+            && connack[3] == 0
+    })
+}
+
+fn up_to(mut connector: SslConnectorBuilder, version: SslVersion) -> SslConnectorBuilder {
+    connector.set_max_proto_version(Some(version)).unwrap();
+    connector
+}
+
+#[test]
+fn both_versions_carry_any_size_even_to_a_slow_reader_and_under_websockets() {
+    let pki = Pki::new();
+    let carry = |mut reader: Client, mut writer: Client| {
+        reader.subscribe("a", 1);
+        (0..40)
+            .for_each(|number| writer.publish(&numbered("a", number, [8, 16_384, 70_000, 1_000_000][number % 4], 1)));
+        (0..40).for_each(|number| assert_eq!(reader.take().number(), number));
+    };
+    let (reader, writer) = (hello("reader", 5).with(receive_maximum(1000)), hello("writer", 4));
+    on_any_shards(&pki.listener(""), |weir| {
+        carry(
+            client(weir, pki.connector(None), &reader),
+            client(weir, up_to(pki.connector(None), SslVersion::TLS1_2), &writer),
+        );
+    });
+    let weir = Weir::start(&pki.listener("protocol websockets"));
+    let framed = |hello: &Hello| {
+        let link = upgrade(secure(pki.connector(None), weir.tcp("127.0.0.2")).unwrap(), &[]).unwrap();
+        Client::over(link, hello.level).greeted(hello)
+    };
+    carry(framed(&reader), framed(&writer));
+}
+
+#[test]
+fn a_client_that_ends_in_the_middle_of_a_record_is_noticed() {
+    let pki = Pki::new();
+    let weir = Weir::start(&pki.listener(""));
+    let mut watcher = weir.client("watcher", 4).subscribed("will", 0);
+    let device = client(&weir, pki.connector(None), &hello("device", 4).will(message("will", "gone", 0)));
+    device.socket().write_all(&[0x17, 3, 3, 1, 0, 42]).unwrap();
+    device.socket().shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(watcher.message().text(), "gone");
+}
+
+#[test]
+fn only_a_valid_certificate_is_admitted_and_the_log_says_why_not() {
+    let pki = Pki::new();
+    pki.authority("other");
+    for (by, name, days) in [("ca", "good", 30), ("ca", "expired", -1), ("ca", "revoked", 30), ("other", "foreign", 30)]
+    {
+        pki.issue(by, name, &format!("/CN={name}"), days);
+    }
+    pki.revoke("revoked");
+    let weir = Weir::start(&pki.listener("require_certificate true\ncrlfile {pki}/ca.crl"));
+    assert!(is_admitted(&weir, pki.connector(Some("good"))));
+    let refused = [
+        (None, "did not return a certificate"),
+        (Some("expired"), "has expired"),
+        (Some("revoked"), "revoked"),
+        (Some("foreign"), "issuer"),
+    ];
+    for (name, why) in refused {
+        assert!(
+            !is_admitted(&weir, pki.connector(name))
+                && !is_admitted(&weir, up_to(pki.connector(name), SslVersion::TLS1_2))
+        );
+        weir.logged(&["[127.0.0.1:", "TLS", why]);
+    }
+    let lenient = Weir::start(
+        &pki.listener("require_certificate true\ndisable_client_cert_date_checks true\ntls_version tlsv1.3"),
+    );
+    assert!(
+        is_admitted(&lenient, pki.connector(Some("expired"))) && !is_admitted(&lenient, pki.connector(Some("foreign")))
+    );
+    assert!(!is_admitted(&lenient, up_to(pki.connector(Some("good")), SslVersion::TLS1_2)));
+}
+
+#[test]
+fn a_certificate_gives_the_user_name_whatever_the_client_claims() {
+    let pki = Pki::new();
+    pki.issue("ca", "pump", "/O=Acme,Inc/CN=pump-7", 30);
+    pki.issue("ca", "nameless", "/O=Acme", 30);
+    for (option, name) in
+        [("use_identity_as_username", "pump-7"), ("use_subject_as_username", "CN=pump-7,O=Acme\\,Inc")]
+    {
+        let config = pki.listener(&format!("require_certificate true\n{option} true\nacl_file {{dir}}/acl\nshards 4"));
+        let weir = Weir::with_files(&config, &[("acl", &format!("user admin\ntopic #\nuser {name}\ntopic own"))]);
+        let mut pump = client(&weir, pki.connector(Some("pump")), &hello("a", 5).login("admin", "x"));
+        assert_eq!(["own", "other"].map(|topic| pump.offer(&message(topic, "x", 1))), [Some(0x10), Some(0x87)]);
+        assert_eq!(is_admitted(&weir, pki.connector(Some("nameless"))), option.contains("subject"));
+    }
+}
+
+#[test]
+fn mosquittos_client_connects_with_a_pre_shared_key() {
+    let config = "allow_anonymous false\npsk_file {dir}/keys\nlistener {port} 127.0.0.2\npsk_hint hint\nuse_identity_as_username true";
+    let weir = Weir::with_files(config, &[("keys", "meter:00deadBEEF\n")]);
+    let publishes = |identity: &str, key: &str| {
+        let arguments = format!("-h 127.0.0.2 -p {} -t a -m x -q 1 --psk-identity {identity} --psk {key}", weir.port);
+        Command::new("mosquitto_pub").args(arguments.split(' ')).output().unwrap().status.success()
+    };
+    assert!(publishes("meter", "00deadbeef") && !publishes("meter", "deadbeef") && !publishes("other", "00deadbeef"));
+    weir.logged(&["u'meter'"]);
+}
+
+#[test]
+fn renewed_certificates_serve_new_handshakes_and_connected_clients_stay() {
+    let pki = Pki::new();
+    pki.issue("ca", "device", "/CN=device", 30);
+    let weir = Weir::start(&pki.listener("require_certificate true"));
+    let (mut connected, [old, still_old]) =
+        (client(&weir, pki.connector(Some("device")), &hello("a", 5)), [0; 2].map(|_| pki.connector(Some("device"))));
+    pki.authority("ca");
+    pki.openssl("genrsa -out server.key 2048");
+    weir.signal(nix::sys::signal::Signal::SIGHUP);
+    weir.logged(&["server.key does not match the certificate in", "server.crt"]);
+    assert!(is_admitted(&weir, old), "half a renewal changes nothing");
+
+    pki.issue("ca", "server", "/CN=localhost", 30);
+    pki.issue("ca", "device", "/CN=device", 30);
+    weir.reload();
+    assert!(is_admitted(&weir, pki.connector(Some("device"))) && !is_admitted(&weir, still_old));
+    connected.expect_nothing();
+}
+
+#[test]
+fn test_config_names_each_fault_of_a_listeners_files() {
+    let pki = Pki::new();
+    pki.openssl("pkey -in server.key -aes256 -passout pass:secret -out locked.key");
+    let blocks = [
+        "certfile server.crt\nkeyfile locked.key",
+        "certfile server.crt\nkeyfile ca.key",
+        "certfile server.key\nkeyfile absent.key",
+        "certfile server.crt\nkeyfile server.key\ncafile ca.crt\ncrlfile ca.crt\nciphers NONSENSE",
+    ];
+    let config: String = blocks.iter().zip(1..).map(|(block, port)| format!("listener {port}\n{block}\n")).collect();
+    std::fs::write(pki.path().join("weir.conf"), config).unwrap();
+    let output =
+        Command::new(WEIR).args(["--test-config", "-c", "weir.conf"]).current_dir(pki.path()).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    for fault in [
+        "weir.conf:3: keyfile: locked.key has a passphrase",
+        "weir.conf:6: keyfile: ca.key does not match the certificate in server.crt",
+        "weir.conf:8: certfile: server.key holds no certificate",
+        "weir.conf:9: keyfile: cannot read absent.key",
+        "weir.conf:14: crlfile: ca.crt holds no revocation list",
+        "weir.conf:10: ciphers: ",
+    ] {
+        assert!(output.status.code() == Some(3) && said.contains(fault), "{fault} in {said}");
+    }
+}
+
+#[test]
+fn crowds_of_handshakes_and_of_stalled_clients_stay_within_the_memory_limit() {
+    let pki = Pki::new();
+    let weir = Weir::start(&pki.listener("memory_limit 16MiB\nconnection_messages false\nshards 2"));
+    let mut bystander = client(&weir, pki.connector(None), &hello("bystander", 5)).subscribed("a", 1);
+    let connector = pki.connector(None).build();
+    let mut stalled = Vec::new();
+    while let Ok(mut stream) = {
+        let stream = weir.tcp("127.0.0.2");
+        stream.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
+        connector.connect("localhost", stream)
+    } && stalled.len() < 1000
+    {
+        let mut half_a_record = vec![0x17, 3, 3, 0x40, 0];
+        half_a_record.resize(16_000, 1);
+        _ = stream.write_all(&hello("", 4).encode()).and_then(|()| stream.get_ref().write_all(&half_a_record));
+        stalled.push(stream);
+    }
+    assert!((100..1000).contains(&stalled.len()), "{} were admitted", stalled.len());
+    stalled.truncate(100);
+    // Each claims the longest ClientHello, for which OpenSSL makes room at once.
+    let greedy: Vec<_> = (0..500).map(|_| weir.tcp("127.0.0.2")).collect();
+    greedy.iter().for_each(|mut stream| stream.write_all(&[0x16, 3, 1, 0, 5, 1, 2, 1, 0, 3]).unwrap());
+    for _ in 0..50 {
+        sleep_ms(10);
+        bystander.publish(&message("a", "x", 1));
+        bystander.take();
+    }
+    assert!(weir.status("VmHWM") <= (16 + 8) << 10, "the peak was {} KiB", weir.status("VmHWM"));
+    drop(greedy);
+    assert!(is_admitted(&weir, pki.connector(None)));
+}

@@ -1,0 +1,178 @@
+//! Passwords, ACLs and mount points.
+
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::support::*;
+
+const ACL: &str = "
+topic read public/#
+user ann
+topic ann/#
+topic deny ann/secret
+topic write public/#
+user bob
+topic read ann/#
+pattern readwrite devices/%c/#
+";
+
+fn with_acl(config: &str, test: impl Fn(Weir) + Sync) {
+    for setup in ["shards 1".to_owned(), format!("shards 3\n{STORED}")] {
+        test(Weir::with_files(&format!("{setup}\nacl_file {{dir}}/acl\nsys_interval 1\n{config}"), &[("acl", ACL)]));
+    }
+}
+
+fn texts(client: &mut Client, end: &str) -> Vec<String> {
+    client.take_until(end).into_iter().map(|message| message.topic).collect()
+}
+
+#[test]
+fn every_form_of_hash_admits_its_password_and_no_other() {
+    let forms = ["sha512", "sha512-pbkdf2", "argon2id"];
+    let file: String = forms.map(|form| password_line(&["-H", form], form, "pässword")).concat();
+    let weir = Weir::with_files("password_file {dir}/pw\nallow_anonymous false\nshards 3", &[("pw", &file)]);
+    for (form, (level, refused)) in forms.into_iter().zip([(3, 5), (4, 5), (5, 0x87)]) {
+        weir.connect(&hello("a", level).login(form, "pässword")).expect_nothing();
+        for wrong in [hello("a", level).login(form, "pässwor"), hello("a", level).user(form), hello("a", level)] {
+            assert_eq!(weir.refusal(&wrong), refused);
+        }
+    }
+}
+
+#[test]
+fn a_wrong_password_is_one_line_with_address_and_name_and_disturbs_no_session() {
+    let config = "password_file {dir}/pw\nconnection_messages false";
+    let weir = Weir::with_files(config, &[("pw", &password_line(&[], "ann", "right"))]);
+    let mut owner = weir.connect(&hello("device", 5).login("ann", "right"));
+    let mut intruder = weir.dial(5);
+    intruder.send(
+        &[hello("device", 5).login("ann", "hunter2").encode(), message("a", "x", 0).retained().encode(5)].concat(),
+    );
+    intruder.expect(&[0x20, 3, 0, 0x87, 0]);
+    let line = weir.logged(&["not authorised"]);
+    let expected =
+        format!("Client device [{}] disconnected: not authorised (wrong password, u'ann').", intruder.address());
+    assert!(line.ends_with(&expected) && !weir.log().contains("hunter2"), "{line}");
+    owner.subscribe("a", 0);
+    owner.expect_nothing();
+
+    assert_eq!(weir.refusal(&hello("b", 5).login("nobody", "right")), 0x87, "although anonymous clients are admitted");
+    weir.client("anonymous", 5).expect_nothing();
+}
+
+#[test]
+fn what_follows_connect_waits_for_the_password() {
+    let weir = Weir::with_files("password_file {dir}/pw\nshards 4", &[("pw", &password_line(&[], "ann", "x"))]);
+    let mut reader = weir.client("reader", 4).subscribed("a", 0);
+    for number in 0..20 {
+        let connect = hello("", 4).login("ann", "x").encode();
+        let mut sender = weir.dial(4);
+        sender.send(&[connect, numbered("a", number, 8, 0).encode(4), vec![0xe0, 0]].concat());
+        sender.vanish();
+        assert_eq!(reader.message().number(), number);
+    }
+}
+
+#[test]
+fn slow_hashes_hold_up_no_connected_client() {
+    let line = password_line(&["-I", "1"], "ann", "x").replace("$7$1$", "$7$2000000000$");
+    let weir = Weir::with_files("password_file {dir}/pw\nshards 1", &[("pw", &line)]);
+    let mut bystander = weir.client("bystander", 5).subscribed("a", 1);
+    let mut crowd: Vec<Client> = (0..50).map(|_| weir.dial(5)).collect();
+    crowd.iter_mut().for_each(|client| client.send(&hello("", 5).login("ann", "x").encode()));
+    for _ in 0..100 {
+        bystander.publish(&message("a", "x", 1));
+        bystander.take();
+    }
+}
+
+#[test]
+fn an_acl_decides_on_publish_and_on_delivery() {
+    with_acl("", |weir| {
+        let mut ann = weir.connect(&hello("a", 5).user("ann"));
+        let mut bob = weir.connect(&hello("b", 4).user("bob")).subscribed("#", 1);
+        let mut anonymous = weir.client("c", 5).subscribed("#", 0);
+        assert_eq!([1, 2].map(|qos| ann.offer(&message("ann/secret", "x", qos))), [Some(0x87); 2]);
+        assert_eq!(bob.offer(&message("ann/a", "x", 1)), Some(0), "MQTT 3 has no way to say no");
+        let burst = ["ann/1", "ann/1", "ann/secret", "ann/secret", "public/1", "devices/b/1", "ann/end", "public/end"];
+        ann.send(&burst.map(|topic| message(topic, "x", 0).encode(5)).concat());
+        assert_eq!(texts(&mut bob, "ann/end"), ["ann/1", "ann/1"]);
+        assert_eq!(texts(&mut anonymous, "public/end"), ["public/1"]);
+        weir.logged(&["dropped for client a", "not-authorised"]);
+    });
+}
+
+#[test]
+fn an_acl_decides_on_retained_messages_wills_and_shares() {
+    with_acl("", |weir| {
+        let mut ann = weir.connect(&hello("a", 5).user("ann"));
+        ["ann/kept", "public/kept"].iter().for_each(|topic| ann.publish(&message(topic, "x", 1).retained()));
+        let mut anonymous = weir.client("c", 5).subscribed("$share/g/ann/+", 0).subscribed("#", 0);
+        assert_eq!(anonymous.message().topic, "public/kept");
+        let mut bob = weir.connect(&hello("b", 5).user("bob")).subscribed("$share/g/ann/+", 0);
+        (0..4).for_each(|_| ann.publish(&message("ann/job", "x", 1)));
+        (0..4).for_each(|_| assert_eq!(bob.message().topic, "ann/job"));
+        weir.connect(&hello("d", 5).user("bob").will(message("public/forged", "x", 0).retained())).vanish();
+        weir.connect(&hello("e", 5).user("ann").will(message("public/will", "x", 0))).vanish();
+        assert_eq!(anonymous.message().topic, "public/will");
+    });
+}
+
+#[test]
+fn another_user_who_takes_a_session_gets_none_of_its_messages() {
+    with_acl("", |weir| {
+        let mut ann = weir.connect(&hello("a", 5).user("ann"));
+        let mut bob = weir.connect(&hello("shared-id", 5).lasting().user("bob")).subscribed("#", 1);
+        ann.publish(&message("ann/in-flight", "x", 1));
+        bob.message();
+        bob.vanish();
+        ann.publish(&message("ann/queued", "x", 1));
+        let mut stranger = weir.connect(&hello("shared-id", 5).lasting());
+        ["ann/live", "public/end"].iter().for_each(|topic| ann.publish(&message(topic, "x", 1)));
+        assert!(stranger.session_present && texts(&mut stranger, "public/end").is_empty());
+    });
+}
+
+#[test]
+fn an_offline_session_and_a_retained_message_keep_their_user_across_a_crash() {
+    let weir = Weir::with_files(&format!("{STORED}acl_file {{dir}}/acl"), &[("acl", ACL)]);
+    weir.connect(&hello("b", 5).lasting().user("bob")).subscribed("#", 1).leave();
+    let mut ann = weir.connect(&hello("a", 5).user("ann"));
+    ["public/revoked", "public/still"].iter().for_each(|topic| ann.publish(&message(topic, "x", 1).retained()));
+    weir.write("acl", &ACL.replace("topic write public/#", "topic write public/still"));
+    let weir = weir.restart(SIGKILL);
+    weir.connect(&hello("a", 5).user("ann")).publish(&message("ann/later", "x", 1));
+    assert_eq!(weir.connect(&hello("b", 5).lasting().user("bob")).message().topic, "ann/later");
+    let mut anonymous = weir.client("c", 5).subscribed("#", 0);
+    assert_eq!(anonymous.message().topic, "public/still");
+    anonymous.expect_nothing();
+}
+
+#[test]
+fn client_ids_can_be_restricted() {
+    let weir = Weir::start("allow_zero_length_clientid false\nclientid_prefixes secure-");
+    let refusals = [hello("", 4), hello("", 5), hello("other", 4), hello("other", 5)].map(|hello| weir.refusal(&hello));
+    assert_eq!(refusals, [2, 0x80, 5, 0x87]);
+    weir.client("secure-1", 4).expect_nothing();
+}
+
+#[test]
+fn a_mount_point_is_unseen_by_its_clients_and_keeps_them_in() {
+    on_any_version("listener {port} 127.0.0.2\nmount_point site/", |weir, level| {
+        let mounted = |hello: Hello| Client::over(weir.tcp("127.0.0.2"), level).greeted(&hello);
+        let mut outside = weir.client("outside", 5).subscribed("site/up/#", 1);
+        let mut inside = mounted(hello("inside", level)).subscribed("$share/g/#", 1);
+        for (qos, len) in [(0, 8), (1, 8), (0, 100_000)] {
+            ["other", "site", "site/down"].iter().for_each(|topic| outside.publish(&numbered(topic, 7, len, qos)));
+            let received = inside.take();
+            assert_eq!((&*received.topic, received.number()), ("down", 7));
+        }
+        inside.unsubscribe(&["$share/g/#"]);
+        inside.publish(&message("up/a", "x", 0));
+        mounted(hello("mortal", level).will(message("up/will", "x", 0))).vanish();
+        assert_eq!([outside.take().topic, outside.take().topic], ["site/up/a", "site/up/will"]);
+
+        weir.connect(&hello("roamer", level).lasting()).subscribed("#", 1).leave();
+        ["x", "site/y"].iter().for_each(|topic| outside.publish(&message(topic, "x", 1)));
+        assert_eq!(mounted(hello("roamer", level).lasting()).take().topic, "y");
+    });
+}

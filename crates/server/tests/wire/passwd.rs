@@ -1,0 +1,48 @@
+//! `weir passwd`.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::support::*;
+
+fn passwd(folder: &Path, arguments: &str, input: &str) -> bool {
+    let mut command = Command::new(WEIR);
+    command.arg("passwd").args(arguments.split(' ')).current_dir(folder).stdout(Stdio::null()).stderr(Stdio::null());
+    let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+    _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+    child.wait().unwrap().success()
+}
+
+#[test]
+fn it_adds_changes_deletes_and_upgrades_and_keeps_the_rest() {
+    let folder = tempfile::tempdir().unwrap();
+    let (run, path) =
+        (|arguments: &str, input: &str| passwd(folder.path(), arguments, input), folder.path().join("pw"));
+    assert!(!run("-b pw ann a", "") && run("-c -b pw ann old", ""));
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    fs::write(&path, fs::read_to_string(&path).unwrap() + "# staff\r\nplain:a:b").unwrap();
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
+    for (arguments, input) in
+        [("pw ann", "new\nnew\n"), ("-b pw gone x", ""), ("-b pw dash -x", ""), ("-D pw gone", ""), ("-U pw", "")]
+    {
+        assert!(run(arguments, input), "{arguments}");
+    }
+    let text = fs::read_to_string(&path).unwrap();
+    for (arguments, input) in
+        [("pw ann", "one\nother\n"), ("-c pw ann", ""), ("-D pw gone", ""), ("-b pw a:b x", ""), ("-c -D pw ann", "")]
+    {
+        assert!(!run(arguments, input) && fs::read_to_string(&path).unwrap() == text, "{arguments}");
+    }
+    assert!(text.contains("# staff\r\n") && path.metadata().unwrap().permissions().mode() & 0o777 == 0o640);
+
+    let weir = Weir::with_files("password_file {dir}/pw", &[("pw", &text)]);
+    [("ann", "new"), ("plain", "a:b"), ("dash", "-x")]
+        .map(|(name, password)| weir.connect(&hello(name, 4).login(name, password)));
+    assert_eq!(
+        [("ann", "old"), ("gone", "x")].map(|(name, password)| weir.refusal(&hello("a", 4).login(name, password))),
+        [5, 5]
+    );
+}
