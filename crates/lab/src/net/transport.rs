@@ -10,6 +10,7 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 use openssl::ssl::SslStream;
 use openssl::x509::X509VerifyResult;
+use openssl::x509::verify::X509CheckFlags;
 use tungstenite::client::IntoClientRequest;
 use tungstenite::handshake::MidHandshake;
 use tungstenite::protocol::WebSocketConfig;
@@ -194,6 +195,9 @@ impl Transport {
         let pipe = match &endpoint.tls {
             Some(connector) => {
                 let mut ssl = connector.configure()?.into_ssl(&endpoint.url.host)?;
+                // OpenSSL 4 no longer looks at the common name unasked, and Mosquitto's recipe gives no other.
+                ssl.param_mut()
+                    .set_hostflags(X509CheckFlags::NO_PARTIAL_WILDCARDS | X509CheckFlags::ALWAYS_CHECK_SUBJECT);
                 ssl.set_connect_state();
                 Pipe::Tls(SslStream::new(ssl, socket)?)
             }

@@ -6,14 +6,18 @@ use serde_json::Value;
 
 use crate::support::*;
 
+pub fn weir() -> String {
+    let weir = Path::new(LAB).with_file_name("weir");
+    assert!(weir.exists(), "these tests need the broker too: run them with --workspace");
+    weir.display().to_string()
+}
+
 /// On Weir and on Mosquitto, by MQTT 3.1.1 and 5.
 #[track_caller]
 fn on_real_brokers(scenario: &str, check: impl Fn(&Value)) {
-    let weir = Path::new(LAB).with_file_name("weir");
-    assert!(weir.exists(), "these tests need the broker too: run them with --workspace");
     let lab = Lab::new();
     let scenario = format!("pin = false\nmatrix.mqtt = ['3.1.1', 5]\nmqtt = '${{mqtt}}'\n{scenario}");
-    lab.run(&scenario, &format!("--spawn '{}' --spawn mosquitto", weir.display())).with_status(0);
+    lab.run(&scenario, &format!("--spawn '{}' --spawn mosquitto", weir())).with_status(0);
     assert_eq!(lab.trials().iter().map(check).count(), 4);
 }
 

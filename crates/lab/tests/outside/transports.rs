@@ -1,4 +1,4 @@
-//! TLS and WebSocket, against Mosquitto's.
+//! TLS and WebSocket, against real brokers.
 
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
@@ -10,14 +10,15 @@ use crate::support::*;
 /// Mosquitto 2.0's WebSockets stall, with any client, on messages of more than a few kilobytes.
 #[test]
 fn every_transport_carries_a_load() {
-    let lab = Lab::new();
     let scenario = "pin = false\ntransport = '${way.transport}'\nmutual_tls = '${way.mutual}'
-        publishers = { qos = 1, size = '${way.size}', count = 80, rate = 'max' }\nsubscribers.clients = 2
-        [matrix]
-        way = [{ transport = 'mqtts', mutual = false, size = '300kB' }, { transport = 'mqtts', mutual = true, size = 16 },
-               { transport = 'ws', mutual = false, size = 900 }, { transport = 'wss', mutual = false, size = 900 }]";
-    lab.run(scenario, "--spawn mosquitto").with_status(0);
-    assert_eq!(lab.trials().iter().map(|trial| assert_counts(trial, "delivered 160")).count(), 4);
+        publishers = { qos = 1, size = SIZE, count = 80, rate = 'max' }\nsubscribers.clients = 2
+        matrix.way = [{ transport = 'mqtts', mutual = false }, { transport = 'mqtts', mutual = true },
+                      { transport = 'ws', mutual = false }, { transport = 'wss', mutual = false }]";
+    for (broker, size) in [("mosquitto".to_owned(), "900"), (crate::brokers::weir(), "300000")] {
+        let lab = Lab::new();
+        lab.run(&scenario.replace("SIZE", size), &format!("--spawn '{broker}'")).with_status(0);
+        assert_eq!(lab.trials().iter().map(|trial| assert_counts(trial, "delivered 160")).count(), 4);
+    }
 }
 
 fn mosquitto(lab: &Lab, config: &str) -> (Background, u16) {
@@ -48,6 +49,17 @@ fn a_bad_certificate_is_explained_before_the_run() {
     call("mqtts", "--ca ca.pem").with_status(2).says(&["wants a client certificate"]);
     call("mqtts", "--ca ca.pem --cert client.pem --key broker.key").with_status(2).says(&["broker.key", "client.pem"]);
     call("mqtt", "").with_status(2).says(&["mqtts"]);
+}
+
+#[test]
+fn a_certificate_with_only_a_common_name_is_trusted_for_that_name() {
+    let lab = Lab::new();
+    let request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout own.key -out own.crt";
+    finish(Command::new("openssl").args(request.split(' ')).current_dir(lab.path(""))).with_status(0);
+    let (_broker, port) = mosquitto(&lab, "certfile own.crt\nkeyfile own.key");
+    for (host, status) in [("localhost", 0), ("127.0.0.1", 2)] {
+        lab.call(&format!("bench --count 1 --ca own.crt --broker mqtts://{host}:{port}")).with_status(status);
+    }
 }
 
 #[test]

@@ -68,6 +68,7 @@ impl Pki {
     }
 }
 
+/// The name is not checked, since OpenSSL 4 would not look at a common name. Mosquitto's clients do check it.
 pub fn secure(connector: SslConnectorBuilder, stream: TcpStream) -> Option<SslStream<TcpStream>> {
-    connector.build().connect("localhost", stream).ok()
+    connector.build().configure().unwrap().verify_hostname(false).connect("localhost", stream).ok()
 }

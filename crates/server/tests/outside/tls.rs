@@ -179,7 +179,7 @@ fn crowds_of_handshakes_and_of_stalled_clients_stay_within_the_memory_limit() {
     while let Ok(mut stream) = {
         let stream = weir.tcp("127.0.0.2");
         stream.set_read_timeout(Some(std::time::Duration::from_secs(2))).unwrap();
-        connector.connect("localhost", stream)
+        connector.configure().unwrap().verify_hostname(false).connect("localhost", stream)
     } && stalled.len() < 1000
     {
         let mut half_a_record = vec![0x17, 3, 3, 0x40, 0];

@@ -61,7 +61,7 @@ fn options_take_effect_and_those_that_need_a_restart_say_so() {
     weir.append_config("message_size_limit 10\nlog_type all\nmemory_limit 64MiB\nlistener 1 127.0.0.1");
     weir.reload();
     assert_eq!(anonymous.offer(&message("a", [0; 11], 1)), Some(0x95));
-    [&["Received PUBLISH"][..], &["memory_limit needs a restart"], &["port 1 of", "needs a restart"]]
+    _ = [&["Received PUBLISH"][..], &["memory_limit needs a restart"], &["port 1 of", "needs a restart"]]
         .map(|parts| weir.logged(parts));
     weir.append_config("allow_anonymous false");
     weir.signal(Signal::SIGHUP);
