@@ -32,6 +32,7 @@ pub struct Draft {
     /// A directory that this line asks for.
     pub include: Option<PathBuf>,
     pub reads_files: bool,
+    pub has_bridge: bool,
     security: SecurityOptions,
     /// The first option whose scope `per_listener_settings` decides.
     pub first_scoped: Option<&'static str>,
@@ -73,6 +74,7 @@ impl Draft {
             option: "",
             include: None,
             reads_files: true,
+            has_bridge: false,
             security: SecurityOptions::default(),
             first_scoped: None,
             listeners: Vec::new(),

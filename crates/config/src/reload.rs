@@ -25,7 +25,8 @@ impl Config {
         self.check_standing_bytes();
         // Sessions look again at their subscriptions only if the rules are new ones.
         let known = || running.settings.listeners.iter().filter_map(|listener| listener.security.acl.as_ref());
-        for acl in self.settings.listeners.iter_mut().filter_map(|listener| listener.security.acl.as_mut()) {
+        let new = self.settings.listeners.iter_mut().map(|listener| &mut listener.security);
+        for acl in new.chain([&mut self.settings.fallback_security]).filter_map(|security| security.acl.as_mut()) {
             known().find(|known| *known == acl).inspect(|known| *acl = Arc::clone(known));
         }
     }
@@ -46,6 +47,12 @@ impl Config {
                     (old_endpoint.clone(), settings)
                 }
             };
+            // Connected clients have been told these.
+            if keep(&mut settings.max_qos, &old_settings.max_qos)
+                | keep(&mut settings.max_topic_alias, &old_settings.max_topic_alias)
+            {
+                self.problems.warn(endpoint.place.as_ref(), "a change to max_qos or max_topic_alias needs a restart");
+            }
             // Going on without them could leave it more open than was asked.
             if keep(&mut settings.mount_point, &old_settings.mount_point)
                 || endpoint.is_plain() != old_endpoint.is_plain()

@@ -47,27 +47,26 @@ impl Control {
     /// After the file has been rotated. One that cannot be opened again is kept, and told why.
     fn reopen_log(&self) {
         match Writer::open(&self.running.log) {
-            Ok(writer) => self.fleet.logger.switch(writer, self.running.settings.log_kinds),
+            Ok(writer) => self.fleet.logger.switch(Some(writer), self.running.settings.log_kinds),
             Err(cause) => self.fleet.logger.log(LogKind::Error, &sentence("Error", cause)),
         }
     }
 
     /// Everything that can fail comes before anything that takes effect.
     fn reload(&mut self) {
+        // Log rotation sends this signal, and must not depend on the rest.
+        self.reopen_log();
         let (fleet, logger) = (&self.fleet, &self.fleet.logger);
         let mut setup = Setup::read(&self.invocation, self.keylog.as_ref(), Some(&self.running));
         let prepare = || {
             setup.has_passwords().then(|| fleet.start_hasher()).transpose()?;
-            Writer::open(&setup.config.log)
+            (setup.config.log != self.running.log).then(|| Writer::open(&setup.config.log)).transpose()
         };
-        let writer = setup.config.problems.errors.is_empty().then(prepare);
-        let writer = writer.and_then(|result| result.map_err(|cause| setup.config.problems.error(None, cause)).ok());
-        let Some(writer) = writer else {
-            // Log rotation sends this signal, and must not depend on the rest.
-            self.reopen_log();
+        let prepared = setup.config.problems.errors.is_empty().then(prepare);
+        let Some(Ok(writer)) = prepared.map(|it| it.map_err(|cause| setup.config.problems.error(None, cause))) else {
             setup.config.problems.errors.iter().for_each(|error| logger.log(LogKind::Error, &sentence("Error", error)));
-            return logger
-                .log(LogKind::Error, "Error: the reload is refused, and the previous configuration stays in force.");
+            let line = "Error: the reload is refused, and the previous configuration stays in force.";
+            return logger.log(LogKind::Error, line);
         };
         logger.switch(writer, setup.config.settings.log_kinds);
         logger.log(LogKind::Information, "Reloading config.");

@@ -2,17 +2,16 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Barrier, Mutex, OnceLock};
 
 use mio::Waker;
-use weir_config::Hash;
 use weir_core::{Broker, Instant, Newcomer, PasswordCheck, Peer};
 
 use crate::logger::Logger;
 use crate::setup::Door;
 use crate::transport::Stream;
-use crate::{UNPOISONED, platform, process};
+use crate::{UNPOISONED, hasher};
 
 pub enum Arrival {
     /// From the gatehouse, with the name that its handshake proved.
@@ -83,20 +82,10 @@ impl Fleet {
         *self.doors.lock().expect(UNPOISONED) = doors;
     }
 
-    /// Starts the thread that hashes passwords, unless it runs. There is one, so that one hash's memory is enough,
-    /// and it yields to the loops.
+    /// Unless it runs already.
     pub fn start_hasher(self: &Arc<Self>) -> Result<(), String> {
         if self.hasher.get().is_none() {
-            let ((sender, checks), fleet) = (mpsc::channel::<PasswordCheck>(), Arc::clone(self));
-            process::spawn("passwords".into(), move || {
-                platform::yield_to_other_threads();
-                let verify = |hash: &str, password: &[u8]| Hash::parse(hash).is_some_and(|hash| hash.fits(password));
-                checks
-                    .iter()
-                    .filter_map(|check| check.settle(&fleet.broker, verify))
-                    .for_each(|to| fleet.wake(to.index()));
-            })?;
-            _ = self.hasher.set(sender);
+            _ = self.hasher.set(hasher::start(self)?);
         }
         Ok(())
     }

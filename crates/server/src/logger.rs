@@ -54,16 +54,16 @@ impl Logger {
     pub fn start(writer: Writer, kinds: LogKinds) -> Result<Arc<Self>, String> {
         let waiting = Mutex::new((LogKinds::NONE, Waiting::default()));
         let logger = Arc::new(Self { has_topic: false.into(), waiting, changed: Condvar::new() });
-        logger.switch(writer, kinds);
+        logger.switch(Some(writer), kinds);
         let own = Arc::clone(&logger);
         process::spawn("log".into(), move || own.feed()).map(|_| logger)
     }
 
-    pub fn switch(&self, writer: Writer, kinds: LogKinds) {
-        self.has_topic.store(writer.has_topic, Relaxed);
+    /// Without a writer, it keeps the one that it has.
+    pub fn switch(&self, writer: Option<Writer>, kinds: LogKinds) {
+        writer.as_ref().inspect(|writer| self.has_topic.store(writer.has_topic, Relaxed));
         let (wanted, waiting) = &mut *self.waiting();
-        *wanted = if writer.sinks.is_empty() { LogKinds::NONE } else { kinds };
-        waiting.next_writer = Some(writer);
+        (*wanted, waiting.next_writer) = (kinds, writer.or(waiting.next_writer.take()));
         self.changed.notify_all();
     }
 

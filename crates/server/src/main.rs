@@ -4,6 +4,7 @@ mod control;
 mod event_loop;
 mod fleet;
 mod gatehouse;
+mod hasher;
 mod listen;
 mod logger;
 mod memory;

@@ -6,7 +6,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use sd_notify::NotifyState;
-use weir_config::{Config, Invocation, Storage};
+use weir_config::{Config, Destination, Invocation, Logging, Storage};
 use weir_core::{Broker, LogKind, Scribe, Shard};
 use weir_store::Folder;
 
@@ -43,7 +43,7 @@ pub fn run(
     let _pid_file = config.pid_file.as_deref().map(|path| process::write_pid_file(path, owner.as_ref())).transpose()?;
     owner.iter().try_for_each(Owner::assume)?;
 
-    let logger = Logger::start(Writer::open(&config.log)?, config.settings.log_kinds)?;
+    let logger = start_logger(config)?;
     let (broker, shards, scribe) = start_broker(config, folder, &logger)?;
     announce(&setup, &listeners, &logger);
     let (count, limit) = (shards.len(), config.settings.memory_limit);
@@ -71,6 +71,20 @@ pub fn run(
     let result = scribe.map_or(Ok(()), ScribeThread::finish);
     logger.finish();
     result
+}
+
+/// Like Mosquitto, it serves even if the log file cannot be opened.
+fn start_logger(config: &Config) -> Result<Arc<Logger>, String> {
+    let writer = Writer::open(&config.log).or_else(|cause| {
+        crate::remark(&format!("Warning: {cause}; logging to stderr instead."));
+        let others =
+            config.log.destinations.iter().filter(|it| !matches!(it, Destination::File(_) | Destination::Stderr));
+        Writer::open(&Logging {
+            destinations: others.cloned().chain([Destination::Stderr]).collect(),
+            ..config.log.clone()
+        })
+    });
+    Logger::start(writer?, config.settings.log_kinds)
 }
 
 type Started = (Arc<Broker>, Vec<Shard>, Option<Scribe<Folder>>);

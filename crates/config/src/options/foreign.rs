@@ -24,7 +24,7 @@ options! {
     => |_, _| Err("OpenSSL engines are not supported; give keyfile a PEM key")?;
 
     "connection" "NAME" [""] "Stops the start. The options of its bridge are skipped."
-    => |_, _| Err("bridges are not supported")?;
+    => |draft, _| { draft.has_bridge = true; Err("bridges are not supported")? };
 
     "plugin_opt_*" "VALUE" [""] "Warns. So does `auth_opt_*`."
     => |draft, value| ignore(draft, value, "Weir loads no plugins")?;

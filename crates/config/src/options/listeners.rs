@@ -40,7 +40,7 @@ options! {
     => |draft, value| { let origin = draft.text(value)?; draft.listener().endpoint.origins.push(origin) };
 
     "http_dir" "DIR" [""]
-    "A WebSocket listener also serves these files, to anyone."
+    "A WebSocket listener also serves these files to anyone, each within `connect_timeout`."
     => |draft, value| once(draft.text(value)?.into(), &mut draft.listener().endpoint.http_dir)?;
 
     "enable_proxy_protocol" "1|2" [""]

@@ -55,8 +55,11 @@ static OF_BRIDGE: Entry = Entry {
     help: "",
     apply: |draft, value| {
         value.text()?;
-        draft.warn("this option is for a bridge, and is skipped");
-        Ok(())
+        if draft.has_bridge {
+            Ok(())
+        } else {
+            Err("it is an option of a bridge, and no connection line is above it".into())
+        }
     },
 };
 

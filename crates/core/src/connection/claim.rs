@@ -45,6 +45,10 @@ impl Attempt {
 }
 
 impl PasswordCheck {
+    pub fn has_lapsed(&self) -> bool {
+        self.attempt.strong_count() == 0
+    }
+
     /// `verify` is given the hash and the password. Returns the shard to wake.
     pub fn settle(self, broker: &Broker, verify: impl FnOnce(&str, &[u8]) -> bool) -> Option<ShardId> {
         let attempt = self.attempt.upgrade()?;

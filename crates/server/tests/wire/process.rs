@@ -144,6 +144,13 @@ fn the_log_file_has_mosquittos_lines_and_is_reopened_on_sighup() {
 }
 
 #[test]
+fn a_log_file_that_cannot_be_opened_stops_neither_the_start_nor_a_reload() {
+    let weir = Weir::start("log_dest file {dir}/absent/weir.log");
+    weir.logged(&["Warning: log_dest: cannot open", "absent/weir.log"]);
+    weir.reload();
+}
+
+#[test]
 fn a_log_that_nobody_reads_holds_up_no_client() {
     let mut weir = Weir::start_with("log_dest stdout\nlog_type all", || {
         let mut command = Command::new(WEIR);
