@@ -5,6 +5,7 @@ mod event_loop;
 mod fleet;
 mod gatehouse;
 mod hasher;
+mod import;
 mod listen;
 mod logger;
 mod memory;

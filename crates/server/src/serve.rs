@@ -13,6 +13,7 @@ use weir_store::Folder;
 use crate::control::{self, Control};
 use crate::event_loop::{self, Acceptor};
 use crate::gatehouse::Gatehouse;
+use crate::import::OldFile;
 use crate::listen::{self, Listener};
 use crate::logger::{Logger, Writer};
 use crate::memory;
@@ -37,7 +38,8 @@ pub fn run(
     let ids = owner.as_ref().map(Owner::ids);
     let (listeners, _sockets) = listen::bind_all(&config.endpoints, ids)?;
     let open = |storage: &Storage| {
-        Folder::open(&storage.folder, ids).map_err(|error| storage::complaint(&storage.folder, error))
+        let folder = Folder::open(&storage.folder, ids).map_err(|error| storage::complaint(&storage.folder, error));
+        folder.map(|folder| (folder, OldFile::beside(&storage.folder)))
     };
     let folder = config.storage.as_ref().map(open).transpose()?;
     let _pid_file = config.pid_file.as_deref().map(|path| process::write_pid_file(path, owner.as_ref())).transpose()?;
@@ -89,13 +91,14 @@ fn start_logger(config: &Config) -> Result<Arc<Logger>, String> {
 
 type Started = (Arc<Broker>, Vec<Shard>, Option<Scribe<Folder>>);
 
-fn start_broker(config: &Config, folder: Option<Folder>, logger: &Logger) -> Result<Started, String> {
+fn start_broker(config: &Config, folder: Option<(Folder, OldFile)>, logger: &Logger) -> Result<Started, String> {
     let (settings, seed, heap) = (config.settings.clone(), seed(), memory::Allocator::tune());
     let shards = config.shards.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
-    let Some((folder, storage)) = folder.zip(config.storage.as_ref()) else {
+    let Some(((folder, old_file), storage)) = folder.zip(config.storage.as_ref()) else {
         let (broker, shards) = Broker::start(settings, shards, seed, heap);
         return Ok((broker, shards, None));
     };
+    let folder = old_file.import(folder, storage, (&settings, seed as u64), logger)?;
     storage::recover(folder, storage, (settings.memory_limit, seed as u64), logger)
         .and_then(|store| Ok(Broker::resume(settings, shards, seed, heap, store, storage::wall_millis())?))
         .map(|(broker, shards, scribe)| (broker, shards, Some(scribe)))

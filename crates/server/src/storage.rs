@@ -24,14 +24,18 @@ pub fn complaint(folder: &Path, error: impl std::fmt::Display) -> String {
     format!("cannot open the store {}: {error}", folder.display())
 }
 
+pub fn disk_limit(folder: &mut Folder, storage: &Storage) -> std::io::Result<u64> {
+    let (used, free) = (folder.list()?.iter().map(|(_, len)| len).sum(), folder.free_bytes()?);
+    Ok(storage.disk_limit.unwrap_or(JournalSettings::default_disk_limit(used, free).max(MIN_DISK_LIMIT)))
+}
+
 pub fn recover(
     mut folder: Folder,
     storage: &Storage,
     (memory_limit, seed): (usize, u64),
     logger: &Logger,
 ) -> Result<(Store<Folder>, JournalSettings), Box<dyn std::error::Error>> {
-    let (used, free) = (folder.list()?.iter().map(|(_, len)| len).sum(), folder.free_bytes()?);
-    let disk_limit = storage.disk_limit.unwrap_or(JournalSettings::default_disk_limit(used, free).max(MIN_DISK_LIMIT));
+    let disk_limit = disk_limit(&mut folder, storage)?;
     let (mut store, findings) = Store::read(folder, Options::within(disk_limit, memory_limit, seed))?;
     store.mend(&findings)?;
     // It needs more than its files take.

@@ -1,0 +1,45 @@
+//! Why a file is not imported, and what the operator can do about it.
+
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it cannot be read: {0}")]
+    Unreadable(io::Error),
+    #[error("it is empty")]
+    Empty,
+    #[error("it has only zeros at byte {0}, as a power cut can leave")]
+    Zeroed(u64),
+    #[error("it does not start as a Mosquitto database does")]
+    Foreign,
+    #[error("it has format version {0}, and Weir reads 5 and 6")]
+    Version(u32),
+    #[error("it is cut short in the part that starts at byte {0}")]
+    Truncated(u64),
+    #[error("it is damaged at byte {0}, where {1}")]
+    Damaged(u64, &'static str),
+    #[error("it needs more than the 80% of disk_limit {0} that stored messages may take")]
+    DiskLimit(u64),
+    #[error("it holds more sessions, subscriptions and messages than memory_limit {0} can keep track of")]
+    MemoryLimit(usize),
+    #[error("it holds a message of {len} bytes, which needs a {option} of at least {least}")]
+    LargeMessage { len: u32, option: &'static str, least: u64 },
+    #[error("the store cannot be written: {0}")]
+    Store(io::Error),
+}
+
+impl Error {
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::Unreadable(_) => "Make it a file that the user who starts Weir can read",
+            Self::Empty | Self::Zeroed(_) | Self::Truncated(_) | Self::Damaged(..) => "Put back a sound copy",
+            Self::Foreign => "Check persistence_location and persistence_file",
+            Self::Version(2..=4) => "Start and stop Mosquitto 1.6 or later on it, which rewrites it",
+            Self::Version(_) => "Put back a copy that Mosquitto 1.6 to 2.1 wrote",
+            Self::DiskLimit(_) => "Raise disk_limit, which follows the free space unless it is set",
+            Self::MemoryLimit(_) => "Raise memory_limit",
+            Self::LargeMessage { .. } => "Raise that limit",
+            Self::Store(_) => "See that the store's folder is writable and has room",
+        }
+    }
+}

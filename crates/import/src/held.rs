@@ -1,0 +1,92 @@
+//! QoS 2 messages from clients, which Mosquitto holds back until their PUBREL.
+//!
+//! Weir routes such a message when it arrives, and keeps only its identifier. So each is routed here, behind what is
+//! queued. With its identifier held, a repeated PUBLISH and the PUBREL then deliver nothing more.
+
+use std::collections::BTreeSet;
+use std::io::{Read, Seek};
+
+use weir_codec::{SubscribeOptions, SubscriptionFilter, TopicName, Version};
+use weir_core::Settings;
+use weir_store::{Addressee, Disk, Message, Record, SessionKey, State};
+
+use crate::Error;
+use crate::chunk::{Entry, Stage};
+use crate::convert::Converter;
+use crate::survey::Session;
+
+impl<R: Read + Seek, D: Disk> Converter<'_, R, D> {
+    pub fn release_held(&mut self, sessions: &[Session]) -> Result<(), Error> {
+        // Routing reads the subscriptions from the store.
+        self.writer.flush()?;
+        for session in sessions {
+            let (mut rest, mut ids) = (session.exchanges(), BTreeSet::new());
+            // A client sends anything below QoS 2 again by itself.
+            while let Some(entry) = self.next_entry(&mut rest, |entry| entry.stage == Stage::Held && entry.qos == 2)? {
+                if ids.insert(entry.packet_id) {
+                    self.release(session.key, entry)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, publisher: SessionKey, entry: Entry) -> Result<(), Error> {
+        self.writer.record(&Record::Inbound { session: publisher, id: entry.packet_id, is_held: true })?;
+        self.report.in_flight += 1;
+        let message = match self.messages.load(entry.message, &mut self.file, &mut self.writer.room, self.terms)? {
+            Ok(message) => message,
+            Err(reason) => {
+                self.report.skip(reason, 1);
+                return Ok(());
+            }
+        };
+        let (audience, mut addressees) =
+            (audience(self.writer.state(), message.topic, publisher, self.terms.settings), Vec::new());
+        audience.iter().for_each(|addressee| addressee.encode(&mut addressees));
+        if !audience.is_empty() {
+            self.writer.message(Message {
+                retain: entry.retain,
+                addressees: &addressees,
+                ..message.record(self.now)
+            })?;
+            self.report.queued += audience.iter().filter(|addressee| !addressee.is_overlap).count() as u64;
+        }
+        if entry.retain { self.retain(entry.message) } else { Ok(()) }
+    }
+}
+
+/// As the broker would route it while every client is away. Access rules are applied when it is sent.
+fn audience(state: &State, topic: TopicName<'_>, publisher: SessionKey, settings: &Settings) -> Vec<Addressee> {
+    let (mut audience, mut served_groups) = (Vec::new(), BTreeSet::new());
+    for (&session, stored) in &state.sessions {
+        let (mut own, mut shared) = (Vec::<Addressee>::new(), Vec::new());
+        for (text, &(options, subscription_id)) in &stored.subscriptions {
+            let filter = SubscriptionFilter::parse(text).expect("only valid filters are imported");
+            let options = SubscribeOptions::decode(options, Version::V5).expect("only valid options are imported");
+            if !filter.filter.matches(topic) || (options.no_local && session == publisher) {
+                continue;
+            }
+            let (qos, retain_as_published) = (options.qos as u8, options.retain_as_published);
+            let addressee = Addressee { session, qos, retain_as_published, is_overlap: false, subscription_id };
+            match (filter.group, own.first_mut()) {
+                (Some(_), _) => {
+                    shared.extend((is_queued(qos, settings) && served_groups.insert(text)).then_some(addressee));
+                }
+                (None, Some(first)) if !settings.allow_duplicate_messages => {
+                    first.qos = first.qos.max(qos);
+                    first.retain_as_published |= retain_as_published;
+                    own.push(Addressee { is_overlap: true, ..addressee });
+                }
+                (None, _) => own.push(addressee),
+            }
+        }
+        let copies = own.chunk_by(|_, next| next.is_overlap).filter(|copy| is_queued(copy[0].qos, settings));
+        audience.extend(copies.flatten().chain(&shared));
+    }
+    audience
+}
+
+fn is_queued(qos: u8, settings: &Settings) -> bool {
+    qos > 0 || settings.queue_qos0_messages
+}

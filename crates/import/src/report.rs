@@ -1,0 +1,65 @@
+//! What an import brought over, and what it left behind.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+/// Messages count once for each queue or topic that loses them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Skip {
+    ExpiredSession,
+    InvalidSession,
+    SubscriptionWithoutSession,
+    InvalidSubscription,
+    MessageWithoutSession,
+    ExpiredMessage,
+    InvalidMessage,
+    MissingMessage,
+    UnclaimedMessage,
+    UnknownChunk,
+}
+
+impl Skip {
+    fn text(self) -> &'static str {
+        match self {
+            Self::ExpiredSession => "sessions that had expired",
+            Self::InvalidSession => "sessions with an invalid client id or user name",
+            Self::SubscriptionWithoutSession => "subscriptions of no imported session",
+            Self::InvalidSubscription => "subscriptions with an invalid filter or options",
+            Self::MessageWithoutSession => "messages of skipped sessions",
+            Self::ExpiredMessage => "messages that had expired",
+            Self::InvalidMessage => "messages with an invalid topic, source or properties",
+            Self::MissingMessage => "messages that the file lists and does not hold",
+            Self::UnclaimedMessage => "messages that no imported session or topic needs",
+            Self::UnknownChunk => "chunks of an unknown type",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    pub sessions: u64,
+    pub subscriptions: u64,
+    pub retained: u64,
+    pub queued: u64,
+    /// Open exchanges, in both directions.
+    pub in_flight: u64,
+    pub skipped: BTreeMap<Skip, u64>,
+}
+
+impl Report {
+    pub(crate) fn skip(&mut self, reason: Skip, count: u64) {
+        if count > 0 {
+            *self.skipped.entry(reason).or_default() += count;
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { sessions, subscriptions, retained, queued, in_flight, skipped } = self;
+        write!(f, "{sessions} sessions, {subscriptions} subscriptions, {retained} retained messages, ")?;
+        write!(f, "{queued} queued and {in_flight} in flight. Skipped ")?;
+        let skipped: Vec<_> = skipped.iter().map(|(reason, count)| format!("{count} {}", reason.text())).collect();
+        if skipped.is_empty() { f.write_str("nothing") } else { f.write_str(&skipped.join("; ")) }
+    }
+}
