@@ -9,6 +9,7 @@ mod deployments;
 mod disks;
 mod pki;
 mod tls;
+mod import;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};

@@ -1,0 +1,82 @@
+//! An import happens wholly or not at all, and once.
+
+use weir_import::{Readiness, prepare};
+use weir_sim::SimulatedDisk;
+use weir_store::{Disk, Group, Name, OpenError, Options, Record, Store, Urgency};
+
+use crate::db::*;
+use crate::stored::*;
+
+/// It fills several segments, so that checkpoints are written too.
+fn large_sample() -> Db {
+    let mut db = Db::sample(Layout::USUAL);
+    (1001..1100).for_each(|id| _ = db.message(id, "t", &format!("{id:1000}")));
+    db.client("behind");
+    (1001..1100).for_each(|id| _ = db.outgoing(id, 1, 1, QUEUED));
+    db
+}
+
+fn summary(store: &mut Stored) -> [Vec<String>; 4] {
+    [store.exchanges("reader"), store.queue("reader"), store.queue("behind"), store.retained()]
+}
+
+#[test]
+fn an_import_that_is_interrupted_at_any_step_is_repeated_whole() {
+    let (db, settings) = (large_sample(), settings());
+    let (mut whole, _) = imported(&db, &settings);
+    let start = |disk: &mut SimulatedDisk| match prepare(disk) {
+        Ok(Readiness::InUse) => true,
+        Ok(_) => import_to(disk, &db.bytes, &terms(&settings)).is_ok(),
+        Err(_) => false,
+    };
+    for seed in 0..8 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        for steps in 0.. {
+            let mut disk = SimulatedDisk::new(rng.u64(..), 1 << 30);
+            // The second crash may fall in the clearing up after the first.
+            let [is_finished, _] = [steps, rng.u32(..20)].map(|steps| {
+                disk.medium().fuse = Some(steps);
+                let is_finished = start(&mut disk);
+                if rng.bool() {
+                    disk.medium().kill()
+                } else {
+                    disk.medium().cut_power()
+                }
+                is_finished
+            });
+            assert!(start(&mut disk));
+            disk.medium().cut_power();
+            assert_eq!(prepare(&mut disk).unwrap(), Readiness::InUse);
+            let mut store = Stored::open(&disk);
+            assert_eq!(store.0.state().sessions, whole.0.state().sessions, "seed {seed}, step {steps}");
+            assert!(summary(&mut store) == summary(&mut whole), "seed {seed}, step {steps}");
+            if is_finished {
+                assert!(steps > 30);
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn half_an_import_is_never_opened_as_a_store() {
+    let (disk, settings) = (new_disk(), settings());
+    disk.medium().fuse = Some(20);
+    import_to(&disk, &large_sample().bytes, &terms(&settings)).unwrap_err();
+    disk.medium().kill();
+    assert!(matches!(Store::read(disk, Options::within(1 << 20, 8 << 20, 0)), Err(OpenError::UnfinishedImport)));
+}
+
+#[test]
+fn a_store_that_has_become_empty_is_not_new() {
+    for db in [large_sample(), Db::new(Layout::USUAL)] {
+        let (Stored(mut store), _) = imported(&db, &settings());
+        let mut group = Group::default();
+        store.state().sessions.keys().for_each(|key| group.push(&Record::SessionEnd(*key)));
+        store.state().retained.keys().for_each(|seq| group.push(&Record::Retained { seq: *seq, len: 0 }));
+        store.append(&mut group).unwrap();
+        while store.tidy(Urgency::Dire(0)).unwrap() {}
+        assert!(!store.disk().list().unwrap().iter().any(|(name, _)| *name == Name::Segment(1)));
+        assert_eq!(prepare(store.disk()).unwrap(), Readiness::InUse);
+    }
+}

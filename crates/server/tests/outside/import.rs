@@ -1,0 +1,197 @@
+//! Weir takes over from a real Mosquitto, with the file that it left.
+
+use std::fs::{self, Permissions};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+use crate::support::*;
+
+struct Mosquitto {
+    child: Child,
+    port: u16,
+    folder: TempDir,
+}
+
+impl Mosquitto {
+    fn start() -> Self {
+        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let (path, stored) =
+            (folder.path().join("conf"), STORED.replace("{dir}", &format!("{}/", folder.path().display())));
+        let config =
+            format!("user root\nallow_anonymous true\nmax_queued_messages 0\nlistener {port} 127.0.0.1\n{stored}");
+        fs::write(&path, config).unwrap();
+        let child = Command::new("/usr/sbin/mosquitto").arg("-c").arg(path).stderr(Stdio::null()).spawn().unwrap();
+        Self { child, port, folder }
+    }
+
+    fn connect(&self, hello: &Hello) -> Client {
+        let stream = eventually("Mosquitto", || TcpStream::connect(("127.0.0.1", self.port)).ok());
+        Client::over(stream, hello.level).greeted(hello)
+    }
+
+    /// Returns the file that it saves.
+    fn stop(mut self) -> Vec<u8> {
+        kill(Pid::from_raw(self.child.id() as i32), Signal::SIGTERM).unwrap();
+        assert!(self.child.wait().unwrap().success());
+        fs::read(self.folder.path().join("mosquitto.db")).unwrap()
+    }
+}
+
+impl Drop for Mosquitto {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+fn weir_on(db: &[u8], config: &str, folder: &Path, port: u16) -> Command {
+    fs::write(folder.join("mosquitto.db"), db).unwrap();
+    fs::set_permissions(folder.join("mosquitto.db"), Permissions::from_mode(0o600)).unwrap();
+    let config = format!("allow_anonymous true\nlistener {port} 127.0.0.1\n{STORED}{config}");
+    fs::write(folder.join("weir.conf"), config.replace("{dir}", folder.to_str().unwrap())).unwrap();
+    let mut command = Command::new(WEIR);
+    command.arg("-c").arg(folder.join("weir.conf"));
+    command
+}
+
+fn take_over(db: &[u8], config: &str) -> Weir {
+    Weir::launch(|folder, port| weir_on(db, config, folder, port))
+}
+
+#[track_caller]
+fn resume(weir: &Weir, hello: &Hello) -> Client {
+    let client = weir.connect(hello);
+    assert!(client.session_present);
+    client
+}
+
+#[test]
+fn a_file_that_mosquitto_wrote_imports_whole() {
+    let (mosquitto, old, new) = (Mosquitto::start(), hello("old", 4).resuming(), hello("new", 5).lasting());
+    let filters = ["q/#", "/lead", "a//b/", "$own/+", "ünï"];
+    filters.iter().fold(mosquitto.connect(&old), |client, filter| client.subscribed(filter, 2)).leave();
+    let mut subscriber = mosquitto.connect(&new);
+    let (no_local, retain_as_published, subscription_id) = (4, 8, [0x0b, 7]);
+    assert_eq!(subscriber.subscribe_all(&subscription_id, &[("p/#", 1 | no_local | retain_as_published)]), [1]);
+    subscriber.leave();
+    let mut publisher = mosquitto.connect(&hello("publisher", 5));
+    let backlog: Vec<_> = (0..1500).map(|number| numbered("q/n", number, 200, 1 + number as u8 % 2)).collect();
+    backlog.iter().for_each(|message| publisher.publish(message));
+    let rich = message("p/rich", [0, 255], 1).retained().with([0x01, 0]).with(text_property(0x03, "type"));
+    let rich = rich.with(text_property(0x08, "reply")).with(text_property(0x09, "id")).with(user_property("k", "v"));
+    publisher.publish(&rich);
+    publisher.publish(&message("brief", "x", 0).retained().with(message_expiry(600)));
+    let db = mosquitto.stop();
+
+    let weir = take_over(&db, "user root");
+    weir.logged(&["Imported", "2 sessions, 6 subscriptions, 2 retained messages, 1501 queued and 0 in flight"]);
+    weir.logged(&["Imported", "Skipped nothing"]);
+    let weir = weir.restart(Signal::SIGKILL);
+    let mut client = resume(&weir, &old);
+    backlog.iter().for_each(|message| assert_eq!(&client.take(), message));
+    for topic in ["/lead", "a//b/", "$own/x", "ünï"] {
+        weir.client("", 5).publish(&message(topic, "live", 1));
+        assert_eq!(client.take().topic, topic);
+    }
+    let mut client = resume(&weir, &new);
+    assert_eq!(client.take(), rich.clone().with(subscription_id));
+    client.publish(&message("p/own", "unheard", 1));
+    weir.client("", 5).publish(&message("p/live", "x", 2).retained());
+    assert_eq!(client.take(), message("p/live", "x", 1).retained().with_id(2).with(subscription_id));
+    assert_eq!(weir.client("", 5).subscribed("p/rich", 2).take(), rich);
+    let brief = weir.client("", 5).subscribed("brief", 2).take();
+    assert!(brief.qos == 0 && (300..=600).any(|secs| brief.properties == message_expiry(secs)), "{brief:?}");
+    assert_eq!(fs::read(weir.folder.path().join("mosquitto.db")).unwrap(), db);
+}
+
+#[test]
+fn exchanges_in_both_directions_finish_exactly_once() {
+    let (mosquitto, reading, writing) = (Mosquitto::start(), hello("r", 5).lasting(), hello("w", 4).resuming());
+    let (mut reader, mut writer) = (mosquitto.connect(&reading).subscribed("t", 2), mosquitto.connect(&writing));
+    let [received, unanswered, plain] = [("received", 2), ("unanswered", 2), ("plain", 1)].map(|(payload, qos)| {
+        writer.publish(&message("t", payload, qos));
+        reader.message()
+    });
+    reader.send(&ack(PUBREC, received.id));
+    reader.expect(&ack(PUBREL, received.id));
+    let held = message("t", "held", 2).with_id(9);
+    writer.post(&held);
+    writer.expect(&ack(PUBREC, 9));
+    reader.expect_nothing();
+
+    let weir = take_over(&mosquitto.stop(), "user root");
+    let mut writer = resume(&weir, &writing);
+    writer.publish(&held.clone().repeated());
+    let mut reader = resume(&weir, &reading);
+    reader.expect(&ack(PUBREL, received.id));
+    assert_eq!([reader.message(), reader.message()], [unanswered.repeated(), plain.repeated()]);
+    assert_eq!(reader.message(), held.with_id(4));
+    writer.publish(&message("t", "next", 2).with_id(9));
+    assert_eq!(reader.message().text(), "next");
+}
+
+#[test]
+fn access_rules_know_whose_each_session_and_retained_message_is() {
+    let mosquitto = Mosquitto::start();
+    let user = |name| Hello { username: Some(name), ..hello(name, 4).resuming() };
+    for name in ["alice", "bob"] {
+        mosquitto
+            .connect(&user(name))
+            .subscribed("news", 1)
+            .publish(&message(&format!("by/{name}"), "x", 1).retained());
+    }
+    let acl = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&acl, "topic write news\ntopic read by/#\nuser alice\ntopic #\n").unwrap();
+    let weir = take_over(&mosquitto.stop(), &format!("user root\nacl_file {}", acl.path().display()));
+
+    let mut guest = weir.client("guest", 4).subscribed("by/#", 0);
+    assert_eq!(guest.message().topic, "by/alice");
+    guest.publish(&message("news", "while away", 1));
+    assert_eq!(resume(&weir, &user("alice")).take().text(), "while away");
+    resume(&weir, &user("bob")).expect_nothing();
+}
+
+#[test]
+fn mosquitto_saves_no_shared_subscription_but_does_save_its_queue() {
+    let (mosquitto, member) = (Mosquitto::start(), hello("member", 5).lasting());
+    mosquitto.connect(&member).subscribed("$share/g/t", 1).leave();
+    mosquitto.connect(&hello("publisher", 5)).publish(&message("t", "x", 1));
+    let weir = take_over(&mosquitto.stop(), "user root");
+    weir.logged(&["Imported", "1 sessions, 0 subscriptions", "Skipped nothing"]);
+    assert_eq!(resume(&weir, &member).take().text(), "x");
+}
+
+#[test]
+fn the_file_is_imported_once_and_a_bad_one_stops_the_start() {
+    let mosquitto = Mosquitto::start();
+    mosquitto.connect(&hello("publisher", 5)).publish(&message("t", "x", 1).retained());
+    let db = mosquitto.stop();
+    take_over(&[], "user root").logged(&["mosquitto.db is empty, so nothing was imported"]);
+
+    let weir = Weir::launch(|folder, port| {
+        let refused = weir_on(&db[..db.len() - 1], "user root", folder, port).output().unwrap();
+        let said = String::from_utf8(refused.stderr).unwrap();
+        let is_explained = said.contains("cut short") && said.contains("move the file away");
+        assert!(!refused.status.success() && (is_explained || said.contains("Address already in use")), "{said}");
+        weir_on(&db, "user root", folder, port)
+    });
+    assert_eq!(weir.client("", 5).subscribed("t", 0).message().text(), "x");
+    weir.client("", 5).publish(&message("t", "", 1).retained());
+    let weir = weir.restart(Signal::SIGTERM);
+    weir.logged(&["Not reading", "mosquitto.db"]);
+    weir.client("", 5).subscribed("t", 0).expect_nothing();
+}
+
+/// If the tests do not run as root, `user` changes nothing and the file is the broker's own.
+#[test]
+fn the_file_is_opened_before_root_is_given_up() {
+    let mosquitto = Mosquitto::start();
+    mosquitto.connect(&hello("c", 4).resuming()).leave();
+    resume(&take_over(&mosquitto.stop(), "user nobody"), &hello("c", 4).resuming());
+}

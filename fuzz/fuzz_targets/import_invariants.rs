@@ -1,0 +1,51 @@
+//! What must hold for any `mosquitto.db`. The importer's seeded tests check it too.
+
+use std::io::Cursor;
+
+use weir_codec::{Publish, SubscribeOptions, SubscriptionFilter, TopicName, Version, check_text};
+use weir_core::Settings;
+use weir_import::{Terms, import};
+use weir_sim::SimulatedDisk;
+use weir_store::{Disk, Lane, Options, Store};
+
+/// A refused file leaves nothing. An imported one leaves a whole store, which has what the report says and only
+/// what the broker may trust.
+pub fn check(bytes: &[u8]) {
+    let (settings, mut disk) = (Settings::new(8 << 20), SimulatedDisk::new(0, 1 << 30));
+    let terms = Terms { settings: &settings, disk_limit: 1 << 20, wall_millis: 1_800_000_000_000, seed: 0 };
+    let Ok((_, report)) = import(Cursor::new(bytes), disk.clone(), &terms) else {
+        return assert_eq!(disk.list().unwrap(), []);
+    };
+    let (mut store, _) = Store::read(disk, Options::within(1 << 20, 8 << 20, 0)).unwrap();
+    let (state, mut in_flight) = (store.state(), 0);
+    assert_eq!((state.sessions.len() as u64, state.retained.len() as u64), (report.sessions, report.retained));
+    for session in state.sessions.values() {
+        assert!(!check_text(&session.client_id).unwrap().is_empty());
+        assert!(session.disconnected.unwrap() <= state.time.own);
+        for (filter, (options, _)) in &session.subscriptions {
+            SubscriptionFilter::parse(filter).unwrap();
+            SubscribeOptions::decode(*options, Version::V5).unwrap();
+        }
+        in_flight += (session.exchanges().len() + session.inbound.len()) as u64;
+    }
+    assert_eq!(in_flight, report.in_flight);
+
+    let (last_seq, mut queued) = (state.last_seq, 0);
+    let taken: Vec<_> = state.sessions.values().map(|session| session.taken).collect();
+    for seq in 1..=last_seq {
+        let batch = store.find(seq).unwrap();
+        assert_eq!(batch.len(), 1);
+        let check_message = |message: &weir_store::Message<'_>| {
+            TopicName::parse(message.topic).unwrap();
+            let len = message.properties.len();
+            let len_bytes = [0, 7, 14, 21].map(|shift| (len >> shift) as u8 | 128);
+            let mut body = [b"\0\x01t", &len_bytes[..1 + len.max(1).ilog2() as usize / 7]].concat();
+            *body.last_mut().unwrap() &= 127;
+            Publish::decode(0, &[&body, message.properties].concat(), Version::V5).unwrap();
+            let is_waiting = |session: u64, lane: Lane| seq > taken[session as usize - 1][lane as usize];
+            queued += message.addressees().filter(|it| !it.is_overlap && is_waiting(it.session, message.lane)).count();
+        };
+        assert_eq!(store.load(&batch, check_message).unwrap(), 0);
+    }
+    assert_eq!(queued as u64, report.queued);
+}
