@@ -13,6 +13,7 @@
 
 use weir_codec::{Properties, PropertyId, Publish, Version};
 
+pub const NEVER_EXPIRES: u32 = u32::MAX;
 const MOST_PADDING: usize = 6;
 
 struct Fields<'a>(&'a [u8]);
@@ -84,6 +85,8 @@ impl<'a> Client<'a> {
         let (expires, expiry_secs, last_id, id_len) = (fields.time()?, fields.u32()?, fields.u16()?, fields.u16()?);
         let (port, username_len) = if version == 5 { (0, 0) } else { (fields.u16()?, fields.u16()?) };
         let (id, username) = fields.last_strings(id_len, username_len)?;
+        // Mosquitto 2.0 gives a bridge's own session no interval and no listener, and keeps it for good.
+        let expiry_secs = if (expiry_secs, port) == (0, 0) { NEVER_EXPIRES } else { expiry_secs };
         Some(Self { expires, expiry_secs, last_id, port, id, username })
     }
 }

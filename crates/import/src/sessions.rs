@@ -6,14 +6,13 @@ use std::io::{Read, Seek};
 use weir_codec::{SubscribeOptions, SubscriptionFilter, Version, check_text};
 use weir_store::{Disk, Record, SessionKey, SessionRecord};
 
-use crate::chunk::{Client, Subscription};
+use crate::chunk::{Client, NEVER_EXPIRES, Subscription};
 use crate::convert::Converter;
 use crate::file::Chunk;
 use crate::room::{COPIES_OF_NAMES, SUBSCRIPTION_COST};
 use crate::survey::Session;
 use crate::{Error, Skip, Terms};
 
-const NEVER_EXPIRES: u32 = u32::MAX;
 const LARGEST_SUBSCRIPTION_ID: u32 = (1 << 28) - 1;
 
 /// How many seconds the client has been away, or why its session is left behind.

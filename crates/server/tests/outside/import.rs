@@ -20,11 +20,16 @@ struct Mosquitto {
 
 impl Mosquitto {
     fn start() -> Self {
+        Self::start_with("")
+    }
+
+    fn start_with(more: &str) -> Self {
         let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
         let (path, stored) =
             (folder.path().join("conf"), STORED.replace("{dir}", &format!("{}/", folder.path().display())));
-        let config =
-            format!("user root\nallow_anonymous true\nmax_queued_messages 0\nlistener {port} 127.0.0.1\n{stored}");
+        let config = format!(
+            "user root\nallow_anonymous true\nmax_queued_messages 0\nlistener {port} 127.0.0.1\n{stored}{more}"
+        );
         fs::write(&path, config).unwrap();
         let child = Command::new("/usr/sbin/mosquitto").arg("-c").arg(path).stderr(Stdio::null()).spawn().unwrap();
         Self { child, port, folder }
@@ -165,6 +170,17 @@ fn mosquitto_saves_no_shared_subscription_but_does_save_its_queue() {
     let weir = take_over(&mosquitto.stop(), "user root");
     weir.logged(&["Imported", "1 sessions, 0 subscriptions", "Skipped nothing"]);
     assert_eq!(resume(&weir, &member).take().text(), "x");
+}
+
+#[test]
+fn what_a_bridge_has_not_forwarded_is_kept() {
+    let remote = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = remote.local_addr().unwrap();
+    let mosquitto =
+        Mosquitto::start_with(&format!("connection b\naddress {address}\nlocal_clientid up\ntopic t out 1\n"));
+    mosquitto.connect(&hello("publisher", 5)).publish(&message("t", "unsent", 1));
+    let weir = take_over(&mosquitto.stop(), "user root");
+    assert_eq!(resume(&weir, &hello("up", 4).resuming()).take().text(), "unsent");
 }
 
 #[test]
