@@ -27,6 +27,7 @@ pub use publish::{Part, Publish};
 pub use reason::Reason;
 pub use subscribe::{Outcomes, RetainHandling, Subscribe, SubscribeOptions, Unsubscribe};
 pub use topic::{MAX_TOPIC_SLASHES, SubscriptionFilter, TopicFilter, TopicName};
+pub use wire::check_text;
 
 /// Names one exchange on a connection. Never zero [MQTT-2.2.1-3].
 pub type PacketId = std::num::NonZeroU16;

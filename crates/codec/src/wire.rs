@@ -84,7 +84,7 @@ impl<'a> Reader<'a> {
 }
 
 /// Refuses what MQTT 5 §1.5.4 forbids and, like Mosquitto, what it advises against.
-pub(crate) fn check_text(bytes: &[u8]) -> Result<&str, Error> {
+pub fn check_text(bytes: &[u8]) -> Result<&str, Error> {
     let text = str::from_utf8(bytes).map_err(|_| Error::InvalidUtf8)?;
     let is_noncharacter = |c: u32| (0xfdd0..=0xfdef).contains(&c) || c & 0xfffe == 0xfffe;
     if text.chars().any(|c| c.is_control() || is_noncharacter(c.into())) {

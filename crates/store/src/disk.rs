@@ -15,6 +15,8 @@ pub enum Name {
     Compacted,
     /// Space that is given up when the disk fills, so that space can still be freed.
     Reserve,
+    /// While this is there, the other files hold only part of an import.
+    Importing,
 }
 
 impl Name {
@@ -27,6 +29,7 @@ impl Name {
             Self::Draft,
             Self::Compacted,
             Self::Reserve,
+            Self::Importing,
         ];
         names.into_iter().find(|name| name.to_string() == text)
     }
@@ -41,6 +44,7 @@ impl fmt::Display for Name {
             Self::Draft => f.write_str("draft.tmp"),
             Self::Compacted => f.write_str("compacted.tmp"),
             Self::Reserve => f.write_str("reserve"),
+            Self::Importing => f.write_str("importing"),
         }
     }
 }

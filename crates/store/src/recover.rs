@@ -14,6 +14,8 @@ use crate::{Counters, Disk, FORMAT_VERSION, Losses, Name, Options, Record, State
 pub enum OpenError {
     #[error("{0} has format version {1}, and this Weir reads only up to {FORMAT_VERSION}")]
     Newer(Name, u32),
+    #[error("an import into it was interrupted, and the broker will repeat that when it starts")]
+    UnfinishedImport,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -44,6 +46,9 @@ pub(crate) struct File {
 /// In the order of their names.
 fn survey(disk: &mut impl Disk, findings: &mut Findings) -> Result<Vec<File>, OpenError> {
     let (mut listed, mut files) = (disk.list()?, Vec::new());
+    if listed.iter().any(|(name, _)| *name == Name::Importing) {
+        return Err(OpenError::UnfinishedImport);
+    }
     listed.sort();
     let checkpoint = |name| if let Name::Checkpoint(number) | Name::Spare(number) = name { number } else { 0 };
     let first_uncompacted = listed.iter().map(|(name, _)| checkpoint(*name)).max().unwrap_or(0);
