@@ -1,7 +1,8 @@
 //! Encodes packets into a connection's output, on the terms that the client asked for.
 
 use weir_codec::{
-    Ack, AckKind, Packet, PacketId, Part, Properties, Property, PropertyId, Publish, QoS, Reason, TopicName,
+    Ack, AckKind, MAX_PACKET_BYTES, Packet, PacketId, Part, Properties, Property, PropertyId, Publish, QoS, Reason,
+    TopicName,
 };
 
 use super::aliases::Outbound;
@@ -208,7 +209,7 @@ impl Connection {
         cx: &mut Context,
     ) -> Result<bool, TooLarge> {
         let len = publish.encoded_len(self.terms.version);
-        if len > self.terms.max_packet_size as usize {
+        if len > self.terms.max_packet_size as usize && !self.is_within_mosquittos_count(len, publish) {
             return Err(TooLarge);
         }
         let is_large = content.len() > MAX_COPIED_LEN;
@@ -221,6 +222,14 @@ impl Connection {
         }
         self.note_published(1, len, content.payload.len(), cx);
         Ok(true)
+    }
+
+    /// Mosquitto leaves a packet's first byte out of its size, and its clients get such messages today. A stricter
+    /// client hangs up on one, so it is not repeated.
+    #[cold]
+    fn is_within_mosquittos_count(&self, len: usize, publish: &Publish<'_>) -> bool {
+        let is_plain = self.terms.max_outbound_alias == 0 && !self.terms.is_bridge;
+        is_plain && !publish.dup && len - 1 == self.terms.max_packet_size as usize && len <= MAX_PACKET_BYTES
     }
 
     #[inline(never)]

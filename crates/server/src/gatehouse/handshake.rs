@@ -194,7 +194,7 @@ impl Handshake {
                 }
                 let is_listed = |origin: String| endpoint.origins.iter().any(|it| it.eq_ignore_ascii_case(&origin));
                 if !endpoint.origins.is_empty() && !origin.is_none_or(is_listed) {
-                    return self.refuse("403 Forbidden", "its origin is not in websockets_origin");
+                    return Err(fault("its origin is not in websockets_origin"));
                 }
                 self.channel().send(response.as_bytes()).map(|()| Some(Stage::Done))
             }

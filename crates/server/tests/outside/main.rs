@@ -7,9 +7,9 @@ mod support;
 mod beside_mosquitto;
 mod deployments;
 mod disks;
+mod import;
 mod pki;
 mod tls;
-mod import;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};

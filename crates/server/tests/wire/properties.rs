@@ -99,10 +99,25 @@ fn a_message_above_the_clients_maximum_packet_size_is_skipped() {
             .map(|hello| weir.connect(&hello).subscribed("a", 1));
         let mut publisher = weir.client("publisher", 5);
         for qos in [0, 1] {
-            publisher.publish(&of_size(51, qos));
-            publisher.publish(&of_size(50, qos));
+            [52, 51, 50].into_iter().for_each(|size| publisher.publish(&of_size(size, qos)));
+            // Mosquitto does not count a packet's first byte.
+            assert_eq!(readers[0].take(), of_size(51, qos));
             readers.iter_mut().for_each(|reader| assert_eq!(reader.take(), of_size(50, qos)));
         }
-        weir.expect_drops("too-large", 4);
+        weir.expect_drops("too-large", 6);
     });
+}
+
+#[test]
+fn a_client_that_hangs_up_on_the_byte_too_many_is_not_sent_it_again() {
+    let weir = Weir::start("sys_interval 1");
+    let strict = Hello { clean: false, ..hello("strict", 5).with(u32_property(0x27, 50)).with(u32_property(0x11, 60)) };
+    let mut reader = weir.connect(&strict).subscribed("a", 1);
+    let mut publisher = weir.client("publisher", 5);
+    publisher.publish(&message("a", vec![0; 51 - message("a", "", 1).encode(5).len()], 1));
+    publisher.publish(&message("a", "next", 1));
+    reader.message();
+    drop(reader);
+    assert_eq!(weir.connect(&strict).take().payload, b"next");
+    weir.expect_drops("too-large", 1);
 }

@@ -51,8 +51,9 @@ fn only_listed_origins_are_admitted_and_a_near_proxy_names_the_client() {
     let weir = Weir::start(&format!("{WEBSOCKETS}websockets_origin https://example.org"));
     let open = |headers: &[_]| upgrade(weir.tcp("127.0.0.2"), headers);
     for stranger in ["https://example.org.evil", "https://example", "null"] {
-        assert_eq!(open(&[("Origin", stranger)]).err(), Some(403));
+        assert_eq!(open(&[("Origin", stranger)]).err(), Some(0));
     }
+    weir.logged(&["its origin is not in websockets_origin"]);
     assert_eq!(open(&[("Sec-WebSocket-Protocol", "chat")]).err(), Some(400));
     let link = open(&[("Origin", "https://example.org"), ("X-Forwarded-For", "10.0.0.1, 192.0.2.7")]).unwrap();
     Client::over(link, 5).greeted(&hello("page", 5));

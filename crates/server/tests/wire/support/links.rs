@@ -28,7 +28,7 @@ pub struct Framed<L> {
     unread: Bytes,
 }
 
-/// Returns the HTTP status of a refusal.
+/// Returns the HTTP status of a refusal, or 0 if the broker hangs up.
 pub fn upgrade<L: Link>(link: L, headers: &[(&'static str, &str)]) -> Result<Framed<L>, u16> {
     let mut request = "ws://localhost/mqtt".into_client_request().unwrap();
     for (name, value) in [("Sec-WebSocket-Protocol", "mqtt")].iter().chain(headers) {
@@ -39,6 +39,7 @@ pub fn upgrade<L: Link>(link: L, headers: &[(&'static str, &str)]) -> Result<Fra
         Err(tungstenite::HandshakeError::Failure(tungstenite::Error::Http(response))) => {
             Err(response.status().as_u16())
         }
+        Err(tungstenite::HandshakeError::Failure(tungstenite::Error::Protocol(_))) => Err(0),
         Err(error) => panic!("{error}"),
     }
 }
