@@ -111,7 +111,7 @@ fn a_message_above_the_clients_maximum_packet_size_is_skipped() {
 #[test]
 fn a_client_that_hangs_up_on_the_byte_too_many_is_not_sent_it_again() {
     let weir = Weir::start("sys_interval 1");
-    let strict = Hello { clean: false, ..hello("strict", 5).with(u32_property(0x27, 50)).with(u32_property(0x11, 60)) };
+    let strict = hello("strict", 5).lasting().with(u32_property(0x27, 50));
     let mut reader = weir.connect(&strict).subscribed("a", 1);
     let mut publisher = weir.client("publisher", 5);
     publisher.publish(&message("a", vec![0; 51 - message("a", "", 1).encode(5).len()], 1));
