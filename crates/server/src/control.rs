@@ -74,6 +74,7 @@ impl Control {
         fleet.set_doors(setup.doors);
         fleet.broker.reconfigure(setup.config.settings.clone());
         self.running = setup.config;
+        platform::release_program_pages();
         logger.log(LogKind::Information, "Config reloaded.");
     }
 }

@@ -13,6 +13,8 @@ use crate::platform;
 const FALLBACK_RAM: u64 = 256 << 20;
 /// Leaves a 32-bit process address space to spare.
 const HIGHEST_DEFAULT: usize = usize::MAX / 4;
+/// The program's share of what the process may hold above `memory_limit`.
+const MOST_PROGRAM_BYTES: usize = 5 << 20;
 
 fn system_value(name: SysconfVar) -> Option<u64> {
     sysconf(name).ok()??.try_into().ok()
@@ -57,22 +59,26 @@ impl Allocator {
         Some(Box::new(Self { statm: File::open("/proc/self/statm").ok(), page_size }))
     }
 
-    fn anonymous_pages(&self) -> Option<usize> {
+    /// The bytes that are resident, and those of them that are files'.
+    fn sizes(&self) -> Option<(usize, usize)> {
         let mut bytes = [0; 128];
         let len = self.statm.as_ref()?.read_at(&mut bytes, 0).ok()?;
-        let mut fields = str::from_utf8(&bytes[..len]).ok()?.split(' ').skip(1).map(str::parse::<usize>);
-        let (resident, file_backed) = (fields.next()?.ok()?, fields.next()?.ok()?);
-        resident.checked_sub(file_backed)
+        let fields = str::from_utf8(&bytes[..len]).ok()?.split(' ').skip(1);
+        let mut sizes = fields.map(|pages| Some(pages.parse::<usize>().ok()? * self.page_size));
+        sizes.next()?.zip(sizes.next()?)
     }
 }
 
 impl Heap for Allocator {
     fn resident(&self) -> usize {
-        self.anonymous_pages().unwrap_or(0) * self.page_size
+        self.sizes().map_or(0, |(resident, of_files)| resident.saturating_sub(of_files))
     }
 
     fn trim(&self) {
         platform::trim_heap();
+        if self.sizes().is_some_and(|(_, of_files)| of_files > MOST_PROGRAM_BYTES) {
+            platform::release_program_pages();
+        }
     }
 }
 

@@ -28,6 +28,28 @@ pub fn trim_heap() {
     };
 }
 
+/// Takes the pages of the program and its libraries that are as their files have them out of the resident set. Those
+/// that are used again come back from the page cache.
+pub fn release_program_pages() {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap_or_default();
+    let mut read_only = None;
+    for line in maps.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [span, "r--p" | "r-xp", _, _, inode, _, ..] if inode != "0" => read_only = span.split_once('-'),
+            ["Anonymous:", changed, _] => {
+                let address = |hex| usize::from_str_radix(hex, 16).ok();
+                let span = read_only.take().and_then(|(start, end)| address(start).zip(address(end)));
+                if let Some((start, end)) = span.filter(|_| changed == "0") {
+                    // SAFETY: it is a file's mapping that cannot be written and has no changed page, so it reads the
+                    // same afterwards. Such mappings are the loader's, and nothing here unloads one.
+                    unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) };
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
 /// Appends the local time as `strftime` formats it, or nothing if that would be very long.
 pub fn append_time(out: &mut Vec<u8>, format: &CStr, epoch_secs: u64) {
     let (mut parts, mut text) = (MaybeUninit::<libc::tm>::zeroed(), [0u8; 256]);

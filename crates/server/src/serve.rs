@@ -16,10 +16,10 @@ use crate::gatehouse::Gatehouse;
 use crate::import::OldFile;
 use crate::listen::{self, Listener};
 use crate::logger::{Logger, Writer};
-use crate::memory;
 use crate::process::{self, Owner};
 use crate::setup::Setup;
 use crate::storage::{self, ScribeThread};
+use crate::{memory, platform};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -64,6 +64,8 @@ pub fn run(
     let control = Control { fleet, invocation, keylog, running: setup.config };
     process::spawn("control".into(), move || control.obey(&signals))?;
 
+    // Most of the code that has run so far never runs again.
+    platform::release_program_pages();
     logger.log(LogKind::Information, &format!("weir version {VERSION} running"));
     control::notify(NotifyState::Ready);
     parent.into_iter().for_each(process::Parent::release);

@@ -106,7 +106,10 @@ fn send(
     let id = needs_ack.then(|| window.next_id());
     match transmit(client_id, &message.content(), Some(message), delivery.handling(id, false), connection, cx) {
         Ok(is_sent) => is_sent.then_some(Ok(id)),
-        Err(TooLarge) => Some(Err(DropReason::TooLarge)),
+        Err(TooLarge) => {
+            window.skip_ids(needs_ack.into());
+            Some(Err(DropReason::TooLarge))
+        }
     }
 }
 

@@ -194,7 +194,7 @@ impl Window {
         self.next_serial.checked_sub(1).map_or(0, |serial| id_of(serial).get())
     }
 
-    /// Mosquitto numbers messages as it queues them, and its clients see the gaps that expiry leaves.
+    /// Mosquitto numbers messages as it queues them, and its clients see the gaps that those it drops leave.
     pub fn skip_ids(&mut self, count: usize) {
         self.next_serial += count as u64;
     }

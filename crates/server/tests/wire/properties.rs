@@ -101,8 +101,9 @@ fn a_message_above_the_clients_maximum_packet_size_is_skipped() {
         for qos in [0, 1] {
             [52, 51, 50].into_iter().for_each(|size| publisher.publish(&of_size(size, qos)));
             // Mosquitto does not count a packet's first byte.
-            assert_eq!(readers[0].take(), of_size(51, qos));
-            readers.iter_mut().for_each(|reader| assert_eq!(reader.take(), of_size(50, qos)));
+            assert_eq!(readers[0].take(), of_size(51, qos).with_id(2 * u16::from(qos)));
+            let last = of_size(50, qos).with_id(3 * u16::from(qos));
+            readers.iter_mut().for_each(|reader| assert_eq!(reader.take(), last));
         }
         weir.expect_drops("too-large", 6);
     });
