@@ -1,8 +1,10 @@
 //! The thread that obeys signals. They are blocked in every thread, so no code runs in a handler.
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use sd_notify::NotifyState;
@@ -32,6 +34,9 @@ pub struct Control {
 impl Control {
     pub fn obey(mut self, signals: &SignalFd) {
         loop {
+            self.fleet.set_obeying(false);
+            _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+            self.fleet.set_obeying(true);
             let Ok(Some(info)) = signals.read_signal() else { continue };
             match info.ssi_signo as i32 {
                 libc::SIGTERM | libc::SIGINT => return self.fleet.stop(),
@@ -74,8 +79,8 @@ impl Control {
         fleet.set_doors(setup.doors);
         fleet.broker.reconfigure(setup.config.settings.clone());
         self.running = setup.config;
-        platform::release_program_pages();
         logger.log(LogKind::Information, "Config reloaded.");
+        platform::release_program_pages();
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Barrier, Mutex, OnceLock};
+use std::time::Duration;
 
 use mio::Waker;
 use weir_core::{Broker, Instant, Newcomer, PasswordCheck, Peer};
@@ -11,7 +12,9 @@ use weir_core::{Broker, Instant, Newcomer, PasswordCheck, Peer};
 use crate::logger::Logger;
 use crate::setup::Door;
 use crate::transport::Stream;
-use crate::{UNPOISONED, hasher};
+use crate::{UNPOISONED, hasher, platform};
+
+const LONGEST_WAIT_FOR_RELOAD: Duration = Duration::from_secs(1);
 
 pub enum Arrival {
     /// From the gatehouse, with the name that its handshake proved.
@@ -35,14 +38,28 @@ pub struct Fleet {
     doors: Mutex<Vec<Arc<Door>>>,
     hasher: OnceLock<Sender<PasswordCheck>>,
     started: std::time::Instant,
+    /// When the signal that is being obeyed came.
+    signalled: Mutex<Option<std::time::Instant>>,
     is_stopping: AtomicBool,
 }
 
 impl Fleet {
     pub fn new(broker: Arc<Broker>, logger: Arc<Logger>, inboxes: Vec<Inbox>, tcp_nodelay: bool) -> Self {
-        let (scribe, doors, hasher, is_stopping) = Default::default();
+        let (scribe, doors, hasher, signalled, is_stopping) = Default::default();
         let (wills_published, started) = (Barrier::new(inboxes.len()), std::time::Instant::now());
-        Self { broker, logger, scribe, tcp_nodelay, wills_published, inboxes, doors, hasher, started, is_stopping }
+        Self {
+            broker,
+            logger,
+            scribe,
+            tcp_nodelay,
+            wills_published,
+            inboxes,
+            doors,
+            hasher,
+            started,
+            signalled,
+            is_stopping,
+        }
     }
 
     pub fn stop(&self) {
@@ -53,6 +70,17 @@ impl Fleet {
     #[inline]
     pub fn is_stopping(&self) -> bool {
         self.is_stopping.load(Acquire)
+    }
+
+    pub fn set_obeying(&self, is_obeying: bool) {
+        *self.signalled.lock().expect(UNPOISONED) = is_obeying.then(std::time::Instant::now);
+    }
+
+    /// Whether new connections must wait, so that one that is made after a SIGHUP meets the new rules.
+    pub fn awaits_reload(&self) -> bool {
+        // In this order, because a signal is noted before it is taken.
+        let is_pending = platform::is_hangup_pending();
+        self.signalled.lock().expect(UNPOISONED).map_or(is_pending, |at| at.elapsed() < LONGEST_WAIT_FOR_RELOAD)
     }
 
     pub fn wake(&self, shard: usize) {

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, lchown};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -22,6 +23,8 @@ use crate::process::Litter;
 
 /// The kernel lowers it to `somaxconn`.
 const BACKLOG: i32 = 65_535;
+/// How soon to look again whether a reload has ended.
+pub const AFTER_RELOAD: Duration = Duration::from_millis(2);
 
 pub struct Listener {
     socket: Socket,
@@ -36,8 +39,11 @@ impl Listener {
         registry.register(&mut SourceFd(&self.socket.as_raw_fd()), token, Interest::READABLE)
     }
 
-    /// `None` for a connection that has gone already.
+    /// `None` for a connection that has gone already. Fails with `Interrupted` during a reload.
     pub fn accept(&self, fleet: &Fleet) -> io::Result<Option<(Socket, Peer)>> {
+        if fleet.awaits_reload() {
+            return Err(ErrorKind::Interrupted.into());
+        }
         let (socket, address) = match self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => return Ok(None),
             accepted => accepted?,

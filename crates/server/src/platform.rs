@@ -90,6 +90,13 @@ pub fn with_first_realtime_signal(set: SigSet) -> SigSet {
     }
 }
 
+/// Whether a SIGHUP has been sent, and no thread has taken it yet.
+pub fn is_hangup_pending() -> bool {
+    let mut pending = *SigSet::empty().as_ref();
+    // SAFETY: `pending` is a set that is initialised, and stays one.
+    unsafe { libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, libc::SIGHUP) == 1 }
+}
+
 /// Gives the calling thread a quarter of a core that it has to share with a loop.
 pub fn yield_to_other_threads() {
     // SAFETY: it takes no pointers. On Linux it affects only the calling thread.

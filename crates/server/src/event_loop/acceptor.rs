@@ -7,7 +7,7 @@ use mio::{Registry, Token};
 use weir_core::{Instant, Io, LogKind, Shard};
 
 use super::sockets::Sockets;
-use crate::listen::Listener;
+use crate::listen::{AFTER_RELOAD, Listener};
 use crate::transport::Stream;
 
 /// For each listener, so that a storm of connections cannot starve connected clients.
@@ -49,6 +49,7 @@ impl Acceptor {
             match accept_from(listener, shard, sockets) {
                 Ok(()) => self.due = Some(now),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) if error.kind() == ErrorKind::Interrupted => self.due = Some(now + AFTER_RELOAD),
                 Err(error) => {
                     if now >= self.next_complaint {
                         self.next_complaint = now + COMPLAINT_INTERVAL;

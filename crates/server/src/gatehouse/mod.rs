@@ -16,7 +16,7 @@ use weir_core::{Allowance, Bursar, LogKind, Peer, Settings};
 use handshake::{Handshake, Step};
 
 use crate::fleet::{Arrival, Fleet};
-use crate::listen::Listener;
+use crate::listen::{AFTER_RELOAD, Listener};
 use crate::transport::{Channel, Stream, Wire};
 use crate::{platform, process};
 
@@ -129,6 +129,9 @@ impl Gatehouse {
             match accepted.find_map(Result::err) {
                 None => self.accept_due = Some(Instant::now()),
                 Some(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Some(error) if error.kind() == ErrorKind::Interrupted => {
+                    self.accept_due = Some(Instant::now() + AFTER_RELOAD);
+                }
                 Some(error) => {
                     self.log(
                         LogKind::Error,

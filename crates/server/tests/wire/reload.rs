@@ -82,3 +82,13 @@ fn sigusr1_stores_what_was_waiting_and_sigusr2_lists_subscriptions() {
     };
     eventually("the value on disk", || weir.store().read_dir().unwrap().any(has_it).then_some(()));
 }
+
+#[test]
+fn a_connection_that_follows_the_signal_meets_the_new_rules() {
+    let weir = Weir::with_files("acl_file {dir}/acl", &[("acl", "")]);
+    for round in 0..20 {
+        weir.write("acl", &format!("topic round/{round}"));
+        weir.signal(Signal::SIGHUP);
+        weir.client("", 5).publish(&message(&format!("round/{round}"), "", 1));
+    }
+}
