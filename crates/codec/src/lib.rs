@@ -33,7 +33,7 @@ pub use wire::check_text;
 pub type PacketId = std::num::NonZeroU16;
 
 /// A protocol version. The discriminant is its level in CONNECT.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Version {
     V31 = 3,
     V311 = 4,

@@ -23,9 +23,11 @@ impl Reason {
     pub const BAD_AUTHENTICATION_METHOD: Self = Self(0x8c);
     pub const KEEP_ALIVE_TIMEOUT: Self = Self(0x8d);
     pub const SESSION_TAKEN_OVER: Self = Self(0x8e);
+    pub const TOPIC_NAME_INVALID: Self = Self(0x90);
     pub const TOPIC_ALIAS_INVALID: Self = Self(0x94);
     pub const PACKET_TOO_LARGE: Self = Self(0x95);
     pub const QUOTA_EXCEEDED: Self = Self(0x97);
+    pub const PAYLOAD_FORMAT_INVALID: Self = Self(0x99);
     pub const RETAIN_NOT_SUPPORTED: Self = Self(0x9a);
     pub const QOS_NOT_SUPPORTED: Self = Self(0x9b);
 
@@ -42,6 +44,41 @@ impl Reason {
     #[inline]
     pub fn is_failure(self) -> bool {
         self.0 >= 0x80
+    }
+
+    /// In words, for a failure.
+    pub fn meaning(self) -> &'static str {
+        match self.0 {
+            0x81 => "malformed packet",
+            0x82 => "protocol error",
+            0x84 => "unsupported protocol version",
+            0x85 => "client id not valid",
+            0x86 => "bad user name or password",
+            0x87 => "not authorised",
+            0x88 => "server unavailable",
+            0x89 => "server busy",
+            0x8a => "banned",
+            0x8b => "server shutting down",
+            0x8c => "bad authentication method",
+            0x8d => "keepalive timeout",
+            0x8e => "session taken over",
+            0x8f => "topic filter invalid",
+            0x90 => "topic name invalid",
+            0x91 => "packet identifier in use",
+            0x93 => "Receive Maximum exceeded",
+            0x94 => "topic alias invalid",
+            0x95 => "packet too large",
+            0x96 | 0x9f => "rate too high",
+            0x97 => "quota exceeded",
+            0x98 => "administrative action",
+            0x99 => "payload format invalid",
+            0x9a => "retain not supported",
+            0x9b => "QoS not supported",
+            0x9c | 0x9d => "use another server",
+            0x9e | 0xa1 | 0xa2 => "such subscriptions are not supported",
+            0xa0 => "maximum connect time",
+            _ => "no reason given",
+        }
     }
 
     pub(crate) fn from_return_code(code: u8) -> Option<Self> {

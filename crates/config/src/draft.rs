@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use weir_core::{LogKinds, MIN_MEMORY_LIMIT, Settings};
 
+use crate::bridge::{Bridge, Surroundings};
 use crate::listener::{self, Listener};
 use crate::security::{Files, SecurityOptions};
 use crate::text::trap_in;
@@ -16,6 +17,7 @@ use crate::{
 
 const DEFAULT_PORT: u16 = 1883;
 const MOST_LISTENERS: usize = 1000;
+const MOST_BRIDGES: usize = 1000;
 
 pub struct Draft {
     pub config: Config,
@@ -32,7 +34,10 @@ pub struct Draft {
     /// A directory that this line asks for.
     pub include: Option<PathBuf>,
     pub reads_files: bool,
-    pub has_bridge: bool,
+    pub is_max_inflight_set: bool,
+    bridges: Vec<Bridge>,
+    /// The latest `connection` in the file being read.
+    pub current_bridge: Option<usize>,
     security: SecurityOptions,
     /// The first option whose scope `per_listener_settings` decides.
     pub first_scoped: Option<&'static str>,
@@ -50,6 +55,7 @@ impl Draft {
         let config = Config {
             settings: Settings::new(default_memory_limit.max(MIN_MEMORY_LIMIT)),
             endpoints: Vec::new(),
+            egresses: Vec::new(),
             storage: None,
             log: Logging { destinations: Vec::new(), timestamps: true, timestamp_format: None, local_facility: None },
             user: None,
@@ -74,7 +80,9 @@ impl Draft {
             option: "",
             include: None,
             reads_files: true,
-            has_bridge: false,
+            is_max_inflight_set: false,
+            bridges: Vec::new(),
+            current_bridge: None,
             security: SecurityOptions::default(),
             first_scoped: None,
             listeners: Vec::new(),
@@ -122,6 +130,25 @@ impl Draft {
         address.map(drop)
     }
 
+    /// Even a faulty line starts a block, so that its options do not raise errors about another.
+    pub fn add_bridge(&mut self, name: Parsed<&str>) -> Parsed<()> {
+        if self.bridges.len() >= MOST_BRIDGES {
+            return Err(format!("there can be {MOST_BRIDGES} at most"));
+        }
+        let bridge = Bridge::new(name.as_ref().unwrap_or(&""), self.place.clone());
+        let twin = self.bridges.iter().find(|other| other.settings.level() == bridge.settings.level());
+        let twin = twin.and_then(|twin| twin.egress.place.clone());
+        self.current_bridge = Some(self.bridges.len());
+        self.bridges.push(bridge);
+        name.and(twin.map_or(Ok(()), |place| Err(format!("the bridge from {place} has this name already"))))
+    }
+
+    pub fn bridge(&mut self) -> Parsed<&mut Bridge> {
+        let at =
+            self.current_bridge.ok_or("it is an option of a bridge, and no connection line is above it in its file");
+        Ok(&mut self.bridges[at?])
+    }
+
     pub fn listener(&mut self) -> &mut Listener {
         let at = self.current.unwrap_or_else(|| self.open_implicit());
         &mut self.listeners[at]
@@ -163,6 +190,7 @@ impl Draft {
         self.place = None;
         self.choose_listeners(invocation.ports);
         self.finish_listeners();
+        self.finish_bridges(invocation);
         let location =
             invocation.data.map_or_else(|| self.persistence_location.unwrap_or_default().into(), PathBuf::from);
         let mut config = self.config;
@@ -180,6 +208,27 @@ impl Draft {
         };
         config.check_standing_bytes();
         config
+    }
+
+    fn finish_bridges(&mut self, invocation: &Invocation<'_>) {
+        let config = &mut self.config;
+        let around = Surroundings {
+            host_name: &invocation.host_name,
+            has_store: self.is_persistent || invocation.data.is_some(),
+            max_inflight_messages: config.settings.max_inflight_messages,
+            is_max_inflight_set: self.is_max_inflight_set,
+        };
+        for bridge in self.bridges.drain(..) {
+            let (settings, egress) = bridge.finish(&around, &mut config.problems);
+            let mut others = config.settings.bridges.iter().filter(|other| other.name != settings.name);
+            if let Some(other) = others.find(|other| other.local_client_id == settings.local_client_id) {
+                let (own, other) = (&settings.name, &other.name);
+                let message = format!("the bridges {other} and {own} have one local id; give one a local_clientid");
+                config.problems.error(egress.place.as_ref(), message);
+            }
+            config.settings.bridges.push(Arc::new(settings));
+            config.egresses.push(egress);
+        }
     }
 
     fn choose_listeners(&mut self, ports: &[u16]) {

@@ -61,9 +61,9 @@ fn include(directory: &Path, draft: &mut Draft, main: &Path) {
         draft.error(format!("include_dir: cannot read {}: {error}", directory.display()));
         Vec::new()
     });
-    let (place, current) = (draft.place.clone(), draft.current);
+    let (place, blocks) = (draft.place.clone(), (draft.current, draft.current_bridge));
     for path in paths {
-        (draft.place, draft.current) = (place.clone(), None);
+        (draft.place, draft.current, draft.current_bridge) = (place.clone(), None, None);
         if is_same(&path, main) {
             let path = path.display();
             draft.error(format!("include_dir: an include loop: {path} is this file; include another directory"));
@@ -71,7 +71,7 @@ fn include(directory: &Path, draft: &mut Draft, main: &Path) {
             read_file(&path, draft, Some(main));
         }
     }
-    draft.current = current;
+    (draft.current, draft.current_bridge) = blocks;
 }
 
 /// In Mosquitto's order: A, a, B, b.

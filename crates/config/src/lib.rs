@@ -5,6 +5,7 @@
 #![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
 
 mod acl;
+mod bridge;
 mod draft;
 mod endpoint;
 mod file;
@@ -24,6 +25,7 @@ use std::time::Duration;
 use weir_core::Settings;
 
 pub use acl::parse_acl;
+pub use bridge::Egress;
 use draft::Draft;
 pub use endpoint::{Address, Endpoint, Family, Host, ProxyVersion, Tls, TlsVersion};
 pub use hash::{Hash, Scheme};
@@ -38,6 +40,8 @@ pub struct Config {
     pub settings: Settings,
     /// One for each of [`Settings::listeners`].
     pub endpoints: Vec<Endpoint>,
+    /// One for each of [`Settings::bridges`].
+    pub egresses: Vec<Egress>,
     pub storage: Option<Storage>,
     pub log: Logging,
     /// Whom to run as, if started as root.
@@ -64,6 +68,7 @@ pub struct Invocation<'a> {
     pub is_verbose: bool,
     pub is_quiet: bool,
     pub default_memory_limit: usize,
+    pub host_name: String,
 }
 
 impl Config {

@@ -33,6 +33,14 @@ impl<'a> Value<'a> {
         Ok(word)
     }
 
+    /// A word, or what is between quotes.
+    pub fn quotable(&mut self) -> Parsed<&'a str> {
+        let Some(opened) = self.0.strip_prefix('"') else { return self.word() };
+        let (inner, rest) = opened.split_once('"').ok_or("a closing quote is missing")?;
+        self.0 = rest.trim_ascii_start();
+        Ok(inner)
+    }
+
     /// A word that a comment may follow without a space, since it can hold no `#`.
     fn plain_word(&mut self) -> Parsed<&'a str> {
         let whole = self.0;

@@ -121,7 +121,21 @@ fn an_error_names_its_file_line_and_cause() {
         (b"listener=1883", "only a space follows a name; did you mean listener?"),
         (b"plugin mosquitto_dynamic_security.so", "does not start more open"),
         (b"auth_plugin go-auth.so", "does not start more open"),
-        (b"connection up\naddress a\ntopic # out\nbridge_cafile x", "bridges are not supported"),
+        (b"connection up\naddress a", "the bridge up needs a topic line"),
+        (b"connection up\ntopic #", "needs an address line"),
+        (b"connection up\ntopic #\naddress mqtts://a:8883", "leave out mqtts://"),
+        (b"connection up\ntopic #\naddress a:0", "a port from 1 to 65535"),
+        (b"connection up\naddress a\ntopic # sideways", "is not one of out, in, both"),
+        (b"connection up\naddress a\ntopic # out 3", "is not a QoS"),
+        (b"connection up\naddress a\ntopic # out 1 site7 x/", "with no slash added"),
+        (b"connection up\naddress a\ntopic a out 1 +/ x/", "a prefix cannot hold"),
+        (b"connection up\naddress a\ntopic \"\" out 1 here", "needs both prefixes"),
+        (b"connection up\naddress a\ntopic \"a b out", "a closing quote is missing"),
+        (b"connection up\naddress a\ntopic #\nrestart_timeout 10 5", "the cap is below"),
+        (b"connection up\naddress a\ntopic #\nremote_clientid a+b", "needs a notification_topic"),
+        (b"connection up\naddress a\ntopic #\nremote_password x", "needs remote_username"),
+        (b"connection up\naddress a\ntopic #\nbridge_certfile a\nbridge_keyfile b", "would connect without TLS"),
+        (b"connection up\naddress a\ntopic #\nconnection up\naddress b\ntopic #", "has this name already"),
         (b"password secret", "it is an option of a bridge"),
         (b"listener 0", "needs the path of a Unix socket"),
         (b"listener 1\ncertfile x", "needs both certfile and keyfile"),
@@ -254,4 +268,23 @@ fn the_reference_page_lists_the_table_of_options() {
         fs::write(path, &expected).unwrap();
     }
     assert!(fs::read_to_string(path).unwrap() == expected, "run this test with WEIR_WRITE_DOCS=1");
+}
+
+#[test]
+fn a_bridges_lines_are_read_as_mosquitto_reads_them() {
+    let bridge = |lines: &str| {
+        let config = load(&format!("connection up\nnotifications false\n{lines}"));
+        (config.settings.bridges[0].clone(), format!("{:?}", config.problems.warnings))
+    };
+    let (plain, warnings) = bridge("address a b:2 ::1:3 [::2] # spare\ntopic # out 1 \"\" x/\ntopic t\ntopic u in");
+    let addresses: Vec<_> = plain.addresses.iter().map(|it| (&*it.host, it.port)).collect();
+    assert_eq!((addresses, &*warnings), (vec![("a", 1883), ("b", 2), ("::1", 3), ("::2", 1883)], "[]"));
+    let untidy =
+        "address a b:2 ::1:3 [::2]\r\ntopic\t#\tOUT 1 \"\" x/ # all\r\ntopic t out # 1\ntopic \"u\" in 0 # a/ b/";
+    assert_eq!(bridge(untidy).0, plain);
+    assert!(bridge("address a\ntopic # out here/ there/").1.contains("a QoS goes before the prefixes"));
+
+    let files: [(&str, &[u8]); 2] =
+        [("weir.conf", b"connection up\naddress a\ntopic #\ninclude_dir {dir}/d"), ("d/more.conf", b"topic more")];
+    assert!(load_all(&files, &[]).unwrap_err().contains("no connection line is above it in its file"));
 }

@@ -3,12 +3,13 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, LockResult, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, LockResult, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
 use weir_codec::TopicName;
 use weir_store::{Disk, State, Store};
 
+use crate::bridge::Roster;
 use crate::budget::{Account, Budget, Heap, Ledger, Quota, Status, StatusBoard};
 use crate::journal::{Journal, JournalSettings, Scribe};
 use crate::mail::{Errand, Mailbox};
@@ -52,6 +53,7 @@ pub struct Broker {
     /// The latest. Each shard works from a copy of its own.
     settings: Mutex<Arc<Settings>>,
     priorities: Priorities,
+    roster: Mutex<Roster>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) outposts: Box<[Outpost]>,
     pub(crate) journal: Option<Arc<Journal>>,
@@ -86,7 +88,9 @@ impl Broker {
         seed: u128,
         heap: Option<Box<dyn Heap>>,
     ) -> (Arc<Self>, Vec<Shard>) {
-        Self::build(settings, shards, seed, heap, Instant::START, None)
+        let (broker, mut shards) = Self::build(settings, shards, seed, heap, Instant::START, None);
+        shards.iter_mut().for_each(Shard::post_bridges);
+        (broker, shards)
     }
 
     /// Does the same, and carries on from what `store` holds.
@@ -127,6 +131,7 @@ impl Broker {
         };
         let outposts: Box<[Outpost]> = (0..shards).map(outpost).collect();
         let broker = Arc::new(Self {
+            roster: Mutex::new(Roster::new(&settings.bridges, journal.map(|(_, state)| state), seed)),
             journal: journal.map(|(own, state)| Arc::new(Journal::new(own, state, settings.memory_limit, shards))),
             started,
             routes: RwLock::default(),
@@ -165,6 +170,7 @@ impl Broker {
         self.clients.set_limit(settings.max_clients);
         let by_listener = self.connections_by_listener.iter().zip(&settings.listeners);
         by_listener.for_each(|(quota, listener)| quota.set_limit(listener.max_connections));
+        self.roster().follow(&settings.bridges);
         *unpoisoned(self.settings.lock()) = Arc::new(settings);
         self.ask_all(Errand::Reconfigure);
     }
@@ -178,7 +184,11 @@ impl Broker {
         self.ask_all(Errand::ListSubscriptions);
     }
 
-    fn ask_all(&self, errand: Errand) {
+    pub(crate) fn roster(&self) -> MutexGuard<'_, Roster> {
+        unpoisoned(self.roster.lock())
+    }
+
+    pub(crate) fn ask_all(&self, errand: Errand) {
         self.outposts.iter().for_each(|outpost| _ = outpost.mailbox.ask(errand));
     }
 

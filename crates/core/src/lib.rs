@@ -10,6 +10,7 @@ mod log;
 
 mod access;
 mod allowance;
+mod bridge;
 mod broker;
 mod budget;
 mod connection;
@@ -30,6 +31,7 @@ mod time;
 
 pub use access::{Access, Acl, Asker, Holder, Passwords, Security};
 pub use allowance::{Allowance, Bursar};
+pub use bridge::{Backoff, BridgeSettings, Dial, Direction, Notifications, Remote, Rule, Rules, StartType};
 pub use broker::{Broker, ShardId};
 pub use budget::Heap;
 pub use connection::{Barrier, ConnectionId, PasswordCheck, Peer, READ_CHUNK};

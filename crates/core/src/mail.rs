@@ -134,6 +134,9 @@ pub enum Errand {
     Reconfigure,
     Save,
     ListSubscriptions,
+    /// Its bridges are to tell their peers which broker this is.
+    Introduce,
+    ShowBridges,
 }
 
 /// What else one shard asks of another.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use weir_codec::{QoS, TopicFilter, TopicName, Version};
 
-use crate::{Barrier, LogKinds, Security};
+use crate::{Barrier, BridgeSettings, LogKinds, Security};
 
 pub const MIN_MEMORY_LIMIT: usize = 2 << 20;
 
@@ -13,6 +13,7 @@ pub const MIN_MEMORY_LIMIT: usize = 2 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub listeners: Vec<ListenerSettings>,
+    pub bridges: Vec<Arc<BridgeSettings>>,
     /// For a stored session or message whose listener is no longer there.
     pub fallback_security: Security,
     pub client_id_prefix: Option<String>,
@@ -55,6 +56,7 @@ impl Settings {
     pub fn new(memory_limit: usize) -> Self {
         Self {
             listeners: Vec::new(),
+            bridges: Vec::new(),
             fallback_security: Security::default(),
             client_id_prefix: None,
             check_retain_source: true,

@@ -29,10 +29,20 @@ pub fn clients_may_publish(topic: TopicName<'_>) -> bool {
         return true;
     }
     match topic.levels().next() {
-        Some(b"$SYS") => TopicFilter::trusted(b"$SYS/broker/connection/+/state").matches(topic),
+        Some(b"$SYS") => is_bridge_state(topic),
         Some(b"$share" | b"$CONTROL") => false,
         _ => true,
     }
+}
+
+pub fn is_bridge_state(topic: TopicName<'_>) -> bool {
+    TopicFilter::trusted(b"$SYS/broker/connection/+/state").matches(topic)
+}
+
+/// An operator may have a bridge bring in another broker's figures, but publishers rely on this one's status.
+pub fn bridges_may_publish(topic: TopicName<'_>) -> bool {
+    clients_may_publish(topic)
+        || (topic.as_bytes().starts_with(b"$SYS/") && topic.as_bytes() != STATUS_TOPIC.as_bytes())
 }
 
 pub fn is_control(topic: TopicName<'_>) -> bool {

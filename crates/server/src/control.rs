@@ -76,7 +76,7 @@ impl Control {
         logger.switch(writer, setup.config.settings.log_kinds);
         logger.log(LogKind::Information, "Reloading config.");
         setup.report().for_each(|line| logger.log(LogKind::Warning, &line));
-        fleet.set_doors(setup.doors);
+        fleet.set_ways(setup.doors, setup.exits);
         fleet.broker.reconfigure(setup.config.settings.clone());
         self.running = setup.config;
         logger.log(LogKind::Information, "Config reloaded.");

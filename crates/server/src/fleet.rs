@@ -7,8 +7,9 @@ use std::sync::{Arc, Barrier, Mutex, OnceLock};
 use std::time::Duration;
 
 use mio::Waker;
-use weir_core::{Broker, Instant, Newcomer, PasswordCheck, Peer};
+use weir_core::{Broker, Dial, Instant, Newcomer, PasswordCheck, Peer};
 
+use crate::dialler::{Dialled, Exit};
 use crate::logger::Logger;
 use crate::setup::Door;
 use crate::transport::Stream;
@@ -16,15 +17,24 @@ use crate::{UNPOISONED, hasher, platform};
 
 const LONGEST_WAIT_FOR_RELOAD: Duration = Duration::from_secs(1);
 
+/// A socket on its way to a loop.
 pub enum Arrival {
     /// From the gatehouse, with the name that its handshake proved.
-    New(Peer, Option<String>),
+    New(Stream, Peer, Option<String>),
     /// From another shard.
-    Moved(Newcomer),
+    Moved(Stream, Newcomer),
+    Dialled(Dial, Dialled),
 }
 
 /// Each channel is bounded by the budget, which all that it carries is charged to.
-pub type Inbox = (Waker, Sender<(Stream, Arrival)>);
+pub type Inbox = (Waker, Sender<Arrival>);
+
+#[derive(Default)]
+struct Ways {
+    /// By listener.
+    doors: Vec<Arc<Door>>,
+    exits: Vec<Arc<Exit>>,
+}
 
 pub struct Fleet {
     pub broker: Arc<Broker>,
@@ -34,8 +44,7 @@ pub struct Fleet {
     pub wills_published: Barrier,
     /// By shard.
     inboxes: Vec<Inbox>,
-    /// By listener.
-    doors: Mutex<Vec<Arc<Door>>>,
+    ways: Mutex<Ways>,
     hasher: OnceLock<Sender<PasswordCheck>>,
     started: std::time::Instant,
     /// When the signal that is being obeyed came.
@@ -45,7 +54,7 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn new(broker: Arc<Broker>, logger: Arc<Logger>, inboxes: Vec<Inbox>, tcp_nodelay: bool) -> Self {
-        let (scribe, doors, hasher, signalled, is_stopping) = Default::default();
+        let (scribe, ways, hasher, signalled, is_stopping) = Default::default();
         let (wills_published, started) = (Barrier::new(inboxes.len()), std::time::Instant::now());
         Self {
             broker,
@@ -54,7 +63,7 @@ impl Fleet {
             tcp_nodelay,
             wills_published,
             inboxes,
-            doors,
+            ways,
             hasher,
             started,
             signalled,
@@ -91,9 +100,9 @@ impl Fleet {
         (0..self.inboxes.len()).for_each(|shard| self.wake(shard));
     }
 
-    pub fn send(&self, shard: usize, stream: Stream, arrival: Arrival) {
+    pub fn send(&self, shard: usize, arrival: Arrival) {
         // A loop that has stopped needs no newcomers.
-        _ = self.inboxes[shard].1.send((stream, arrival));
+        _ = self.inboxes[shard].1.send(arrival);
         self.wake(shard);
     }
 
@@ -103,11 +112,15 @@ impl Fleet {
     }
 
     pub fn door(&self, listener: u16) -> Arc<Door> {
-        Arc::clone(&self.doors.lock().expect(UNPOISONED)[usize::from(listener)])
+        Arc::clone(&self.ways.lock().expect(UNPOISONED).doors[usize::from(listener)])
     }
 
-    pub fn set_doors(&self, doors: Vec<Arc<Door>>) {
-        *self.doors.lock().expect(UNPOISONED) = doors;
+    pub fn exit(&self, bridge: &str) -> Option<Arc<Exit>> {
+        self.ways.lock().expect(UNPOISONED).exits.iter().find(|exit| exit.name == bridge).cloned()
+    }
+
+    pub fn set_ways(&self, doors: Vec<Arc<Door>>, exits: Vec<Arc<Exit>>) {
+        *self.ways.lock().expect(UNPOISONED) = Ways { doors, exits };
     }
 
     /// Unless it runs already.

@@ -1,6 +1,7 @@
 //! `weir`: the command line.
 
 mod control;
+mod dialler;
 mod event_loop;
 mod fleet;
 mod gatehouse;
@@ -124,6 +125,7 @@ fn run_broker(arguments: &'static Arguments) -> Result<u8, String> {
         is_verbose: arguments.verbose,
         is_quiet: arguments.quiet,
         default_memory_limit: memory::default_limit(),
+        host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
     };
     let keylog = arguments.tls_keylog.as_deref().map(open_keylog).transpose()?;
     let mut setup = Setup::read(&invocation, keylog.as_ref(), None);

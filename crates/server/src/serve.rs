@@ -59,7 +59,7 @@ pub fn run(
         .map_err(|error| format!("cannot set up the event loops: {error}"))?;
     let scribe = scribe.map(|scribe| ScribeThread::start(scribe, &fleet)).transpose()?;
     setup.has_passwords().then(|| fleet.start_hasher()).transpose()?;
-    fleet.set_doors(setup.doors);
+    fleet.set_ways(setup.doors, setup.exits);
     (!gated.is_empty()).then(|| Gatehouse::start(gated, &fleet)).transpose()?;
     let control = Control { fleet, invocation, keylog, running: setup.config };
     process::spawn("control".into(), move || control.obey(&signals))?;

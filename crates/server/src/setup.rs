@@ -6,6 +6,7 @@ use std::sync::Arc;
 use openssl::ssl::SslContext;
 use weir_config::{Config, Endpoint, Invocation};
 
+use crate::dialler::{self, Exit};
 use crate::tls;
 
 /// How a listener's new connections are received.
@@ -17,6 +18,7 @@ pub struct Door {
 pub struct Setup {
     pub config: Config,
     pub doors: Vec<Arc<Door>>,
+    pub exits: Vec<Arc<Exit>>,
 }
 
 impl Setup {
@@ -27,7 +29,12 @@ impl Setup {
         let door = |endpoint: &Endpoint| {
             Arc::new(Door { tls: tls::context(endpoint, keylog, &mut config.problems), endpoint: endpoint.clone() })
         };
-        Self { doors: config.endpoints.iter().map(door).collect(), config }
+        let doors = config.endpoints.iter().map(door).collect();
+        let exits = config.settings.bridges.iter().zip(&config.egresses).map(|(bridge, egress)| {
+            let tls = dialler::tls::context(egress, keylog, &mut config.problems);
+            Arc::new(Exit { name: bridge.name.clone(), egress: egress.clone(), tls })
+        });
+        Self { doors, exits: exits.collect(), config }
     }
 
     pub fn has_passwords(&self) -> bool {

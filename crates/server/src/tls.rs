@@ -1,4 +1,5 @@
-//! A listener's TLS: its context, the name that a client has proved, and OpenSSL's errors in words.
+//! TLS: a listener's context, what a bridge's has in common with it, the name that a client has proved, and OpenSSL's
+//! errors in words.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -15,15 +16,19 @@ use openssl::ssl::{
 use openssl::x509::store::X509Lookup;
 use openssl::x509::verify::X509VerifyFlags;
 use openssl::x509::{X509, X509VerifyResult};
-use weir_config::{Endpoint, NamedFile, Problems, Tls, TlsVersion};
+use weir_config::{Endpoint, NamedFile, Place, Problems, Tls, TlsVersion};
 
 use crate::platform;
 
+/// The most that a handshake can hold: OpenSSL makes room for a message as long as the peer claims.
+pub const TLS_HANDSHAKE_BYTES: usize = 288 << 10;
+/// Its state, a record that has half arrived, and one that waits for the socket.
+pub const TLS_BYTES: usize = 52 << 10;
 const DEFAULT_CIPHERS: &str = "DEFAULT:!aNULL:!eNULL:!LOW:!EXPORT:@STRENGTH";
 /// `X509_V_ERR_CERT_NOT_YET_VALID` and `X509_V_ERR_CERT_HAS_EXPIRED`.
 const DATE_FAULTS: [i32; 2] = [9, 10];
 
-fn reason(stack: &ErrorStack) -> &'static str {
+pub fn reason(stack: &ErrorStack) -> &'static str {
     stack.errors().iter().find_map(|error| error.reason()).unwrap_or("OpenSSL gives no reason")
 }
 
@@ -32,16 +37,24 @@ pub fn context(endpoint: &Endpoint, keylog: Option<&Arc<File>>, problems: &mut P
     let tls = Some(&endpoint.tls).filter(|tls| tls.is_on())?;
     let mut complain = |message: String| problems.error(endpoint.place.as_ref(), message);
     let mut builder = base(tls, keylog).map_err(|error| complain(format!("TLS: {}", reason(&error)))).ok()?;
-    if builder.set_cipher_list(tls.ciphers.as_deref().unwrap_or(DEFAULT_CIPHERS)).is_err() {
-        complain("ciphers: OpenSSL knows none of them; `openssl ciphers` lists those that it does".into());
-    }
-    if tls.ciphers_13.as_ref().is_some_and(|list| builder.set_ciphersuites(list).is_err()) {
-        complain(
-            "ciphers_tls1.3: OpenSSL knows none of them; `openssl ciphers -s -tls1_3` lists those that it does".into(),
-        );
-    }
     if tls.psk_hint.as_ref().is_some_and(|hint| !platform::set_psk_hint(&mut builder, hint)) {
         complain("psk_hint: it is too long".into());
+    }
+    load(&mut builder, tls, "", endpoint.place.as_ref(), problems);
+    Some(builder.build())
+}
+
+/// The ciphers and the files. `prefix` is what their options' names start with.
+pub fn load(builder: &mut SslContextBuilder, tls: &Tls, prefix: &str, place: Option<&Place>, problems: &mut Problems) {
+    let mut complain = |option: &str, lister: &str| {
+        problems
+            .error(place, format!("{prefix}{option}: OpenSSL knows none of them; `{lister}` lists those that it does"));
+    };
+    if builder.set_cipher_list(tls.ciphers.as_deref().unwrap_or(DEFAULT_CIPHERS)).is_err() {
+        complain("ciphers", "openssl ciphers");
+    }
+    if tls.ciphers_13.as_ref().is_some_and(|list| builder.set_ciphersuites(list).is_err()) {
+        complain("ciphers_tls1.3", "openssl ciphers -s -tls1_3");
     }
     type Step = fn(&mut SslContextBuilder, &NamedFile, &[u8], &Tls) -> Result<(), String>;
     let steps: [(_, Step); 5] = [
@@ -52,20 +65,19 @@ pub fn context(endpoint: &Endpoint, keylog: Option<&Arc<File>>, problems: &mut P
         (&tls.dhparamfile, use_dh),
     ];
     for (file, step) in steps.into_iter().filter_map(|(file, step)| Some((file.as_ref()?, step))) {
-        if let Some(Err(fault)) = file.read(problems).map(|pem| step(&mut builder, file, &pem, tls)) {
+        if let Some(Err(fault)) = file.read(problems).map(|pem| step(builder, file, &pem, tls)) {
             file.complain(problems, format_args!("{} {fault}", file.path.display()));
         }
     }
     if let Some(folder) = &tls.capath
-        && let Err(fault) = trust_folder(&mut builder, folder)
+        && let Err(fault) = trust_folder(builder, folder)
     {
         folder.complain(problems, format_args!("cannot read {}: {fault}", folder.path.display()));
     }
-    Some(builder.build())
 }
 
-fn base(tls: &Tls, keylog: Option<&Arc<File>>) -> Result<SslContextBuilder, ErrorStack> {
-    let mut builder = SslContext::builder(SslMethod::tls_server())?;
+pub fn common(method: SslMethod, tls: &Tls, keylog: Option<&Arc<File>>) -> Result<SslContextBuilder, ErrorStack> {
+    let mut builder = SslContext::builder(method)?;
     builder.set_min_proto_version(Some(match tls.least_version {
         Some(TlsVersion::V1_1) => SslVersion::TLS1_1,
         Some(TlsVersion::V1_2) | None => SslVersion::TLS1_2,
@@ -77,6 +89,14 @@ fn base(tls: &Tls, keylog: Option<&Arc<File>>) -> Result<SslContextBuilder, Erro
     builder.set_read_ahead(true);
     // A cache would grow with every client. A ticket is kept by the client, and a reload makes it void.
     builder.set_session_cache_mode(SslSessionCacheMode::OFF);
+    if let Some(file) = keylog.cloned() {
+        builder.set_keylog_callback(move |_, line| _ = (&*file).write_all(format!("{line}\n").as_bytes()));
+    }
+    Ok(builder)
+}
+
+fn base(tls: &Tls, keylog: Option<&Arc<File>>) -> Result<SslContextBuilder, ErrorStack> {
+    let mut builder = common(SslMethod::tls_server(), tls, keylog)?;
     builder.set_num_tickets(1)?;
     builder.set_session_id_context(b"weir")?;
     if tls.dhparamfile.is_none() {
@@ -96,9 +116,6 @@ fn base(tls: &Tls, keylog: Option<&Arc<File>>) -> Result<SslContextBuilder, Erro
             let key = identity.and_then(|identity| keys.0.get(identity)).filter(|key| key.len() <= room.len());
             Ok(key.inspect(|key| room[..key.len()].copy_from_slice(key)).map_or(0, |key| key.len()))
         });
-    }
-    if let Some(file) = keylog.cloned() {
-        builder.set_keylog_callback(move |_, line| _ = (&*file).write_all(format!("{line}\n").as_bytes()));
     }
     Ok(builder)
 }

@@ -10,6 +10,7 @@
 mod device;
 mod disk;
 mod network;
+mod pair;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +23,7 @@ use weir_store::{Options, Store};
 pub use device::Device;
 pub use disk::SimulatedDisk;
 pub use network::Network;
+pub use pair::Pair;
 
 const DEVICES: usize = 5;
 /// A run that has not settled in this many steps after its faults stopped never will.
@@ -53,6 +55,8 @@ pub struct World {
     scribe_lag: u8,
     /// The first device attends to its link one time in this many.
     first_device_lag: u8,
+    /// Not across a bridge, which sends retained messages again on each connection.
+    has_retained: bool,
     network: Network,
     now: Instant,
 }
@@ -90,12 +94,22 @@ fn end_process(disk: &SimulatedDisk, journal: &JournalSettings, rng: &mut Rng) {
 impl World {
     /// Every device is subscribed to every device's messages by the time that this returns.
     pub fn new(seed: u64, settings: Settings, storage: Option<Storage>) -> Self {
+        let has_retained = storage.is_some();
+        Self { has_retained, ..Self::among(seed, 0, DEVICES, settings, storage) }
+    }
+
+    /// The first or the second of a [`Pair`].
+    pub fn of_pair(seed: u64, site: usize, settings: Settings, storage: Storage) -> Self {
+        Self::among(seed, site * DEVICES, 2 * DEVICES, settings, Some(storage))
+    }
+
+    fn among(seed: u64, first: usize, publishers: usize, settings: Settings, storage: Option<Storage>) -> Self {
         let mut rng = Rng::with_seed(seed);
         let (broker, shards, scribe) = start(&settings, storage.as_ref(), &mut rng);
         let device = |index| {
             let version = Version::ALL[rng.usize(1..3)];
             let qos = [QoS::AtMostOnce, QoS::AtLeastOnce, QoS::ExactlyOnce, QoS::ExactlyOnce][rng.usize(..4)];
-            Device::new(index, DEVICES, version, qos)
+            Device::new(first + index, publishers, version, qos)
         };
         let mut world = Self {
             devices: (0..DEVICES).map(device).collect(),
@@ -103,6 +117,7 @@ impl World {
             scribe: scribe.map(|scribe| (scribe, Some(broker.started))),
             scribe_lag: 1 << rng.u8(..5),
             first_device_lag: [20, 20, 255][rng.usize(..3)],
+            has_retained: false,
             now: broker.started,
             broker,
             storage,
@@ -118,14 +133,30 @@ impl World {
         match self.rng.u8(..100) {
             0..20 => {
                 let longest = if self.rng.u8(..10) == 0 { longest } else { longest / 100 };
-                self.devices[index]
-                    .publish(self.rng.usize(..=longest), self.rng.u8(..8) == 0 && self.storage.is_some());
+                self.devices[index].publish(self.rng.usize(..=longest), self.rng.u8(..8) == 0 && self.has_retained);
             }
             20 => self.network.cut(index, self.rng.bool()),
-            21 => self.now = self.now + Duration::from_millis(self.rng.u64(..400)),
+            21 => {
+                let millis = self.rng.u64(..400);
+                self.pass_time(millis);
+            }
             _ if index == 0 && self.rng.u8(..self.first_device_lag) > 0 => {}
             _ => self.advance(index),
         }
+    }
+
+    fn pass_time(&mut self, millis: u64) {
+        self.now = self.now + Duration::from_millis(millis);
+    }
+
+    fn step_calmly(&mut self, step: usize) {
+        self.pass_time(4);
+        self.advance(step % DEVICES);
+        self.network.widen(step % DEVICES);
+    }
+
+    fn is_idle(&self) -> bool {
+        self.network.is_idle() && self.devices.iter().all(Device::is_idle)
     }
 
     fn advance(&mut self, index: usize) {
@@ -167,9 +198,7 @@ impl World {
     /// Runs without faults, and panics if `is_done` never holds.
     fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) {
         for step in 0..STEPS_TO_SETTLE {
-            self.now = self.now + Duration::from_millis(4);
-            self.advance(step % DEVICES);
-            self.network.widen(step % DEVICES);
+            self.step_calmly(step);
             if is_done(self) {
                 return;
             }
@@ -183,8 +212,7 @@ impl World {
         let mut quiet = 0;
         self.scribe_lag = 1;
         self.run_until(|world| {
-            let is_quiet = world.network.is_idle() && world.devices.iter().all(Device::is_idle);
-            quiet = if is_quiet { quiet + 1 } else { 0 };
+            quiet = if world.is_idle() { quiet + 1 } else { 0 };
             quiet > 200
         });
     }

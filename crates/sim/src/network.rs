@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
 use std::time::Duration;
 
-use weir_core::{ConnectionId, Instant, Io, LogKind, Newcomer, Peer, Scribe, ScribeIo, Shard, ShardId};
+use weir_core::{ConnectionId, Dial, Instant, Io, LogKind, Newcomer, Peer, Scribe, ScribeIo, Shard, ShardId};
 use weir_store::Disk;
 
 /// One TCP connection.
@@ -43,6 +43,7 @@ struct Wires {
     shard: usize,
     links: Vec<Link>,
     arrivals: Vec<(usize, usize, Newcomer)>,
+    dials: VecDeque<Dial>,
     /// By shard.
     is_woken: Vec<bool>,
     is_scribe_woken: bool,
@@ -100,6 +101,10 @@ impl Io for Wires {
         unreachable!("no simulated listener has passwords");
     }
 
+    fn dial(&mut self, dial: Dial) {
+        self.dials.push_back(dial);
+    }
+
     fn wake_scribe(&mut self) {
         self.is_scribe_woken = true;
     }
@@ -122,20 +127,21 @@ impl ScribeIo for Wires {
 pub struct Network {
     shards: Vec<Shard>,
     wires: Wires,
-    /// Each device's latest link, while it believes in it.
+    /// Each device's latest link, while it believes in it, and then two for bridges.
     current: Vec<Option<usize>>,
+    devices: usize,
 }
 
 impl Network {
     pub fn new(shards: Vec<Shard>, devices: usize) -> Self {
         let wires = Wires { is_woken: vec![false; shards.len()], ..Wires::default() };
-        Self { shards, wires, current: vec![None; devices] }
+        Self { shards, wires, current: vec![None; devices + 2], devices }
     }
 
     /// Every link is lost, and the log is kept.
     pub fn restart(&mut self, shards: Vec<Shard>) {
         let log = std::mem::take(&mut self.wires.log);
-        *self = Self::new(shards, self.current.len());
+        *self = Self::new(shards, self.devices);
         self.wires.log = log;
     }
 
@@ -165,6 +171,19 @@ impl Network {
         self.wires.links.push(Link { output_capacity, place, is_closed: id.is_none(), ..Link::default() });
     }
 
+    /// Ends a bridge's dial, if there is one, with a link of this capacity or a failure. Says whether there is a link.
+    pub fn answer_dial(&mut self, slot: usize, output_capacity: Option<usize>, now: Instant) -> bool {
+        let Some(dial) = self.wires.dials.pop_front() else { return false };
+        let (index, result) = (dial.shard.index(), output_capacity.ok_or_else(|| "refused".to_owned()));
+        self.shards[index].begin_turn(now);
+        self.wires.is_woken[index] = true;
+        let id = self.shards[index].take_dialled(&dial, result.map(|_| ([127, 0, 0, 1], 1883).into()));
+        let Some((id, output_capacity)) = id.zip(output_capacity) else { return false };
+        self.current[slot] = Some(self.wires.links.len());
+        self.wires.links.push(Link { output_capacity, place: Some((index, id)), ..Link::default() });
+        true
+    }
+
     /// Loses whatever is on its way. The broker hears of it only with `is_reset`.
     pub fn cut(&mut self, device: usize, is_reset: bool) {
         if let Some(link) = self.current[device].take() {
@@ -179,7 +198,8 @@ impl Network {
 
     pub fn is_idle(&self) -> bool {
         let is_idle = |link: &Link| link.input.is_empty() && link.output.is_empty() && !link.is_parked;
-        self.current.iter().all(|link| link.is_some_and(|link| is_idle(&self.wires.links[link])))
+        self.current[..self.devices].iter().all(Option::is_some)
+            && self.current.iter().flatten().all(|link| is_idle(&self.wires.links[*link]))
             && !self.wires.is_woken.contains(&true)
             && !self.wires.is_scribe_woken
     }

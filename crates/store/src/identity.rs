@@ -8,7 +8,7 @@ pub struct Identity<'a> {
     pub listener: u16,
     pub port: u16,
     pub username: Option<&'a [u8]>,
-    /// Empty in a session's, whose record has it already.
+    /// A session's record has it already, so there it is the name of the bridge that it is for, or empty.
     pub client_id: &'a [u8],
 }
 

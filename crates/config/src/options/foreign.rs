@@ -1,17 +1,10 @@
-//! Mosquitto's options that Weir does not act on. Leaving out one that guards access, or that forwards messages,
-//! would be worse than not starting.
+//! Mosquitto's options that Weir does not act on. Leaving out one that guards access would be worse than not starting.
 
 use crate::draft::Draft;
 use crate::value::{Parsed, Value};
 
 const NO_PLUGINS: &str =
     "Weir loads no plugins, and does not start more open than this asks; use password_file and acl_file";
-
-/// They belong to a `connection`, whose own error covers them.
-pub const OF_BRIDGES: &str = "address addresses topic remote_username remote_password remote_clientid cleansession \
-    try_private notifications start_type local_clientid local_cleansession keepalive_interval restart_timeout \
-    notification_topic notifications_local_only local_username local_password round_robin idle_timeout threshold \
-    clientid username password";
 
 options! {
     "plugin" "PATH" [""] "Stops the start." => |_, _| Err(NO_PLUGINS)?;
@@ -22,9 +15,6 @@ options! {
 
     "tls_engine" "NAME" [""] "Stops the start."
     => |_, _| Err("OpenSSL engines are not supported; give keyfile a PEM key")?;
-
-    "connection" "NAME" [""] "Stops the start. The options of its bridge are skipped."
-    => |draft, _| { draft.has_bridge = true; Err("bridges are not supported")? };
 
     "plugin_opt_*" "VALUE" [""] "Warns. So does `auth_opt_*`."
     => |draft, value| ignore(draft, value, "Weir loads no plugins")?;

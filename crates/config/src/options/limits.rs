@@ -40,8 +40,8 @@ options! {
 
     "max_inflight_messages" "COUNT" ["20"]
     "The Receive Maximum that is announced, and how many unacknowledged messages a client gets if it \
-     announces none. 0 is 65,535."
-    => |draft, value| draft.settings().max_inflight_messages = value.limit(65_535)?;
+     announces none. 0 is 65,535. It caps a bridge only if it is set."
+    => |draft, value| (draft.settings().max_inflight_messages, draft.is_max_inflight_set) = (value.limit(65_535)?, true);
 
     "max_inflight_bytes" "BYTES" ["0, no limit"]
     "A client with this many unacknowledged payload bytes gets no more at QoS 1 or 2."

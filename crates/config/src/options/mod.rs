@@ -16,6 +16,8 @@ macro_rules! options {
     };
 }
 
+mod bridge_tls;
+mod bridges;
 mod foreign;
 mod limits;
 mod listeners;
@@ -37,40 +39,24 @@ pub struct Entry {
     pub apply: fn(&mut Draft, &mut Value<'_>) -> Parsed<()>,
 }
 
-const SECTIONS: [(&str, &[Entry]); 8] = [
+const SECTIONS: [(&str, &[Entry]); 10] = [
     ("Process", process::OPTIONS),
     ("Listeners", listeners::OPTIONS),
     ("TLS", tls::OPTIONS),
     ("Security", security::OPTIONS),
     ("Memory and limits", limits::OPTIONS),
     ("Storage", storage::OPTIONS),
+    ("Bridges", bridges::OPTIONS),
+    ("A bridge's TLS", bridge_tls::OPTIONS),
     ("Logging", logging::OPTIONS),
     ("Mosquitto's other options", foreign::OPTIONS),
 ];
-
-static OF_BRIDGE: Entry = Entry {
-    name: "",
-    form: "",
-    default: "",
-    help: "",
-    apply: |draft, value| {
-        value.text()?;
-        if draft.has_bridge {
-            Ok(())
-        } else {
-            Err("it is an option of a bridge, and no connection line is above it".into())
-        }
-    },
-};
 
 pub fn find(name: &str) -> Parsed<&'static Entry> {
     let entries = || SECTIONS.iter().flat_map(|(_, entries)| *entries);
     let is_for_plugin = name.starts_with("plugin_opt_") || name.starts_with("auth_opt_");
     match entries().find(|entry| entry.name == if is_for_plugin { "plugin_opt_*" } else { name }) {
         Some(entry) => Ok(entry),
-        None if name.starts_with("bridge_") || foreign::OF_BRIDGES.split(' ').any(|known| known == name) => {
-            Ok(&OF_BRIDGE)
-        }
         None => {
             let (word, sign) =
                 name.split_once(['=', ':']).map_or((name, ""), |(word, _)| (word, "; only a space follows a name"));

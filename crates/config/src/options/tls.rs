@@ -69,7 +69,7 @@ fn tls(draft: &mut Draft) -> &mut Tls {
     &mut draft.listener().endpoint.tls
 }
 
-fn version(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<TlsVersion> {
+pub fn version(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<TlsVersion> {
     let versions = [("tlsv1.1", TlsVersion::V1_1), ("tlsv1.2", TlsVersion::V1_2), ("tlsv1.3", TlsVersion::V1_3)];
     let version = value.choice(&versions)?;
     if version == TlsVersion::V1_1 {

@@ -7,6 +7,7 @@ use weir_store::Identity;
 
 use super::{Access, Acl, Asker};
 use crate::Settings;
+use crate::bridge::NO_LISTENER;
 use crate::budget::block;
 
 /// It never changes, so other shards read it through the routes without a lock of its own.
@@ -77,7 +78,8 @@ impl Login {
 impl Settings {
     /// Whether whoever published a retained message could still do so (`check_retain_source`).
     pub(crate) fn is_source_allowed(&self, source: &[u8], topic: TopicName<'_>) -> bool {
-        let Some(source) = Identity::decode(source).filter(|_| self.check_retain_source) else { return true };
+        let is_checked = |source: &Identity<'_>| self.check_retain_source && source.listener != NO_LISTENER;
+        let Some(source) = Identity::decode(source).filter(is_checked) else { return true };
         let asker = Asker { client_id: source.client_id, username: source.username };
         self.security_of(self.listener_of(&source))
             .acl

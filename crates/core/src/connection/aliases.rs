@@ -36,7 +36,10 @@ impl Connection {
         topic: Option<TopicName<'_>>,
         cx: &Context,
     ) -> Result<Option<Arc<[u8]>>, Box<Ending>> {
-        let most = cx.settings().listeners[usize::from(self.peer.listener)].max_topic_alias;
+        let most = match &self.uplink {
+            Some(uplink) => uplink.settings.max_topic_alias,
+            None => cx.settings().listeners[usize::from(self.peer.listener)].max_topic_alias,
+        };
         if alias > most {
             let cause = format!("protocol error (topic alias {alias} is above max_topic_alias, {most})");
             return Err(Ending::new(Reason::TOPIC_ALIAS_INVALID, cause));

@@ -12,20 +12,26 @@ pub struct Ending {
     pub reason: Option<Reason>,
     /// An MQTT 3 client is sent `reason` too, in a CONNACK.
     pub is_refusal: bool,
+    /// A bridge has ended its connection by choice.
+    pub is_routine: bool,
 }
 
 impl Ending {
     pub fn silent(cause: impl Into<Cow<'static, str>>) -> Box<Self> {
-        Box::new(Self { cause: cause.into(), reason: None, is_refusal: false })
+        Box::new(Self { cause: cause.into(), reason: None, is_refusal: false, is_routine: false })
     }
 
     pub fn new(reason: Reason, cause: impl Into<Cow<'static, str>>) -> Box<Self> {
-        Box::new(Self { cause: cause.into(), reason: Some(reason), is_refusal: false })
+        Box::new(Self { cause: cause.into(), reason: Some(reason), is_refusal: false, is_routine: false })
+    }
+
+    pub fn routine(cause: impl Into<Cow<'static, str>>) -> Box<Self> {
+        Box::new(Self { is_routine: true, ..*Self::silent(cause) })
     }
 
     /// For a CONNECT that is valid, but not acceptable.
     pub fn refusal(reason: Reason, cause: impl Into<Cow<'static, str>>) -> Box<Self> {
-        Box::new(Self { cause: cause.into(), reason: Some(reason), is_refusal: true })
+        Box::new(Self { cause: cause.into(), reason: Some(reason), is_refusal: true, is_routine: false })
     }
 
     /// An MQTT 3 acknowledgement cannot say no, so this is how such a client is refused a message.

@@ -7,6 +7,7 @@ mod ending;
 mod input;
 mod output;
 mod transmit;
+mod upstream;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -22,6 +23,7 @@ pub use output::{Flow, Output};
 pub use transmit::{Barrier, Handling, TooLarge};
 
 use crate::Instant;
+use crate::bridge::Uplink;
 use crate::budget::{Charge, block};
 use crate::context::Context;
 use crate::session::{SessionId, StallDebt};
@@ -44,7 +46,7 @@ impl ConnectionId {
 pub struct Peer {
     /// `None` on a Unix socket.
     pub address: Option<SocketAddr>,
-    /// An index into [`crate::Settings::listeners`].
+    /// An index into [`crate::Settings::listeners`], unless the broker made the connection.
     pub listener: u16,
 }
 
@@ -67,6 +69,8 @@ pub enum Phase {
     Leaving {
         opened: Instant,
     },
+    /// It is a bridge's, and has sent CONNECT.
+    AwaitingConnAck,
     Connected(SessionId),
     /// Its last bytes leave at the next flush.
     Closed,
@@ -139,6 +143,7 @@ pub struct Connection {
     pub output: Output,
     pub aliases: Option<Box<Aliases>>,
     pub claim: Option<Box<Claim>>,
+    pub uplink: Option<Box<Uplink>>,
     pub charge: Charge,
 }
 
@@ -163,6 +168,7 @@ impl Connection {
             output: Output::default(),
             aliases: None,
             claim: None,
+            uplink: None,
             charge,
         }
     }
@@ -177,7 +183,7 @@ impl Connection {
 
     #[inline]
     pub fn is_reading(&self) -> bool {
-        self.pause.is_none() && matches!(self.phase, Phase::AwaitingConnect { .. } | Phase::Connected(_))
+        self.pause.is_none() && !matches!(self.phase, Phase::Leaving { .. } | Phase::Closed)
     }
 
     /// One and a half times the keepalive after it was last heard.

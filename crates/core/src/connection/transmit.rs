@@ -112,6 +112,7 @@ impl Connection {
         let is_suitable = self.terms.version.is_5() == is_5
             && self.terms.max_outbound_alias == 0
             && self.terms.mount_len == 0
+            && self.uplink.is_none()
             && packets.len() <= self.terms.max_packet_size as usize
             && output.is_open();
         match common_at.filter(|_| output.bytes.is_empty() && !output.is_held()) {
@@ -235,8 +236,9 @@ impl Connection {
     #[inline(never)]
     fn lend(&mut self, publish: &Publish<'_>, message: &Message, cx: &mut Context) {
         const LONGEST_FRAMING: usize = 5 + 2 + 2 + 4;
-        // Under a mount point, the topic is not the message's own.
-        let own_topic = publish.topic.filter(|_| self.terms.mount_len > 0).map_or(&[][..], TopicName::as_bytes);
+        // Under a mount point or over a bridge, the topic may not be the message's own.
+        let own_topic = publish.topic.map(TopicName::as_bytes).filter(|it| !std::ptr::eq(*it, message.topic_bytes()));
+        let own_topic = own_topic.unwrap_or_default();
         let len = LONGEST_FRAMING + publish.added_properties.as_bytes().len() + own_topic.len();
         cx.buffers.reserve(&mut self.output, len, &cx.account);
         let (start, mut gaps) = (self.output.bytes.len(), [None; 3]);

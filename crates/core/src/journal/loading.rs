@@ -23,6 +23,8 @@ pub enum Wanted {
     Repeats(Vec<Seq>),
     /// Retained messages, for this subscription.
     Retained(Vec<Seq>, Recipient),
+    /// The oldest that is queued, and this one in flight, to see when they came.
+    Earliest(Option<Seq>),
 }
 
 pub struct Fetch {
@@ -74,6 +76,13 @@ impl Fetch {
                     return Ok(None);
                 }
                 fetched.through = batch.through;
+            }
+            Wanted::Earliest(in_flight) => {
+                let queued = store.next_in(self.key, &Lane::ALL, 0, 0, OVERHEAD)?;
+                self.load(&queued, store, &mut fetched.deliveries, cx)?;
+                if let Some(batch) = in_flight.map(|seq| store.find(seq)).transpose()? {
+                    self.load(&batch, store, &mut fetched.deliveries, cx)?;
+                }
             }
             Wanted::Repeats(seqs) | Wanted::Retained(seqs, _) => {
                 let (mut count, mut bytes) = (0, 0);

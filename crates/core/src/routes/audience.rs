@@ -17,6 +17,9 @@ pub struct Audience {
     pub stragglers: Vec<Recipient>,
     /// Whether any subscription matched, even one that No Local then left out.
     pub is_matched: bool,
+    /// Sessions with this [`Gauge::neighbour`] are left out, unless it is 0.
+    pub shunned: u64,
+    pub has_shunned: bool,
     /// The topic that `recipients` also holds for next time. Empty if there is none.
     topic: Vec<u8>,
 }
@@ -64,6 +67,11 @@ impl Audience {
             self.is_matched |= !subscribers.is_empty();
             let before = self.recipients.len();
             let hearing = subscribers.individuals().filter(|subscriber| hears(subscriber, topic, publisher));
+            let hearing = hearing.filter(|subscriber| {
+                let is_shunned = self.shunned != 0 && subscriber.gauge.neighbour() == self.shunned;
+                self.has_shunned |= is_shunned;
+                !is_shunned
+            });
             let mut note = |subscriber: &Subscriber| {
                 if has_journal && subscriber.gauge.key().0 != 0 {
                     self.stored.push((

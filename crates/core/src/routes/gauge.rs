@@ -27,11 +27,14 @@ pub struct Gauge {
     key: AtomicU64,
     /// The messages that are recorded for it and have not been sent, and their payload bytes.
     recorded: [AtomicU64; 2],
+    /// Tells the sessions that lead to another Weir apart. 0 for any other.
+    neighbour: AtomicU64,
 }
 
 impl Gauge {
     pub fn new(pace: Pace) -> Self {
-        Self { pace: AtomicU8::new(pace as u8), key: AtomicU64::new(0), recorded: Default::default() }
+        let (key, recorded, neighbour) = Default::default();
+        Self { pace: AtomicU8::new(pace as u8), key, recorded, neighbour }
     }
 
     pub fn get(&self) -> Pace {
@@ -55,6 +58,19 @@ impl Gauge {
 
     pub fn recorded(&self) -> u64 {
         self.recorded[0].load(Relaxed)
+    }
+
+    pub fn recorded_bytes(&self) -> u64 {
+        self.recorded[1].load(Relaxed)
+    }
+
+    #[inline]
+    pub fn neighbour(&self) -> u64 {
+        self.neighbour.load(Relaxed)
+    }
+
+    pub fn set_neighbour(&self, neighbour: u64) {
+        self.neighbour.store(neighbour, Relaxed);
     }
 
     /// Counts one more message, unless a configured limit forbids it.

@@ -8,6 +8,7 @@ use super::pacing::allowance;
 use super::queue::{Delivery, ENTRY_COST, Growth, Head, Lane};
 use super::window::Window;
 use crate::Priority;
+use crate::bridge::Gate;
 use crate::budget::Tier;
 use crate::connection::{Barrier, Connection, Handling, TooLarge};
 use crate::context::Context;
@@ -46,7 +47,10 @@ pub(super) fn transmit(
     cx: &mut Context,
 ) -> Result<bool, TooLarge> {
     let Handling { dup, qos, retain, packet_id, .. } = handling;
-    let is_sent = connection.try_publish(content, stored, handling, cx)?;
+    let is_sent = match connection.uplink {
+        None => connection.try_publish(content, stored, handling, cx)?,
+        Some(_) => connection.try_publish_upstream(content, stored, handling, cx)?,
+    };
     if is_sent {
         let summary =
             || Summary { dup, qos, retain, packet_id, topic: content.topic, payload_len: content.payload.len() };
@@ -91,13 +95,16 @@ fn send(
     connection: &mut Connection,
     cx: &mut Context,
 ) -> Option<Fate> {
-    let (message, needs_ack) = (&delivery.message, delivery.qos != QoS::AtMostOnce);
+    let (message, uplink) = (&delivery.message, connection.uplink.as_ref());
+    let needs_ack = uplink.map_or(delivery.qos != QoS::AtMostOnce, |uplink| uplink.is_acknowledged(delivery.qos));
     if is_recorded_when_sent(delivery, is_lasting) && !may_record(window, connection, cx) {
         return None;
     } else if message.envelope().expires() <= cx.now {
         window.skip_ids(needs_ack.into());
         return Some(Err(DropReason::Expired)); // [MQTT-3.3.2-5]
-    } else if needs_ack && !window.takes_another(cx) {
+    } else if (connection.uplink.is_some() && connection.gate(None, delivery, window.load(), cx) != Gate::Open)
+        || (needs_ack && !window.takes_another(cx))
+    {
         return None;
     } else if is_lasting && delivery.qos == QoS::ExactlyOnce && connection.output.is_open() {
         // Once the client has the identifier, a restart must not send the message under another.
@@ -177,6 +184,8 @@ impl Session {
         if let Some(connection) = connection.filter(|connection| connection.output.is_open()) {
             // The flush pumps the queue.
             cx.buffers.mark_dirty(connection);
+        } else if self.is_on_call() {
+            self.review_by(cx.now, cx);
         }
     }
 
@@ -196,7 +205,7 @@ impl Session {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
-        if qos == QoS::AtMostOnce && !is_recorded {
+        if qos == QoS::AtMostOnce && !is_recorded && connection.uplink.is_none() {
             let subscription_ids = Recipient::subscription_ids(copy);
             let handling = Handling { qos, retain, dup: false, packet_id: None, subscription_ids };
             let sent = transmit(&self.client_id, &parcel.content, parcel.stored.as_ref(), handling, connection, cx);
@@ -235,11 +244,11 @@ impl Session {
     /// Why a message may not join the queue.
     fn objection(&self, parcel: &Parcel<'_>, qos: QoS, cx: &Context) -> Option<DropReason> {
         let (settings, queue) = (cx.settings(), self.queue.as_deref());
-        if qos == QoS::AtMostOnce && self.connection.is_none() && !settings.queue_qos0_messages {
+        if qos == QoS::AtMostOnce && self.connection.is_none() && !settings.queue_qos0_messages && !self.is_on_call() {
             return Some(DropReason::Offline);
         }
         // Mosquitto's limits are on top of what may be in flight.
-        let vacancies = self.window.vacancies();
+        let vacancies = if self.is_bridge() { 0 } else { self.window.vacancies() };
         let (len, bytes) = queue.map_or((0, 0), |queue| (queue.len(), queue.payload_bytes()));
         if settings.max_queued_messages.is_some_and(|most| len >= most.saturating_add(vacancies))
             || settings.max_queued_bytes.is_some_and(|most| bytes >= most)

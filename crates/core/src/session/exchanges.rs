@@ -6,6 +6,7 @@ use weir_store::Record;
 use super::Session;
 use super::delivery::transmit;
 use super::window::{OutOfTurn, Progress, Repeat};
+use crate::bridge::Gate;
 use crate::connection::{Barrier, Connection, Ending, TooLarge};
 use crate::context::Context;
 use crate::drops::DropReason;
@@ -14,9 +15,15 @@ use crate::journal::Wanted;
 impl Session {
     /// Says whether none are left.
     pub(super) fn send_repeats(&mut self, connection: &mut Connection, cx: &mut Context) -> bool {
+        // A bridge's peer may have lowered it since.
+        let max_qos = connection.uplink.as_ref().map_or(QoS::ExactlyOnce, |uplink| uplink.greeting.max_qos);
         while connection.output.is_open() {
             match self.window.next_repeat() {
                 None => break,
+                Some(Repeat::Release(id)) if max_qos < QoS::ExactlyOnce => {
+                    self.finish_repeat(id, cx);
+                    continue;
+                }
                 Some(Repeat::Release(id)) => self.send_release(id, connection, cx),
                 Some(Repeat::Load(seqs)) => {
                     if self
@@ -29,18 +36,26 @@ impl Session {
                     break;
                 }
                 Some(Repeat::Publish(id, delivery)) => {
-                    let qos = delivery.qos;
-                    if qos == QoS::ExactlyOnce && self.lasting_key().is_some() {
-                        connection.hold(Barrier::Publish, cx);
-                    }
-                    let (message, handling) = (&delivery.message, || delivery.handling(Some(id), true));
-                    let content = message.content();
-                    let sent = match self.login.as_ref().is_none_or(|login| login.may_read(content.topic)) {
-                        true => transmit(&self.client_id, &content, Some(message), handling(), connection, cx)
-                            .map_err(|TooLarge| DropReason::TooLarge),
-                        false => Err(DropReason::NotAuthorised),
+                    let (qos, message) = (delivery.qos, &delivery.message);
+                    let sent = match connection.gate(Some(id), delivery, self.window.load(), cx) {
+                        Gate::Shut => break,
+                        Gate::Pass => Ok(true),
+                        Gate::Drop(reason) => Err(reason),
+                        Gate::Open if !self.may_read(message.content().topic) => Err(DropReason::NotAuthorised),
+                        Gate::Open => {
+                            if qos == QoS::ExactlyOnce && self.lasting_key().is_some() {
+                                connection.hold(Barrier::Publish, cx);
+                            }
+                            let handling = delivery.handling(Some(id), true);
+                            transmit(&self.client_id, &message.content(), Some(message), handling, connection, cx)
+                                .map_err(|TooLarge| DropReason::TooLarge)
+                        }
                     };
                     match sent {
+                        Ok(true) if max_qos == QoS::AtMostOnce => {
+                            self.finish_repeat(id, cx);
+                            continue;
+                        }
                         Ok(true) => {}
                         Ok(false) => break,
                         Err(reason) => {
@@ -58,11 +73,21 @@ impl Session {
         !self.window.has_repeats()
     }
 
+    fn finish_repeat(&mut self, id: PacketId, cx: &mut Context) {
+        if self.window.finish_repeat() {
+            self.note_acknowledged(id, true, cx);
+        }
+    }
+
     fn send_release(&self, id: PacketId, connection: &mut Connection, cx: &mut Context) {
         log!(cx, Debug, "Sending PUBREL to {:.200} (m{id})", self.client_id);
         if self.lasting_key().is_some() {
             // The client then forgets the identifier, and would take a repeated PUBLISH for a new one.
             connection.hold(Barrier::PubRel, cx);
+        }
+        if let Some(uplink) = connection.uplink.as_mut().filter(|_| self.window.exchange(id).is_some()) {
+            uplink.note_exact(id);
+            uplink.watchdog.note_sent(true, cx.now);
         }
         connection.send_ack(AckKind::PubRel, id, cx);
     }

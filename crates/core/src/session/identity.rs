@@ -7,6 +7,7 @@ use weir_store::Identity;
 
 use super::Session;
 use crate::access::Login;
+use crate::bridge::NO_LISTENER;
 use crate::context::Context;
 
 /// Of each name in a retained message's source. One that is cut short matches no rule of its own.
@@ -44,6 +45,9 @@ impl Session {
     }
 
     pub(super) fn identity(&self, cx: &Context) -> Identity<'_> {
+        if let Some(role) = &self.role {
+            return Identity { listener: NO_LISTENER, port: 0, username: None, client_id: role.name.as_bytes() };
+        }
         let port = cx.settings().listeners.get(usize::from(self.listener)).map_or(0, |listener| listener.port);
         Identity { listener: self.listener, port, username: self.username().map(str::as_bytes), client_id: &[] }
     }

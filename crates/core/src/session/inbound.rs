@@ -43,6 +43,10 @@ impl Inbound {
         }
     }
 
+    pub fn ids(self) -> impl Iterator<Item = PacketId> {
+        self.0.into_iter()
+    }
+
     /// Says whether it was there.
     #[inline]
     pub fn remove(&mut self, id: PacketId) -> bool {

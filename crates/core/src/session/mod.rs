@@ -4,6 +4,7 @@
 //! [`Queue`]. At QoS 1 and 2 it then stays in the [`Window`] until it is acknowledged. One that is
 //! recorded in the journal waits in [`Stored`] instead of the queue.
 
+mod bridged;
 mod chunks;
 mod delivery;
 mod exchanges;
@@ -31,10 +32,12 @@ pub use queue::{Delivery, ENTRY_COST};
 pub use shedding::{Class, Rank};
 use stored::{MIRROR_ENTRY_COST, Stored};
 use subscriptions::Subscriptions;
+pub use window::Load;
 use window::Window;
 
 use crate::Instant;
 use crate::access::Login;
+use crate::bridge::Role;
 use crate::budget::{Charge, Tier, block};
 use crate::connection::{Connection, ConnectionId};
 use crate::context::Context;
@@ -80,6 +83,7 @@ pub struct Session {
     /// The one that its client last came through.
     pub listener: u16,
     pub login: Option<Arc<Login>>,
+    pub role: Option<Box<Role>>,
     pub connection: Option<ConnectionId>,
     pub expiry_secs: u32,
     pub will: Option<Box<Will>>,
@@ -113,6 +117,7 @@ impl Session {
             client_id: client_id.into(),
             listener: 0,
             login: None,
+            role: None,
             connection: None,
             expiry_secs: 0,
             will: None,
@@ -185,6 +190,16 @@ impl Session {
         self.record_head(cx);
         let shed = self.window.rewind();
         self.count_drops(DropReason::Shed, shed, cx);
+        self.drop_qos0(cx);
+        self.settle(cx);
+    }
+
+    #[inline]
+    fn is_on_call(&self) -> bool {
+        self.role.as_ref().is_some_and(|role| role.is_on_call)
+    }
+
+    fn drop_qos0(&mut self, cx: &mut Context) {
         if let Some(queue) = &mut self.queue
             && queue.qos0_bytes() > 0
             && !cx.settings().queue_qos0_messages
@@ -192,7 +207,6 @@ impl Session {
             let count = queue.remove_if(|delivery| delivery.qos == QoS::AtMostOnce);
             self.count_drops(DropReason::Disconnected, count, cx);
         }
-        self.settle(cx);
     }
 
     /// When an offline session ends.

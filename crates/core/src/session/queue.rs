@@ -231,6 +231,13 @@ impl Queue {
         self.earliest_expiry
     }
 
+    /// When the oldest message came. A retained one that is replayed came long before it was queued.
+    pub fn earliest(&self) -> Option<Instant> {
+        let fronts = self.lanes.iter().filter_map(Chunks::front);
+        let is_replayed = |entry: &&Entry| self.replays.front().is_some_and(|(serial, _)| *serial == entry.serial);
+        fronts.filter(|entry| !is_replayed(entry)).map(|entry| entry.delivery.message.envelope().received).min()
+    }
+
     /// What it holds apart from the messages.
     #[inline]
     pub fn overhead(&self) -> usize {

@@ -89,6 +89,12 @@ pub struct Stored {
     /// The others, then the `critical`.
     pub tails: [Tail; 2],
     pub is_fetching_repeats: bool,
+    /// For a bridge: when the oldest message on disk came, and whether that one may have gone since.
+    pub earliest: Option<Instant>,
+    pub has_moved: bool,
+    pub is_fetching_earliest: bool,
+    /// The payloads in flight that are only on disk. Those from before the start are not known.
+    pub unloaded_bytes: usize,
     /// The journal has a will for it.
     has_will: bool,
     /// The journal had no room for a change to its own record or its will. It gets the latest of both when it has.
@@ -101,6 +107,10 @@ impl Stored {
             key,
             tails: Default::default(),
             is_fetching_repeats: false,
+            earliest: None,
+            has_moved: false,
+            is_fetching_earliest: false,
+            unloaded_bytes: 0,
             has_will: false,
             is_postponed: false,
         })
@@ -256,7 +266,7 @@ impl Session {
         let mut copy = Ordinal::default();
         if let Some(lane) = lane {
             let index = stored.tails[usize::from(lane == Lane::Critical)].note_gone(seq);
-            copy = Ordinal { index, is_followed: delivery.is_followed };
+            (copy, stored.has_moved) = (Ordinal { index, is_followed: delivery.is_followed }, true);
             if self.gauge.key().0 == 0 {
                 self.gauge.set_key(session, is_lasting);
             }
@@ -336,7 +346,9 @@ impl Session {
             (Wanted::Repeats(seqs), Some(stored)) => {
                 stored.is_fetching_repeats = false;
                 if is_online {
-                    let lost = self.window.reload(&seqs, deliveries);
+                    let (before, lost) = (self.window.payload_bytes(), self.window.reload(&seqs, deliveries));
+                    let loaded = self.window.payload_bytes() - before;
+                    (stored.unloaded_bytes, stored.has_moved) = (stored.unloaded_bytes.saturating_sub(loaded), true);
                     // The disk also sheds what is in flight.
                     let is_damaged =
                         cx.broker.journal.as_ref().is_some_and(|it| it.figures().counters.damaged_ranges > 0);
@@ -345,6 +357,10 @@ impl Session {
             }
             (Wanted::Retained(seqs, _), _) => {
                 self.queue.iter_mut().for_each(|queue| queue.take_retained(&seqs, &deliveries))
+            }
+            (Wanted::Earliest(_), Some(stored)) => {
+                stored.is_fetching_earliest = false;
+                stored.earliest = deliveries.iter().map(|it| it.message.envelope().received).min();
             }
             (_, None) => {}
         }
@@ -355,6 +371,7 @@ impl Session {
     pub fn take_shed(&mut self, shed: weir_store::Shed, reason: DropReason, cx: &mut Context) {
         let Some(stored) = self.stored.as_mut().filter(|stored| stored.key == shed.session) else { return };
         stored.tails[usize::from(shed.lane == Lane::Critical)].unload();
+        stored.has_moved = true;
         self.gauge.note_taken(shed.count as u64, shed.bytes);
         self.count_drops(reason, shed.count, cx);
         self.settle(cx);
@@ -383,7 +400,10 @@ impl Session {
     pub(super) fn unload(&mut self) {
         if let Some(stored) = &mut self.stored {
             stored.tails.iter_mut().for_each(Tail::unload);
+            let before = self.window.payload_bytes();
+            let earlier = self.window.first_unloaded().map_or(0, |_| stored.unloaded_bytes);
             self.window.unload();
+            (stored.unloaded_bytes, stored.has_moved) = (earlier + before - self.window.payload_bytes(), true);
         }
     }
 }

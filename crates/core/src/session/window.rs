@@ -9,9 +9,9 @@ use weir_codec::{AckKind, PacketId, QoS};
 use weir_store::Seq;
 
 use super::queue::{Delivery, Growth};
-use crate::Priority;
 use crate::budget::block;
 use crate::message::Spares;
+use crate::{Instant, Priority};
 
 const IDS: u64 = u16::MAX as u64;
 /// Most windows never hold more, so they allocate once.
@@ -73,6 +73,14 @@ pub struct Progress {
     pub is_known: bool,
     /// It moved on one that the journal knows of.
     pub must_record: bool,
+}
+
+/// What is in flight.
+#[derive(Clone, Copy)]
+pub struct Load {
+    /// Exchanges that the peer knows of on this connection.
+    pub count: usize,
+    pub weight: usize,
 }
 
 /// Sums over the messages held.
@@ -147,6 +155,40 @@ impl Window {
 
     pub fn messages(&self) -> usize {
         self.slots.iter().filter(|slot| slot.delivery.is_some() || slot.is_unloaded()).count()
+    }
+
+    #[inline]
+    pub fn load(&self) -> Load {
+        Load { count: self.sent, weight: self.totals.weights.iter().sum() }
+    }
+
+    pub fn payload_bytes(&self) -> usize {
+        self.totals.payload_bytes
+    }
+
+    /// When the first message that is in memory came.
+    pub fn earliest(&self) -> Option<Instant> {
+        self.slots.iter().find_map(|slot| Some(slot.delivery.as_ref()?.message.envelope().received))
+    }
+
+    pub fn first_unloaded(&self) -> Option<Seq> {
+        self.slots.iter().find(|slot| slot.is_unloaded()).map(|slot| slot.seq)
+    }
+
+    /// Those that the peer may hold until they are released.
+    pub fn exact_ids(&self) -> impl Iterator<Item = PacketId> {
+        self.slots.iter().filter(|slot| slot.awaits != AckKind::PubAck).map(|slot| id_of(slot.serial))
+    }
+
+    /// What it awaits, and its message.
+    #[inline]
+    pub fn exchange(&self, id: PacketId) -> Option<(AckKind, Option<&Delivery>)> {
+        self.position(id).map(|at| (self.slots[at].awaits, self.slots[at].delivery.as_ref()))
+    }
+
+    #[inline]
+    pub fn expect(&mut self, id: PacketId, kind: AckKind) {
+        self.position(id).into_iter().for_each(|at| self.slots[at].awaits = kind);
     }
 
     /// How many more exchanges the peer would take.
@@ -315,6 +357,12 @@ impl Window {
         let is_recorded = self.slots[self.sent].is_recorded;
         self.abandon(self.sent);
         is_recorded
+    }
+
+    /// Ends the exchange that [`Self::next_repeat`] offered, and says whether the journal knows of it.
+    pub fn finish_repeat(&mut self) -> bool {
+        self.slots[self.sent].awaits = AckKind::PubAck;
+        self.abandon_repeat()
     }
 
     /// The peer may hold a QoS 2 identifier already, so that is still released.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use weir_codec::{AckKind, Header, PacketId, PacketKind, PropertyId, Publish, QoS, Reason};
 
 use super::Shard;
-use crate::connection::{ConnectionId, Ending};
+use crate::connection::{Connection, ConnectionId, Ending};
 use crate::drops::DropReason;
 use crate::session::SessionId;
 
@@ -21,7 +21,9 @@ impl Shard {
         id: PacketId,
         reason: Reason,
     ) -> Result<(), Box<Ending>> {
-        if reason == Reason::QUOTA_EXCEEDED && !self.connections[connection].terms.version.is_5() {
+        // A bridge's peer repeats a message that gets no answer, and drops one that is refused.
+        let says_nothing = |it: &Connection| !it.terms.version.is_5() || it.uplink.is_some();
+        if reason == Reason::QUOTA_EXCEEDED && says_nothing(&self.connections[connection]) {
             return self.dismiss(connection, session);
         }
         let kind = if qos == QoS::AtLeastOnce { AckKind::PubAck } else { AckKind::PubRec };

@@ -1,10 +1,12 @@
 //! The end of a connection, and of a session.
 
 use std::hash::BuildHasher;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, InvalidData};
 
 use weir_codec::{ConnAck, Notice, Packet, Reason};
 
 use super::{Io, Shard};
+use crate::bridge::Parting;
 use crate::connection::{ConnectionId, Ending, Flow, Phase};
 use crate::drops::DropReason;
 use crate::message::Content;
@@ -16,11 +18,14 @@ use crate::sys;
 impl Shard {
     /// The peer has closed the connection, or reading from it has failed with `error`.
     pub fn hang_up(&mut self, id: ConnectionId, error: Option<&std::io::Error>) {
-        let is_reset = |error: &&std::io::Error| error.kind() == std::io::ErrorKind::ConnectionReset;
-        let ending = match error.filter(|error| !is_reset(error)) {
-            Some(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-                Ending::silent(format!("protocol error ({error})"))
-            }
+        if let Some(uplink) = self.connections.get_mut(id).and_then(|connection| connection.uplink.as_mut()) {
+            let is_peers = error.is_none_or(|it| matches!(it.kind(), ConnectionReset | BrokenPipe | InvalidData));
+            uplink.contact.parting = if is_peers { Parting::Peer } else { Parting::Other };
+            let cause = error.map_or("the far end has closed it".to_owned(), |error| error.to_string());
+            return self.close(id, &Ending::silent(cause));
+        }
+        let ending = match error.filter(|error| error.kind() != ConnectionReset) {
+            Some(error) if error.kind() == InvalidData => Ending::silent(format!("protocol error ({error})")),
             Some(error) => Ending::silent(format!("connection lost ({error})")),
             None => Ending::silent("connection closed by client"),
         };
@@ -33,35 +38,47 @@ impl Shard {
             return;
         };
         let session = connection.session();
-        self.log_departure(id, ending);
-        self.leave_pending(id, |_| Phase::Closed);
-        self.give_up_seat(self.connections[id].peer);
-
-        let (connection, cx) = (&mut self.connections[id], &mut self.cx);
-        let is_5 = connection.terms.version.is_5();
-        let farewell = ending.reason.and_then(|reason| match session {
-            Some(_) => is_5.then_some(Packet::Disconnect(Notice::new(reason))),
-            None => (is_5 || ending.is_refusal).then_some(Packet::ConnAck(ConnAck { reason, ..ConnAck::default() })),
-        });
-        if let Some(packet) = farewell {
-            _ = connection.send(&packet, cx);
+        if connection.uplink.is_none() {
+            self.see_off(id, ending);
         }
+        let (connection, cx) = (&mut self.connections[id], &mut self.cx);
         let unread =
             connection.input.as_ref().filter(|_| connection.pause.is_some()).map_or(0, |input| input.publishes());
         (connection.phase, connection.pause, connection.input) = (Phase::Closed, None, None);
         connection.claim = None;
         cx.buffers.mark_dirty(connection);
 
-        let Some(session) = session else { return };
-        if connection.output.flow != Flow::Open {
-            let lost = connection.output.unwritten_qos0();
-            cx.buffers.recycle(connection.output.reset());
-            self.sessions[session].count_drops(DropReason::Disconnected, lost, cx);
+        if let Some(session) = session.map(|session| &mut self.sessions[session]) {
+            if connection.output.flow != Flow::Open {
+                let lost = connection.output.unwritten_qos0();
+                cx.buffers.recycle(connection.output.reset());
+                session.count_drops(DropReason::Disconnected, lost, cx);
+            }
+            session.count_drops(DropReason::Disconnected, unread, cx);
+            cx.stats[Stat::SessionsConnected] -= 1;
+            session.detach(cx);
         }
-        self.sessions[session].count_drops(DropReason::Disconnected, unread, cx);
-        cx.stats[Stat::SessionsConnected] -= 1;
-        self.sessions[session].detach(cx);
-        self.review_offline(session);
+        match connection.uplink.take() {
+            Some(uplink) => self.lose_uplink(self.bridge_on(id), uplink, ending),
+            None => session.into_iter().for_each(|session| self.review_offline(session)),
+        }
+    }
+
+    /// A bridge says nothing, so that its will is published.
+    fn see_off(&mut self, id: ConnectionId, ending: &Ending) {
+        let has_session = self.connections[id].session().is_some();
+        self.log_departure(id, ending);
+        self.leave_pending(id, |_| Phase::Closed);
+        self.give_up_seat(self.connections[id].peer);
+        let connection = &mut self.connections[id];
+        let is_5 = connection.terms.version.is_5();
+        let farewell = ending.reason.and_then(|reason| match has_session {
+            true => is_5.then_some(Packet::Disconnect(Notice::new(reason))),
+            false => (is_5 || ending.is_refusal).then_some(Packet::ConnAck(ConnAck { reason, ..ConnAck::default() })),
+        });
+        if let Some(packet) = farewell {
+            _ = connection.send(&packet, &mut self.cx);
+        }
     }
 
     fn log_departure(&mut self, id: ConnectionId, ending: &Ending) {
@@ -140,6 +157,8 @@ impl Shard {
                 self.flush(io);
             }
         }
+        self.flush(io);
+        self.stop_bridges();
         self.flush(io);
     }
 

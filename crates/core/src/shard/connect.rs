@@ -149,6 +149,9 @@ impl Shard {
     ) -> Result<(), Box<Ending>> {
         let (client_id, listener_index) = (&*identity.client_id, self.connections[id].peer.listener);
         let old = self.session_of(client_id);
+        if old.is_some_and(|old| self.sessions[old].is_bridge()) {
+            return Err(Ending::refusal(Reason::CLIENT_ID_NOT_VALID, "its id is a bridge's local_clientid"));
+        }
         let resumed = self.resumed_by(connect, old);
         let expiry_secs = expiry_of(connect, self.cx.settings());
         let properties = announcements(connect, identity, self.cx.settings(), listener);
@@ -185,7 +188,7 @@ impl Shard {
         self.leave_pending(id, |_| Phase::Connected(session_id));
         self.log_arrival(id, connect, identity, session_present);
         let (session, connection, cx) = (&mut self.sessions[session_id], &mut self.connections[id], &mut self.cx);
-        (session.expiry_secs, session.will) = (expiry_secs, will);
+        (session.expiry_secs, session.will, session.role) = (expiry_secs, will, None);
         session.log_in(listener_index, login, cx);
         cx.stats[Stat::SessionsConnected] += 1;
         connection.review_by(connection.keepalive_deadline(), cx);
@@ -204,6 +207,9 @@ impl Shard {
         }
         _ = connection.send(&connack, cx);
         session.pump(connection, cx);
+        if connect.is_bridge || connect.will.is_some_and(|will| sys::is_bridge_state(will.topic)) {
+            self.note_bridging_client(false);
+        }
         Ok(())
     }
 

@@ -59,11 +59,12 @@ impl Shard {
         let (connection, cx) = (&mut self.connections[id], &mut self.cx);
         cx.timers.clear(Timer::Connection(id), &mut connection.alarm);
         let checks = [check_dismissal, check_silence, check_arrival, check_departure];
-        match checks
-            .iter()
-            .try_fold(Instant::NEVER, |next, check| Ok::<_, Box<Ending>>(next.min(check(connection, cx)?)))
-        {
-            Ok(next) => connection.review_by(next, cx),
+        let mut next = checks.iter().try_fold(Instant::NEVER, |next, check| Ok(next.min(check(connection, cx)?)));
+        if connection.uplink.is_some() {
+            next = next.and_then(|next| Ok(next.min(self.check_uplink(id)?)));
+        }
+        match next as Check {
+            Ok(next) => self.connections[id].review_by(next, &mut self.cx),
             Err(ending) => self.close(id, &ending),
         }
     }
@@ -71,8 +72,12 @@ impl Shard {
     fn review_session(&mut self, id: SessionId) {
         let session = &mut self.sessions[id];
         self.cx.timers.clear(Timer::Session(id), &mut session.alarm);
+        if session.connection.is_some() {
+            session.settle(&mut self.cx);
+        }
         match session.connection {
-            Some(_) => session.settle(&mut self.cx),
+            _ if session.is_bridge() => self.review_bridge(self.bridge_of(id)),
+            Some(_) => {}
             None => self.review_offline(id),
         }
     }

@@ -19,6 +19,8 @@ impl Shard {
                 Errand::Reconfigure => self.reconfigure(io),
                 Errand::Save => self.save(),
                 Errand::ListSubscriptions => self.list_subscriptions(io),
+                Errand::Introduce => self.introduce_bridges(),
+                Errand::ShowBridges => (0..self.bridges.len()).for_each(|at| self.show_bridge(at)),
             }
             if self.wants_flush() {
                 self.flush(io);
@@ -50,6 +52,7 @@ impl Shard {
             self.refresh_sys();
         }
         self.each_session(io, Self::review_login);
+        self.post_bridges();
     }
 
     fn save(&mut self) {

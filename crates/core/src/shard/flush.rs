@@ -23,6 +23,7 @@ impl Shard {
         self.flushing = dirty;
         self.cx.buffers.end_flush();
         self.cx.password_checks.drain(..).for_each(|check| io.check_password(check));
+        self.dials.drain(..).for_each(|dial| io.dial(dial));
         if !self.cx.log.is_empty() {
             self.cx.log.take().into_iter().for_each(|(kind, line)| io.log(kind, line));
         }

@@ -84,6 +84,15 @@ fn check_protocol(bytes: &[u8]) -> Result<(), Box<Ending>> {
     }
 }
 
+/// The same, of a bridge and what it has reached.
+fn check_answer(bytes: &[u8]) -> Result<(), Box<Ending>> {
+    match bytes {
+        [] | [0x20, ..] => Ok(()),
+        [0x15 | 0x16, ..] => Err(Ending::silent("it speaks TLS, so the bridge needs bridge_cafile")),
+        _ => Err(Ending::silent("what answers there does not speak MQTT")),
+    }
+}
+
 impl Shard {
     /// How many bytes may be read for [`Self::receive`]. After 0, wait for [`Io::resume`].
     #[inline]
@@ -166,8 +175,6 @@ impl Shard {
             connection.backed_up_until = if bytes.len() < MIN_READ { Instant::START } else { self.cx.now + READ_DELAY };
             self.cx.stats[Stat::BytesReceived] += bytes.len() as u64;
         }
-        let skipped = bytes.len().min(connection.unwanted as usize);
-        (bytes, connection.unwanted) = (&bytes[skipped..], connection.unwanted - skipped as u32);
         if let Some(mut input) = connection.input.take() {
             bytes = input.top_up(bytes, &self.cx);
             match self.process(id, input.bytes()) {
@@ -199,10 +206,17 @@ impl Shard {
     #[inline]
     fn process(&mut self, id: ConnectionId, bytes: &[u8]) -> usize {
         let mut rest = bytes;
-        if self.connections[id].is_reading()
-            && let Err(stop) = self.take_packets(id, &mut rest)
-        {
-            self.stop(id, stop);
+        loop {
+            let connection = &mut self.connections[id];
+            let skipped = rest.len().min(connection.unwanted as usize);
+            (rest, connection.unwanted) = (&rest[skipped..], connection.unwanted - skipped as u32);
+            let is_uplink = connection.uplink.is_some();
+            match connection.is_reading().then(|| self.take_packets(id, &mut rest)) {
+                Some(Err(Stop::End(ending))) if is_uplink && self.skip_inbound(id, &ending, rest) => continue,
+                Some(Err(stop)) => self.stop(id, stop),
+                _ => {}
+            }
+            break;
         }
         bytes.len() - rest.len()
     }
@@ -210,23 +224,29 @@ impl Shard {
     /// Moves `rest` past each packet that has been dealt with.
     #[inline]
     fn take_packets(&mut self, id: ConnectionId, rest: &mut &[u8]) -> Result<(), Stop> {
+        let is_uplink = self.connections[id].uplink.is_some();
         if self.connections[id].session().is_none() {
-            check_protocol(rest)?;
+            if is_uplink { check_answer(rest)? } else { check_protocol(rest)? }
         }
         while let Some(header) = next_header(rest, &self.cx)? {
             let session = self.connections[id].session();
-            if session.is_none() && header.kind != PacketKind::Connect {
+            if session.is_none() && header.kind != PacketKind::Connect && !is_uplink {
                 let cause = format!("protocol error (the first packet is {}, not CONNECT)", header.kind);
                 return Err(Ending::silent(cause).into()); // [MQTT-3.1.0-1]
             }
             let Some(body) = header.body(rest) else { break };
             match (session, header.kind) {
                 (Some(session), PacketKind::Publish) => self.take_publishes(id, session, rest)?,
-                (Some(session), kind) if kind.ack_kind().is_some() => self.take_acks(id, session, rest)?,
+                (Some(session), kind) if kind.ack_kind().is_some() => match is_uplink {
+                    true => self.take_uplink_acks(id, session, rest)?,
+                    false => self.take_acks(id, session, rest)?,
+                },
                 (session, _) => {
-                    match session {
-                        Some(session) => self.take_request(id, session, header, body)?,
-                        None => self.take_connect(id, header, body)?,
+                    match (session, is_uplink) {
+                        (Some(session), false) => self.take_request(id, session, header, body)?,
+                        (None, false) => self.take_connect(id, header, body)?,
+                        (Some(session), true) => self.take_reply(id, session, header, body)?,
+                        (None, true) => self.take_connack(id, header, body)?,
                     }
                     self.cx.stats[Stat::PacketsReceived] += 1;
                     *rest = &rest[header.packet_len()..];
@@ -297,6 +317,7 @@ impl Shard {
             && connection.output.flow == Flow::Blocked
         {
             connection.output.flow = Flow::Open;
+            connection.uplink.iter_mut().for_each(|uplink| uplink.watchdog.note_drained(self.cx.now));
             self.cx.buffers.mark_dirty(connection);
         }
     }

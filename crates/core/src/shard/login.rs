@@ -109,6 +109,9 @@ impl Shard {
     /// has changed stays until its password has been checked against that.
     pub(super) fn review_login(&mut self, id: SessionId) {
         let (settings, session) = (Arc::clone(&self.cx.settings), &self.sessions[id]);
+        if session.is_bridge() {
+            return;
+        }
         let (listener, connection) = (session.listener, session.connection);
         let mut login = session.login.as_deref().cloned().unwrap_or_default();
         let attempt = connection.and_then(|id| self.connections[id].claim.take()?.attempt);

@@ -5,6 +5,8 @@
 
 mod admission;
 mod answer;
+mod bridge_status;
+mod bridges;
 mod burst;
 mod close;
 mod connect;
@@ -14,6 +16,7 @@ mod flush;
 mod intake;
 mod login;
 mod mount;
+mod neighbours;
 mod post;
 mod publish;
 mod reception;
@@ -23,6 +26,7 @@ mod restore;
 mod room;
 mod routing;
 mod upkeep;
+mod uplink;
 
 use std::collections::BTreeSet;
 use std::io::IoSlice;
@@ -30,6 +34,7 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
+use bridges::Bridge;
 use intake::Paused;
 use post::Post;
 pub use reception::Newcomer;
@@ -45,7 +50,7 @@ use crate::routes::Audience;
 use crate::session::{Session, SessionId};
 use crate::slab::Slab;
 use crate::time::Alarm;
-use crate::{Broker, Instant, LogKind, ShardId};
+use crate::{Broker, Dial, Instant, LogKind, ShardId};
 
 /// Everything that a shard does to the world.
 pub trait Io {
@@ -63,6 +68,8 @@ pub trait Io {
     fn wake_scribe(&mut self);
     /// Has another thread settle it.
     fn check_password(&mut self, check: PasswordCheck);
+    /// Has another thread make the connection, and pass the result to [`Shard::take_dialled`].
+    fn dial(&mut self, dial: Dial);
     fn log(&mut self, kind: LogKind, line: String);
 }
 
@@ -90,6 +97,10 @@ pub struct Shard {
     retained_alarm: Alarm,
     assigned_ids: u64,
     errands: Vec<Errand>,
+    bridges: Vec<Bridge>,
+    /// Those that the next flush asks for, and a count that tells them apart.
+    dials: Vec<Dial>,
+    tickets: u64,
     /// For [`crate::Settings::standing_bytes`], on the first shard.
     standing_charge: Charge,
 }
@@ -114,6 +125,9 @@ impl Shard {
             retained_alarm: Alarm::default(),
             assigned_ids: 0,
             errands: Vec::new(),
+            bridges: Vec::new(),
+            dials: Vec::new(),
+            tickets: 0,
             standing_charge: cx.account.charge(if id == ShardId::FIRST { cx.settings.standing_bytes } else { 0 }),
             cx,
         }

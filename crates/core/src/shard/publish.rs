@@ -20,7 +20,7 @@ use crate::message::{Content, Envelope, MAX_COPIED_LEN, Parcel, SortedProperties
 use crate::routes::{Address, Routes};
 use crate::session::{Class, SessionId};
 use crate::stats::Stat;
-use crate::{Instant, LogKind, sys};
+use crate::{BridgeSettings, Instant, LogKind, sys};
 
 const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
 
@@ -32,6 +32,8 @@ struct Run<'a> {
     max_qos: QoS,
     mount_point: Option<Arc<str>>,
     has_acl: bool,
+    /// The publisher is this bridge's peer.
+    bridge: Option<Arc<BridgeSettings>>,
     routes: &'a Routes,
     journal: Option<&'a Journal>,
     /// Whether a plain QoS 0 packet may be forwarded as it is.
@@ -54,29 +56,36 @@ impl Shard {
         }
         let (broker, connection) = (Arc::clone(&self.cx.broker), &self.connections[id]);
         let settings = self.cx.settings();
-        let listener = &settings.listeners[usize::from(connection.peer.listener)];
+        let listener = settings.listeners.get(usize::from(connection.peer.listener));
         let may_store_qos0 =
             settings.upgrade_outgoing_qos || (settings.queue_qos0_messages && broker.journal.is_some());
         let run = Run {
             connection: id,
             publisher: Address { shard: self.cx.shard, session },
             version: connection.terms.version,
-            max_qos: listener.max_qos,
-            mount_point: listener.mount_point.clone(),
-            has_acl: listener.security.acl.is_some(),
+            max_qos: listener.map_or(QoS::ExactlyOnce, |listener| listener.max_qos),
+            mount_point: listener.and_then(|listener| listener.mount_point.clone()),
+            has_acl: listener.is_some_and(|listener| listener.security.acl.is_some()),
+            bridge: connection.uplink.as_ref().map(|uplink| Arc::clone(&uplink.settings)),
             routes: &broker.routes(),
             journal: broker.journal.as_deref(),
             may_stall: connection.stall_debt.has_credit(self.cx.now),
             is_verbatim: !(may_store_qos0
-                || listener.mount_point.is_some()
+                || listener.is_none_or(|listener| listener.mount_point.is_some())
                 || self.cx.log.kinds.contains(LogKind::Debug)),
         };
         self.audience.forget();
+        self.audience.shunned = self.shunned_by(session);
         let mut scratch = std::mem::take(&mut self.scratch);
         let result = self.take_run(&run, rest, &mut scratch);
         self.scratch = if scratch.capacity() <= 2 * MAX_COPIED_LEN { scratch } else { Vec::new() };
-        // Its acknowledgements are written after the messages that they are for.
+        self.audience.shunned = 0;
+        if std::mem::take(&mut self.audience.has_shunned) {
+            self.report_cycle(session);
+        }
         let connection = &mut self.connections[id];
+        connection.uplink.iter_mut().for_each(|uplink| uplink.contact.used = self.cx.now);
+        // Its acknowledgements are written after the messages that they are for.
         if !connection.output.bytes.is_empty() {
             self.cx.buffers.mark_dirty(connection);
         }
@@ -126,12 +135,29 @@ impl Shard {
         };
         let topic = aliased.as_deref().map(TopicName::trusted).or(publish.topic);
         let topic = topic.expect("a PUBLISH without a topic has an alias");
-        let mounted = run.mount_point.as_ref().map(|mount_point| mounted_topic(mount_point, topic)).transpose()?;
-        let Publish { qos, retain, packet_id, payload, .. } = publish;
+        let Publish { qos, mut retain, packet_id, payload, .. } = publish;
+        let mut renamed = Vec::new();
+        let topic = match (&run.bridge, &run.mount_point) {
+            (Some(_), _)
+                if qos == QoS::AtMostOnce && self.take_answer(run.connection, run.publisher.session, topic) =>
+            {
+                return Ok(None);
+            }
+            (Some(bridge), _) => {
+                retain &= self.cx.settings().retain_available;
+                let unmappable = |_| Ending::protocol_error("its topic is not valid with the local prefix");
+                bridge.rules.to_local(topic, &mut renamed).map_err(unmappable)?
+            }
+            (None, Some(mount_point)) => {
+                renamed = mounted_topic(mount_point, topic)?;
+                TopicName::trusted(&renamed)
+            }
+            (None, None) => topic,
+        };
         let source = retain.then(|| self.sessions[run.publisher.session].source(&self.cx));
         let content = Content {
             envelope: Envelope::new(qos, retain, self.cx.now, sorted.lifetime_secs),
-            topic: mounted.as_deref().map_or(topic, TopicName::trusted),
+            topic,
             properties: sorted.forwarded,
             payload,
             source: source.as_deref().unwrap_or_default(),
@@ -194,7 +220,9 @@ impl Shard {
         publish: &Publish<'_>,
         sorted: &SortedProperties<'_>,
     ) -> Result<(), Box<Ending>> {
-        if publish.qos > run.max_qos {
+        if run.bridge.is_some() {
+            Ok(())
+        } else if publish.qos > run.max_qos {
             Err(Ending::new(Reason::QOS_NOT_SUPPORTED, "protocol error (the QoS of a PUBLISH is above max_qos)"))
         } else if publish.retain && !self.cx.settings().retain_available {
             Err(Ending::new(Reason::RETAIN_NOT_SUPPORTED, "protocol error (retain_available is false)"))
@@ -220,7 +248,7 @@ impl Shard {
         }
         if self.cx.settings().max_payload_size.is_some_and(|most| content.payload.len() > most) {
             Ok(Admission::Refused(DropReason::TooLarge))
-        } else if !sys::clients_may_publish(content.topic) || (run.has_acl && !self.may_write(run, content.topic)) {
+        } else if !self.may_write(run, content.topic) {
             Ok(Admission::Refused(DropReason::NotAuthorised))
         } else {
             match self.admit(content, run.routes, run.publisher, run.may_stall)? {
@@ -237,8 +265,10 @@ impl Shard {
     }
 
     /// An audience is kept only for a topic that this run has been allowed already.
+    #[inline]
     fn may_write(&self, run: &Run<'_>, topic: TopicName<'_>) -> bool {
-        self.audience.is_for(topic) || self.sessions[run.publisher.session].may_write(topic)
+        (sys::clients_may_publish(topic) || (run.bridge.is_some() && sys::bridges_may_publish(topic)))
+            && (!run.has_acl || self.audience.is_for(topic) || self.sessions[run.publisher.session].may_write(topic))
     }
 
     #[inline]

@@ -11,7 +11,8 @@ use crate::budget::Tier;
 use crate::connection::Pause;
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::{Journal, Purpose, Report, Share, Verdict, lane_of};
+use crate::journal::{Journal, Purpose, Report, Share, Verdict, Wanted, lane_of};
+use crate::mail::Errand;
 use crate::message::{Content, MAX_COPIED_LEN, Message, Parcel};
 use crate::routes::{Address, Recipient, Routes, Storage, Subscriber};
 use crate::session::{Session, SessionId, outgoing_qos};
@@ -232,7 +233,11 @@ impl Shard {
     pub(super) fn take_report(&mut self, report: Report) {
         match report {
             Report::Fetched(fetched) => {
-                self.tell(Some(fetched.address.session), |session, cx| session.take_fetched(fetched, cx))
+                let (id, is_age) = (fetched.address.session, matches!(fetched.wanted, Wanted::Earliest(_)));
+                self.tell(Some(id), |session, cx| session.take_fetched(fetched, cx));
+                if is_age && !self.errands.contains(&Errand::ShowBridges) {
+                    self.errands.push(Errand::ShowBridges);
+                }
             }
             Report::Shed(client_id, shed, reason) => {
                 self.tell(self.session_of(&client_id), |session, cx| session.take_shed(shed, reason, cx))

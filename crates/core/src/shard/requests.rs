@@ -100,6 +100,9 @@ impl Shard {
                 reasons.push(Reason::UNSPECIFIED_ERROR.0);
                 continue;
             };
+            if options.no_local && options.retain_as_published {
+                self.note_bridging_client(false);
+            }
             options.qos = options.qos.min(max_qos);
             options.no_local |= is_old_bridge && filter.group.is_none();
             options.retain_as_published |= is_old_bridge;
@@ -149,7 +152,12 @@ impl Shard {
             let (session, cx) = (&mut self.sessions[session], &mut self.cx);
             cx.buffers.spend(SUBSCRIPTION_WORK);
             log!(cx, Unsubscribe, "{:.200} {filter:.200}", session.client_id);
-            reasons.push(session.unsubscribe(filter, cx).0);
+            let reason = session.unsubscribe(filter, cx);
+            reasons.push(reason.0);
+            if reason == Reason::NO_SUBSCRIPTION_EXISTED {
+                let session = session.id;
+                self.take_introduction(id, session, asked);
+            }
         }
         let outcomes = Outcomes { packet_id: request.packet_id, properties: Properties::default(), reasons: &reasons };
         self.hold_for_subscriptions(id, session);

@@ -9,6 +9,7 @@ use weir_store::{Disk, Identity, Lane, Record, SessionKey, Store};
 use super::Shard;
 use crate::Instant;
 use crate::access::Login;
+use crate::bridge::{Role, Roster};
 use crate::drops::DropReason;
 use crate::journal::content_of;
 use crate::message::Parcel;
@@ -34,6 +35,7 @@ pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io
         }
     }
     let keys: Vec<SessionKey> = store.state().sessions.keys().copied().collect();
+    let mut of_bridges = Vec::new();
     let (mut damaged, mut backlogs) = (BTreeMap::<SessionKey, usize>::new(), Vec::new());
     // Measuring one backlog may find damage that shortens those measured before it.
     loop {
@@ -55,6 +57,13 @@ pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io
         } else {
             let id = shard.restore_session(key, &client_id, kept, backlogs);
             shard.sessions[id].count_drops(DropReason::Damaged, damaged.remove(&key).unwrap_or(0), &mut shard.cx);
+            of_bridges.extend(shard.sessions[id].role.is_some().then_some((shard.id(), id)));
+        }
+    }
+    shards.iter_mut().for_each(Shard::post_bridges);
+    for (shard, id) in of_bridges {
+        if shards[shard.index()].sessions.get(id).is_some() {
+            shards[shard.index()].review_orphan(id);
         }
     }
     Ok(())
@@ -80,6 +89,8 @@ impl Shard {
         let id = self.create_session(client_id);
         let (session, cx) = (&mut self.sessions[id], &mut self.cx);
         session.expiry_secs = cx.settings().cap_expiry(kept.expiry_secs);
+        let role = |name: &str| Box::new(Role { name: name.into(), is_active: false, is_on_call: false });
+        session.role = Roster::bridge_of(kept).map(role);
         let owner = Identity::decode(&kept.owner);
         let listener = owner.map_or(u16::MAX, |owner| cx.settings().listener_of(&owner));
         let username = owner.and_then(|owner| owner.username).map(|name| String::from_utf8_lossy(name).into());

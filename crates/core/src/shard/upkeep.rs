@@ -103,6 +103,7 @@ impl Shard {
                 self.publish_own(&topic, &value, true);
             }
         }
+        self.refresh_bridges();
     }
 
     /// For `log_dest topic`.
@@ -112,7 +113,7 @@ impl Shard {
         }
     }
 
-    fn publish_own(&mut self, topic: &str, payload: &str, retain: bool) {
+    pub(super) fn publish_own(&mut self, topic: &str, payload: &str, retain: bool) {
         let envelope = Envelope { is_unbidden: true, ..Envelope::new(QoS::ExactlyOnce, retain, self.cx.now, None) };
         let topic = TopicName::trusted(topic.as_bytes());
         let payload = payload.as_bytes();

@@ -19,7 +19,6 @@ use sockets::Sockets;
 use crate::fleet::{Arrival, Fleet};
 use crate::logger::Logger;
 use crate::process;
-use crate::transport::Stream;
 
 /// Any other token is the index of a connection.
 const WAKER: Token = Token(usize::MAX);
@@ -66,7 +65,7 @@ pub struct EventLoop {
     shard: Shard,
     sockets: Sockets,
     acceptor: Option<Acceptor>,
-    arrivals: Receiver<(Stream, Arrival)>,
+    arrivals: Receiver<Arrival>,
     fleet: Arc<Fleet>,
 }
 
@@ -112,17 +111,28 @@ impl EventLoop {
         }
     }
 
-    fn welcome(&mut self, arrivals: Vec<(Stream, Arrival)>, now: Instant) {
-        for (stream, arrival) in arrivals {
-            let id = match arrival {
-                Arrival::Moved(newcomer) => self.shard.adopt(newcomer),
-                Arrival::New(peer, name) => {
+    fn welcome(&mut self, arrivals: Vec<Arrival>, now: Instant) {
+        for arrival in arrivals {
+            let is_bridge = matches!(arrival, Arrival::Dialled(..));
+            let (id, stream) = match arrival {
+                Arrival::Moved(stream, newcomer) => (self.shard.adopt(newcomer), stream),
+                Arrival::New(stream, peer, name) => {
                     let Some(id) = self.shard.open(peer) else { continue };
                     name.into_iter().for_each(|name| self.shard.vouch_for(id, name.into()));
-                    id
+                    (id, stream)
+                }
+                Arrival::Dialled(dial, result) => {
+                    let address = result.as_ref().map(|(_, address)| *address).map_err(Clone::clone);
+                    let (Some(id), Ok((stream, _))) = (self.shard.take_dialled(&dial, address), result) else {
+                        continue;
+                    };
+                    (id, stream)
                 }
             };
             self.sockets.insert(id, stream, &mut self.shard);
+            if is_bridge {
+                self.sockets.keep_cap(id);
+            }
             if self.shard.wants_flush() {
                 self.shard.flush(&mut self.sockets);
             }

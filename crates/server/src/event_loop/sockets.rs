@@ -9,9 +9,10 @@ use std::sync::Arc;
 use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Poll, Token};
-use weir_core::{ConnectionId, Io, LogKind, Newcomer, PasswordCheck, Shard, ShardId};
+use weir_core::{ConnectionId, Dial, Io, LogKind, Newcomer, PasswordCheck, Shard, ShardId};
 
 use super::kernel_buffers::Crowd;
+use crate::dialler;
 use crate::fleet::{Arrival, Fleet};
 use crate::transport::{Received, Stream};
 
@@ -22,7 +23,8 @@ struct Socket {
     is_listed: bool,
     /// No further event will come, so a short read does not mean that it is dry.
     is_ending: bool,
-    crowd: Crowd,
+    /// `None` if its unsent bytes have a cap of their own.
+    crowd: Option<Crowd>,
 }
 
 pub struct Sockets {
@@ -57,11 +59,15 @@ impl Sockets {
             self.table.resize_with(id.index() + 1, || None);
         }
         self.table[id.index()] =
-            Some(Socket { stream, id, is_listed: false, is_ending: false, crowd: Crowd::default() });
+            Some(Socket { stream, id, is_listed: false, is_ending: false, crowd: Some(Crowd::default()) });
         // Its layers may hold bytes of which the socket knows nothing.
         if is_wrapped {
             self.list(id.index());
         }
+    }
+
+    pub fn keep_cap(&mut self, id: ConnectionId) {
+        self.table[id.index()].iter_mut().for_each(|socket| socket.crowd = None);
     }
 
     pub fn has_ready(&self) -> bool {
@@ -144,7 +150,9 @@ impl Io for Sockets {
     #[inline]
     fn write(&mut self, connection: ConnectionId, bytes: &[IoSlice<'_>]) -> io::Result<usize> {
         let socket = self.table[connection.index()].as_mut().ok_or(ErrorKind::NotConnected)?;
-        socket.crowd.adjust(self.crowd, socket.stream.socket(), &self.fleet.broker);
+        if let Some(crowd) = &mut socket.crowd {
+            crowd.adjust(self.crowd, socket.stream.socket(), &self.fleet.broker);
+        }
         socket.stream.write(bytes, &mut self.scratch)
     }
 
@@ -160,11 +168,15 @@ impl Io for Sockets {
         let Some(socket) = self.table[connection.index()].take() else { return };
         // At worst, this loop hears events that are no longer its own.
         _ = self.poll.registry().deregister(&mut SourceFd(&socket.stream.socket().as_raw_fd()));
-        self.fleet.send(shard.index(), socket.stream, Arrival::Moved(newcomer));
+        self.fleet.send(shard.index(), Arrival::Moved(socket.stream, newcomer));
     }
 
     fn check_password(&mut self, check: PasswordCheck) {
         self.fleet.check_password(check);
+    }
+
+    fn dial(&mut self, dial: Dial) {
+        dialler::start(dial, &self.fleet);
     }
 
     fn wake(&mut self, shard: ShardId) {

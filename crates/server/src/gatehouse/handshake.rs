@@ -13,13 +13,9 @@ use weir_framing::http::{self, Request};
 use weir_framing::proxy;
 
 use crate::setup::Door;
-use crate::tls;
+use crate::tls::{self, TLS_BYTES, TLS_HANDSHAKE_BYTES};
 use crate::transport::{Channel, PIECE, Received};
 
-/// The most that a handshake can hold: OpenSSL makes room for a message as long as the peer claims.
-const TLS_HANDSHAKE_BYTES: usize = 288 << 10;
-/// Its state, a record that has half arrived, and one that waits for the socket.
-const TLS_BYTES: usize = 52 << 10;
 const FRAMES_BYTES: usize = PIECE + 1024;
 /// A parsed certificate, for each byte of it.
 const CERTIFICATE_BLOAT: usize = 8;

@@ -225,7 +225,7 @@ impl Gatehouse {
         // At worst, this thread hears events that are no longer its own.
         _ = self.poll.registry().deregister(&mut SourceFd(&channel.wire().socket.as_raw_fd()));
         if self.bursar.resize(&mut allowance, cost) {
-            self.fleet.send(0, Stream::wrap(channel, early, allowance), Arrival::New(peer, name));
+            self.fleet.send(0, Arrival::New(Stream::wrap(channel, early, allowance), peer, name));
         } else {
             self.log_departure(peer, "out of memory (no room for its certificates)");
         }

@@ -1,35 +1,10 @@
 //! The same files and requests for Weir and for Mosquitto, which must agree.
 
-use std::net::TcpStream;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
+use crate::mosquitto::{Mosquitto, dial};
 use crate::support::*;
-
-struct Mosquitto(Child, u16);
-
-impl Mosquitto {
-    fn start(folder: &Path, config: &str) -> Self {
-        let (path, port) = (folder.join("mosquitto.conf"), free_port());
-        std::fs::write(&path, format!("user root\nset_tcp_nodelay true\nlistener {port} 127.0.0.1\n{config}\n"))
-            .unwrap();
-        let search = format!("{}:/usr/sbin", std::env::var("PATH").unwrap());
-        let child = Command::new("mosquitto").env("PATH", search).arg("-c").arg(path).stderr(Stdio::null()).spawn();
-        let mosquitto = Self(child.unwrap(), port);
-        eventually("Mosquitto", || TcpStream::connect(("127.0.0.1", port)).ok());
-        mosquitto
-    }
-}
-
-impl Drop for Mosquitto {
-    fn drop(&mut self) {
-        _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-fn dial(port: u16, level: u8) -> Client {
-    Client::over(TcpStream::connect(("127.0.0.1", port)).unwrap(), level)
-}
 
 fn pick<'a>(random: &mut fastrand::Rng, items: &[&'a str]) -> &'a str {
     items[random.usize(..items.len())]

@@ -173,14 +173,14 @@ fn mosquitto_saves_no_shared_subscription_but_does_save_its_queue() {
 }
 
 #[test]
-fn what_a_bridge_has_not_forwarded_is_kept() {
-    let remote = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = remote.local_addr().unwrap();
-    let mosquitto =
-        Mosquitto::start_with(&format!("connection b\naddress {address}\nlocal_clientid up\ntopic t out 1\n"));
+fn what_a_bridge_has_not_forwarded_goes_out_even_under_another_host_name() {
+    let (silent, far) = (FarEnd::new(), FarEnd::new());
+    let bridge =
+        format!("connection up\naddress 127.0.0.1:{}\nremote_clientid old-host.up\ntopic t out 1\n", silent.port);
+    let mosquitto = Mosquitto::start_with(&bridge);
     mosquitto.connect(&hello("publisher", 5)).publish(&message("t", "unsent", 1));
-    let weir = take_over(&mosquitto.stop(), "user root");
-    assert_eq!(resume(&weir, &hello("up", 4).resuming()).take().text(), "unsent");
+    let _weir = take_over(&mosquitto.stop(), &format!("user root\n{}", far.plain_bridge("topic t out 1")));
+    assert_eq!(far.accept().take().text(), "unsent");
 }
 
 #[test]

@@ -5,9 +5,11 @@
 mod support;
 
 mod beside_mosquitto;
+mod bridges;
 mod deployments;
 mod disks;
 mod import;
+mod mosquitto;
 mod pki;
 mod tls;
 

@@ -5,6 +5,7 @@
 mod support;
 
 mod access;
+mod bridges;
 mod connect;
 mod delivery;
 mod disk;

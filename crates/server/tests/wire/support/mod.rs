@@ -1,10 +1,12 @@
 mod broker;
 mod client;
+mod far;
 mod links;
 mod packets;
 
 pub use broker::*;
 pub use client::*;
+pub use far::*;
 pub use links::*;
 pub use packets::*;
 

@@ -1,0 +1,212 @@
+//! One bridge while its lines are read, the defaults that depend on all of them, and what can be wrong with it.
+
+use std::time::Duration;
+
+use weir_codec::{QoS, TopicName, Version, check_text};
+use weir_core::{BridgeSettings, Direction, Notifications, Remote, Rule};
+
+use crate::value::{Parsed, Value, quoted};
+use crate::{NamedFile, Place, Problems, Tls};
+
+const DEFAULT_PORT: u16 = 1883;
+
+/// What comes before MQTT on a bridge's connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Egress {
+    pub bind_address: Option<String>,
+    /// The idle time, the interval, and the number of probes.
+    pub tcp_keepalive: Option<(Duration, Duration, u32)>,
+    pub tcp_user_timeout: Option<Duration>,
+    /// Of this, the files, the ciphers and the version.
+    pub tls: Tls,
+    pub uses_os_certs: bool,
+    pub ignores_host_name: bool,
+    pub requires_ocsp: bool,
+    pub alpn: Option<String>,
+    pub psk_identity: Option<String>,
+    pub psk: Option<Vec<u8>>,
+    /// The line that declared it.
+    pub place: Option<Place>,
+}
+
+impl Egress {
+    fn has_authority(&self) -> bool {
+        self.uses_os_certs || [&self.tls.cafile, &self.tls.capath].into_iter().any(Option::<NamedFile>::is_some)
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.has_authority() || self.psk.is_some()
+    }
+}
+
+pub struct Bridge {
+    pub settings: BridgeSettings,
+    pub egress: Egress,
+    pub remote_client_id: Option<String>,
+    pub local_client_id: Option<String>,
+    pub local_clean_start: Option<bool>,
+    pub session_expiry_secs: Option<u32>,
+    pub has_notifications: bool,
+    pub notification_topic: Option<String>,
+    pub notifies_only_locally: bool,
+    /// `Some(None)` is no limit.
+    pub max_inflight_messages: Option<Option<u16>>,
+    /// One of its `address` or `topic` lines has an error of its own.
+    pub has_faulty_line: bool,
+}
+
+/// What a bridge's defaults depend on.
+pub struct Surroundings<'a> {
+    pub host_name: &'a str,
+    pub has_store: bool,
+    pub max_inflight_messages: Option<u16>,
+    pub is_max_inflight_set: bool,
+}
+
+impl Bridge {
+    pub fn new(name: &str, place: Option<Place>) -> Self {
+        Self {
+            settings: BridgeSettings::new(name),
+            egress: Egress { place, ..Egress::default() },
+            remote_client_id: None,
+            local_client_id: None,
+            local_clean_start: None,
+            session_expiry_secs: None,
+            has_notifications: true,
+            notification_topic: None,
+            notifies_only_locally: false,
+            max_inflight_messages: None,
+            has_faulty_line: false,
+        }
+    }
+
+    pub fn finish(mut self, around: &Surroundings<'_>, problems: &mut Problems) -> (BridgeSettings, Egress) {
+        let settings = &mut self.settings;
+        let default_id = || format!("{}.{}", around.host_name, settings.name);
+        settings.remote_client_id = self.remote_client_id.take().unwrap_or_else(default_id);
+        let default_id = || format!("local.{}", settings.remote_client_id);
+        settings.local_client_id = self.local_client_id.take().unwrap_or_else(default_id);
+        settings.local_clean_start = self.local_clean_start.unwrap_or(settings.clean_start);
+        let default_topic = || format!("$SYS/broker/connection/{}/state", settings.remote_client_id);
+        let (topic, is_local_only) = (self.notification_topic.take(), self.notifies_only_locally);
+        settings.notifications =
+            self.has_notifications.then(|| Notifications { topic: topic.unwrap_or_else(default_topic), is_local_only });
+        settings.receive_maximum = settings.receive_maximum.or(around.max_inflight_messages);
+        let general = around.max_inflight_messages.filter(|_| around.is_max_inflight_set);
+        settings.max_inflight_messages = self.max_inflight_messages.unwrap_or(general);
+        self.max_inflight_messages.inspect(|most| settings.max_inflight_exact = most.unwrap_or(u16::MAX));
+        // QoS 2 is exactly once only if the far end remembers it through an outage.
+        let has_exact = settings.rules.0.iter().any(|rule| rule.qos == QoS::ExactlyOnce);
+        let must_last = has_exact && around.has_store && !settings.clean_start;
+        settings.session_expiry_secs = self.session_expiry_secs.unwrap_or(if must_last { u32::MAX } else { 0 });
+        self.check(problems);
+        (self.settings, self.egress)
+    }
+
+    fn check(&self, problems: &mut Problems) {
+        let (settings, egress, tls) = (&self.settings, &self.egress, &self.egress.tls);
+        let fits = |text: &String| text.len() <= u16::MAX.into() && check_text(text.as_bytes()).is_ok();
+        let is_topic = |topic: &String| fits(topic) && TopicName::parse(topic.as_bytes()).is_ok();
+        let texts = [&settings.name, &settings.remote_client_id, &settings.local_client_id];
+        let errors = [
+            (settings.addresses.is_empty() && !self.has_faulty_line, "needs an address line"),
+            (settings.rules.0.is_empty() && !self.has_faulty_line, "needs a topic line"),
+            (
+                !texts.into_iter().chain(&settings.username).chain(&settings.password).all(fits),
+                "has a name, an id or a login that MQTT cannot carry",
+            ),
+            (
+                settings.notifications.as_ref().is_some_and(|it| !is_topic(&it.topic)),
+                "needs a notification_topic that is a valid topic, with no + or #",
+            ),
+            (
+                settings.password.is_some() && settings.username.is_none() && settings.version != Version::V5,
+                "has a remote_password, so it needs remote_username",
+            ),
+            (tls.certfile.is_some() != tls.keyfile.is_some(), "needs both bridge_certfile and bridge_keyfile"),
+            (egress.psk.is_some() != egress.psk_identity.is_some(), "needs both bridge_identity and bridge_psk"),
+            (egress.psk.is_some() && egress.has_authority(), "can have certificates or a pre-shared key, not both"),
+            (
+                (tls.certfile.is_some() || egress.requires_ocsp) && !egress.has_tls(),
+                "would connect without TLS: it needs bridge_cafile, bridge_capath or bridge_tls_use_os_certs",
+            ),
+        ];
+        let takes_acknowledged = settings.rules.0.iter().any(|rule| rule.is_inward() && rule.qos != QoS::AtMostOnce);
+        let is_forgotten = settings.version.is_5() && !settings.clean_start && settings.session_expiry_secs == 0;
+        let warnings = [
+            (
+                settings.local_clean_start,
+                "keeps nothing during an outage, because its session is clean; local_cleansession false keeps what \
+                 goes out",
+            ),
+            (
+                is_forgotten && takes_acknowledged && self.session_expiry_secs.is_none(),
+                "misses what the far end gets during an outage, unless bridge_session_expiry_interval is set",
+            ),
+            (egress.ignores_host_name && egress.has_authority(), "trusts any host that its authorities have signed"),
+            (
+                (egress.alpn.is_some() || tls.least_version.is_some()) && !egress.has_tls(),
+                "has no TLS, because it has no bridge_cafile, bridge_capath or bridge_tls_use_os_certs",
+            ),
+            (
+                !settings.try_private
+                    && !settings.version.is_5()
+                    && settings.rules.0.iter().any(|rule| rule.direction == Direction::Both),
+                "gets its own messages back, because it has a topic for both directions and try_private false",
+            ),
+        ];
+        let about = |(applies, what): (bool, &str)| applies.then(|| format!("the bridge {} {what}", settings.name));
+        errors.into_iter().filter_map(about).for_each(|message| problems.error(egress.place.as_ref(), message));
+        warnings.into_iter().filter_map(about).for_each(|message| problems.warn(egress.place.as_ref(), message));
+    }
+}
+
+/// As in Mosquitto, the last colon of a bare IPv6 address starts its port.
+pub fn parse_address(word: &str) -> Parsed<Remote> {
+    if let Some((scheme, _)) = word.split_once("://") {
+        return Err(format!("{} is no HOST:PORT; leave out {scheme}://", quoted(word)));
+    }
+    let (host, port) = match word.rsplit_once(':').filter(|_| !word.ends_with(']')) {
+        Some((host, port)) => (host, port.parse().ok().filter(|port| *port > 0)),
+        None => (word, Some(DEFAULT_PORT)),
+    };
+    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    let port = port.filter(|_| !host.is_empty());
+    port.map(|port| Remote { host: host.into(), port })
+        .ok_or_else(|| format!("{} is not a host, or one with a port from 1 to 65535", quoted(word)))
+}
+
+/// Also returns a warning, if the line may not mean what it seems to.
+pub fn parse_rule(value: &mut Value<'_>) -> Parsed<(Rule, Option<String>)> {
+    let (pattern, mut warning) = (value.quotable()?, None);
+    let directions = [("out", Direction::Out), ("in", Direction::In), ("both", Direction::Both)];
+    let direction = value.leftover().map(|_| value.choice(&directions)).transpose()?.unwrap_or(Direction::Out);
+    let mut next = || value.leftover().map_or(Ok(None), |_| value.quotable().map(Some));
+    let qos = match next()? {
+        None => QoS::AtMostOnce,
+        Some(word) => {
+            // As `atoi` reads it.
+            let digits = &word[..word.find(|c: char| !c.is_ascii_digit()).unwrap_or(word.len())];
+            if digits.is_empty() {
+                let word = quoted(word);
+                warning = Some(format!("{word} is read as QoS 0, as in Mosquitto; a QoS goes before the prefixes"));
+            }
+            let level = if digits.is_empty() { Ok(0) } else { digits.parse() };
+            let qos = level.ok().and_then(|level| QoS::from_level(level).ok());
+            qos.ok_or_else(|| format!("{} is not a QoS: 0, 1 or 2", quoted(word)))?
+        }
+    };
+    let prefixes = [next()?.unwrap_or_default(), next()?.unwrap_or_default()];
+    if pattern.is_empty() && prefixes.contains(&"") {
+        return Err("an empty pattern needs both prefixes".into());
+    } else if prefixes.iter().any(|prefix| prefix.contains(['+', '#'])) {
+        return Err("a prefix cannot hold + or #".into());
+    } else if prefixes.iter().any(|prefix| prefix.len() + pattern.len() > u16::MAX.into()) {
+        return Err("it is longer than a topic can be".into());
+    }
+    let rule = Rule::new(pattern, direction, qos, prefixes).map_err(|error| {
+        let hint = if prefixes == ["", ""] { "" } else { " once a prefix is put before it, with no slash added" };
+        format!("{} is no valid filter{hint}: {error}", quoted(pattern))
+    })?;
+    Ok((rule, warning))
+}

@@ -1,0 +1,53 @@
+//! A bridge is a session whose connection the broker makes itself. Queues, the journal and the exchanges of QoS 1 and
+//! 2 are those of any session. What it adds is here, and `shard/bridges` and `shard/uplink` drive it.
+
+mod greeting;
+mod redial;
+mod roster;
+mod rules;
+mod settings;
+mod throttle;
+mod trial;
+mod uplink;
+mod watchdog;
+mod width;
+
+use std::sync::Arc;
+
+pub use greeting::{Greeting, Request};
+pub use redial::Redial;
+pub use roster::{Roster, neighbour_in, neighbour_topic};
+pub use rules::{Direction, Rule, Rules};
+pub use settings::{Backoff, BridgeSettings, Notifications, Remote, StartType};
+pub use trial::Parting;
+pub use uplink::{Gate, Uplink};
+pub use watchdog::Alert;
+
+use crate::ShardId;
+
+/// Stands for the listener of a bridge's own connection and session.
+pub const NO_LISTENER: u16 = u16::MAX - 1;
+
+/// A connection that a shard wants made. Its result goes to [`crate::Shard::take_dialled`].
+#[derive(Clone, Debug)]
+pub struct Dial {
+    pub shard: ShardId,
+    pub bridge: Arc<BridgeSettings>,
+    pub(crate) address: usize,
+    pub(crate) ticket: u64,
+}
+
+impl Dial {
+    pub fn remote(&self) -> &Remote {
+        &self.bridge.addresses[self.address]
+    }
+}
+
+/// What makes a session a bridge's.
+pub struct Role {
+    pub name: Box<str>,
+    /// The bridge is configured. Otherwise the session only keeps its backlog.
+    pub is_active: bool,
+    /// It is offline, but about to connect or waiting for messages to do so.
+    pub is_on_call: bool,
+}

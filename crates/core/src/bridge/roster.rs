@@ -1,0 +1,99 @@
+//! Which session is which bridge's, and what the shards know of the brokers around this one.
+//!
+//! Two Weirs that bridge to each other find out as follows. One that has both a bridge and a client that looks like
+//! one unsubscribes upstream from a topic that holds its own mark, which any broker takes and ignores. A Weir answers
+//! with its mark. Nothing is then passed between a bridge and a client that have the same mark.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use weir_store::{Identity, State};
+
+use super::{BridgeSettings, NO_LISTENER};
+
+const NEIGHBOUR_PREFIX: &str = "weir/bridge/from/";
+
+pub fn neighbour_topic(mark: u64) -> String {
+    format!("{NEIGHBOUR_PREFIX}{mark:016x}")
+}
+
+pub fn neighbour_in(topic: &[u8]) -> Option<u64> {
+    u64::from_str_radix(str::from_utf8(topic.strip_prefix(NEIGHBOUR_PREFIX.as_bytes())?).ok()?, 16).ok()
+}
+
+pub struct Posting {
+    pub settings: Arc<BridgeSettings>,
+    /// Its session's. That stays the same when the bridge's client ids are changed, so the backlog stays with it.
+    pub client_id: Box<str>,
+    /// The mark of the Weir that it leads to.
+    pub neighbour: Option<u64>,
+    pub has_reported_cycle: bool,
+}
+
+pub struct Roster {
+    pub postings: Vec<Posting>,
+    /// This broker's. It stays the same through a restart, so that its neighbours still know it.
+    pub mark: u64,
+    pub has_bridging_client: bool,
+    /// That client has said that it is a Weir.
+    pub has_neighbour: bool,
+}
+
+impl Roster {
+    pub fn new(bridges: &[Arc<BridgeSettings>], stored: Option<&State>, seed: u128) -> Self {
+        let mut hasher = DefaultHasher::new();
+        bridges.is_empty().then_some(seed).hash(&mut hasher);
+        for bridge in bridges {
+            (&bridge.remote_client_id, &bridge.addresses[0].host, bridge.addresses[0].port).hash(&mut hasher);
+        }
+        let mark = hasher.finish();
+        let mut roster = Self { postings: Vec::new(), mark, has_bridging_client: false, has_neighbour: false };
+        let sessions = || stored.into_iter().flat_map(|state| state.sessions.values());
+        for bridge in bridges {
+            let has_id = |session: &weir_store::Session, bridge: &BridgeSettings| {
+                *session.client_id == *bridge.local_client_id.as_bytes()
+            };
+            let is_forebear = |session: &&weir_store::Session| {
+                let name = Self::bridge_of(session);
+                name.is_some_and(|name| name == bridge.name || name.ends_with(&format!(".{}", bridge.name)))
+                    && !bridges.iter().any(|other| has_id(session, other))
+            };
+            let kept = sessions().find(|session| has_id(session, bridge)).or_else(|| sessions().find(is_forebear));
+            let client_id = kept.map(|session| String::from_utf8_lossy(&session.client_id));
+            roster.post(bridge, client_id.as_deref().unwrap_or(&bridge.local_client_id));
+        }
+        roster
+    }
+
+    /// The name of the bridge that a stored session was for. Mosquitto keeps none, so its client id stands in, which
+    /// by default ends in the name.
+    pub fn bridge_of(session: &weir_store::Session) -> Option<&str> {
+        let owner = Identity::decode(&session.owner)?;
+        let is_imported = (owner.listener, owner.port) == (u16::MAX, 0) && session.client_id.starts_with(b"local.");
+        let name = if is_imported { &session.client_id } else { owner.client_id };
+        str::from_utf8(name).ok().filter(|_| is_imported || owner.listener == NO_LISTENER)
+    }
+
+    fn post(&mut self, bridge: &Arc<BridgeSettings>, client_id: &str) {
+        let mut client_id = client_id.to_owned();
+        while self.postings.iter().any(|other| *other.client_id == client_id) {
+            client_id.push('_');
+        }
+        let (settings, client_id) = (Arc::clone(bridge), client_id.into());
+        self.postings.push(Posting { settings, client_id, neighbour: None, has_reported_cycle: false });
+    }
+
+    pub fn follow(&mut self, bridges: &[Arc<BridgeSettings>]) {
+        self.postings.retain(|posting| bridges.iter().any(|bridge| bridge.name == posting.settings.name));
+        for bridge in bridges {
+            match self.find(&bridge.name) {
+                Some(posting) => posting.settings = Arc::clone(bridge),
+                None => self.post(bridge, &bridge.local_client_id),
+            }
+        }
+    }
+
+    pub fn find(&mut self, name: &str) -> Option<&mut Posting> {
+        self.postings.iter_mut().find(|posting| posting.settings.name == name)
+    }
+}

@@ -1,0 +1,123 @@
+//! A bridge's `topic` lines: what crosses it, and under which name.
+
+use weir_codec::{Error, QoS, SubscriptionFilter, TopicFilter, TopicName};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Out,
+    In,
+    Both,
+}
+
+/// A rule as one of the two brokers sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Side {
+    /// The prefix, and then the pattern.
+    text: Box<[u8]>,
+    prefix_len: usize,
+    /// Where the filter starts after a share's name, and where its first wildcard is.
+    literal: std::ops::Range<usize>,
+}
+
+impl Side {
+    fn new(prefix: &str, pattern: &str) -> Result<Self, Error> {
+        let text: Box<[u8]> = [prefix, pattern].concat().into_bytes().into();
+        if prefix.contains(['+', '#']) {
+            return Err(Error::WildcardInTopic);
+        }
+        let filter = SubscriptionFilter::parse(&text)?.filter;
+        let start = text.len() - filter.as_bytes().len();
+        let literal = start..start + filter.literal_prefix().len();
+        Ok(Self { text, prefix_len: prefix.len(), literal })
+    }
+
+    fn filter(&self) -> SubscriptionFilter<'_> {
+        SubscriptionFilter::parse(&self.text).expect("it was parsed when it was made")
+    }
+
+    #[inline]
+    fn matches(&self, topic: TopicName<'_>) -> bool {
+        topic.as_bytes().starts_with(&self.text[self.literal.clone()])
+            && TopicFilter::trusted(&self.text[self.literal.start..]).matches(topic)
+    }
+
+    fn prefix(&self) -> &[u8] {
+        &self.text[self.literal.start.min(self.prefix_len)..self.prefix_len]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub direction: Direction,
+    pub qos: QoS,
+    local: Side,
+    remote: Side,
+}
+
+impl Rule {
+    pub fn new(pattern: &str, direction: Direction, qos: QoS, [local, remote]: [&str; 2]) -> Result<Self, Error> {
+        Ok(Self { direction, qos, local: Side::new(local, pattern)?, remote: Side::new(remote, pattern)? })
+    }
+
+    pub fn is_outward(&self) -> bool {
+        self.direction != Direction::In
+    }
+
+    pub fn is_inward(&self) -> bool {
+        self.direction != Direction::Out
+    }
+
+    pub fn local_filter(&self) -> SubscriptionFilter<'_> {
+        self.local.filter()
+    }
+
+    pub fn remote_filter(&self) -> SubscriptionFilter<'_> {
+        self.remote.filter()
+    }
+
+    fn has_prefix(&self) -> bool {
+        self.local.prefix_len + self.remote.prefix_len > 0
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rules(pub Vec<Rule>);
+
+/// The name is empty, too long or too deep once its prefix has been changed.
+pub struct Unmappable;
+
+impl Rules {
+    pub fn outward(&self) -> impl Iterator<Item = &Rule> {
+        self.0.iter().filter(|rule| rule.is_outward())
+    }
+
+    pub(crate) fn to_remote<'a>(
+        &self,
+        topic: TopicName<'a>,
+        room: &'a mut Vec<u8>,
+    ) -> Result<TopicName<'a>, Unmappable> {
+        map(self.outward().filter(|rule| rule.has_prefix()).map(|rule| (&rule.local, &rule.remote)), topic, room)
+    }
+
+    pub(crate) fn to_local<'a>(
+        &self,
+        topic: TopicName<'a>,
+        room: &'a mut Vec<u8>,
+    ) -> Result<TopicName<'a>, Unmappable> {
+        let rules = self.0.iter().filter(|rule| rule.is_inward() && rule.has_prefix());
+        map(rules.map(|rule| (&rule.remote, &rule.local)), topic, room)
+    }
+}
+
+/// By the first that matches. As in Mosquitto, `a` matches `a/` and `#`, and keeps its name after the new prefix.
+fn map<'a, 'r>(
+    mut sides: impl Iterator<Item = (&'r Side, &'r Side)>,
+    topic: TopicName<'a>,
+    room: &'a mut Vec<u8>,
+) -> Result<TopicName<'a>, Unmappable> {
+    let Some((from, to)) = sides.find(|(from, _)| from.matches(topic)) else { return Ok(topic) };
+    room.clear();
+    room.extend_from_slice(to.prefix());
+    room.extend_from_slice(topic.as_bytes().strip_prefix(from.prefix()).unwrap_or(topic.as_bytes()));
+    TopicName::parse(room).ok().filter(|_| room.len() <= u16::MAX.into()).ok_or(Unmappable)
+}

@@ -1,0 +1,170 @@
+//! What a bridge needs of its session beyond what a client does.
+
+use weir_codec::{AckKind, PacketId, SubscribeOptions, SubscriptionFilter};
+use weir_store::Record;
+
+use super::inbound::Inbound;
+use super::pacing::allowance;
+use super::queue::Delivery;
+use super::{Load, Session};
+use crate::Instant;
+use crate::bridge::Rules;
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::journal::Wanted;
+
+/// The messages that the peer has not acknowledged, sent or not.
+#[derive(Clone, Copy, Default)]
+pub struct Backlog {
+    pub messages: u64,
+    pub payload_bytes: u64,
+    /// When the oldest came.
+    pub since: Option<Instant>,
+}
+
+/// What the peer may remember of a session whose messages are discarded.
+pub struct Memory {
+    inbound: Inbound,
+    exact: Vec<PacketId>,
+    neighbour: u64,
+}
+
+impl Session {
+    #[inline]
+    pub fn is_bridge(&self) -> bool {
+        self.role.as_ref().is_some_and(|role| role.is_active)
+    }
+
+    pub fn set_on_call(&mut self, is_on_call: bool, cx: &mut Context) {
+        self.role.iter_mut().for_each(|role| role.is_on_call = is_on_call);
+        if !is_on_call && self.connection.is_none() {
+            self.drop_qos0(cx);
+            self.settle(cx);
+        }
+    }
+
+    /// Its subscriptions come from the configuration at each start, so they are not recorded.
+    pub fn follow_rules(&mut self, rules: &Rules, with_retained: bool, cx: &mut Context) {
+        let is_wanted = |filter: &SubscriptionFilter<'_>| rules.outward().any(|rule| rule.local_filter() == *filter);
+        let unwanted: Vec<Vec<u8>> =
+            self.filters().filter(|it| !is_wanted(it)).map(|it| it.as_bytes().into()).collect();
+        unwanted.iter().flat_map(|text| SubscriptionFilter::parse(text)).for_each(|it| _ = self.unsubscribe(it, cx));
+        // A replay that the last connection left unfinished goes on, or short contacts would never get to its end.
+        let with_retained = with_retained && self.queue.as_ref().is_none_or(|queue| queue.replay_cost() == 0);
+        for rule in rules.outward() {
+            let (filter, retain_handling) = (rule.local_filter(), Default::default());
+            let options =
+                SubscribeOptions { qos: rule.qos, no_local: true, retain_as_published: true, retain_handling };
+            self.route(filter, options, 0, with_retained && filter.group.is_none(), cx);
+        }
+    }
+
+    /// For a packet that is no message of the session's.
+    pub fn take_id(&mut self) -> PacketId {
+        let id = self.window.next_id();
+        self.window.skip_ids(1);
+        id
+    }
+
+    /// As Mosquitto does for a bridge that has been reloaded.
+    pub fn restart_ids(&mut self) {
+        if self.window.is_empty() {
+            self.window = Default::default();
+        }
+    }
+
+    #[inline]
+    pub fn load(&self) -> Load {
+        self.window.load()
+    }
+
+    /// The most weight that it may have in flight.
+    pub fn widest(cx: &Context) -> usize {
+        allowance(cx) / 2
+    }
+
+    /// `None` if there is no such exchange.
+    pub fn exchange(&self, id: PacketId) -> Option<(AckKind, Option<&Delivery>)> {
+        self.window.exchange(id)
+    }
+
+    /// For a peer that has answered at another QoS than the message's.
+    pub fn expect(&mut self, id: PacketId, kind: AckKind) {
+        self.window.expect(id, kind);
+    }
+
+    /// Has the repeats begin again on the same connection.
+    pub fn repeat_from_oldest(&mut self, cx: &mut Context) {
+        let (limit, shed) = (self.window.limit, self.window.rewind());
+        self.window.limit = limit;
+        self.count_drops(DropReason::Shed, shed, cx);
+    }
+
+    /// The peer has no session, so it uses its identifiers afresh.
+    pub fn forget_inbound(&mut self, cx: &mut Context) {
+        for id in std::mem::take(&mut self.inbound).ids() {
+            self.record(cx, |session| Record::Inbound { session, id: id.get(), is_held: false });
+        }
+    }
+
+    pub fn take_memory(&mut self) -> Memory {
+        let (inbound, exact) = (std::mem::take(&mut self.inbound), self.window.exact_ids().collect());
+        Memory { inbound, exact, neighbour: self.neighbour() }
+    }
+
+    pub fn inherit(&mut self, memory: Memory, cx: &mut Context) {
+        if self.window.is_empty() {
+            memory.exact.into_iter().for_each(|id| self.window.restore(id, 0, 0));
+        }
+        self.inbound = memory.inbound;
+        self.set_neighbour(memory.neighbour);
+        self.settle(cx);
+    }
+
+    pub fn has_exchanges(&self) -> bool {
+        !self.window.is_empty()
+    }
+
+    #[inline]
+    pub fn neighbour(&self) -> u64 {
+        self.gauge.neighbour()
+    }
+
+    pub fn set_neighbour(&self, neighbour: u64) {
+        self.gauge.set_neighbour(neighbour);
+    }
+
+    /// Those that have not been sent.
+    pub fn queued_messages(&self) -> u64 {
+        self.queue.as_ref().map_or(0, |queue| queue.len() as u64) + self.gauge.recorded()
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        let (queue, stored) = (self.queue.as_deref(), self.stored.as_deref().filter(|_| self.has_backlog_on_disk()));
+        let in_memory = queue.map_or(0, |queue| queue.payload_bytes()) + self.window.payload_bytes();
+        let on_disk = stored.map_or(0, |stored| self.gauge.recorded_bytes() + stored.unloaded_bytes as u64);
+        let times = [self.window.earliest(), queue.and_then(|it| it.earliest()), stored.and_then(|it| it.earliest)];
+        Backlog {
+            messages: self.queued_messages() + self.window.messages() as u64,
+            payload_bytes: in_memory as u64 + on_disk,
+            since: times.into_iter().flatten().min(),
+        }
+    }
+
+    fn has_backlog_on_disk(&self) -> bool {
+        self.gauge.recorded() > 0 || self.window.first_unloaded().is_some()
+    }
+
+    /// Has the disk asked when its oldest message there came, unless that is known. Says whether it was asked.
+    pub fn find_earliest(&mut self, cx: &mut Context) -> bool {
+        let is_on_disk = self.has_backlog_on_disk();
+        let Some(stored) = &mut self.stored else { return false };
+        let is_wanted = is_on_disk && (stored.earliest.is_none() || stored.has_moved) && !stored.is_fetching_earliest;
+        stored.earliest.take_if(|_| !is_on_disk);
+        if is_wanted {
+            (stored.has_moved, stored.is_fetching_earliest) = (false, true);
+            self.fetch(Wanted::Earliest(self.window.first_unloaded()), cx);
+        }
+        is_wanted
+    }
+}

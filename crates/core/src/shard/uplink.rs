@@ -1,0 +1,356 @@
+//! What is said on a bridge's connection, where the broker is the client.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use weir_codec::{
+    Ack, AckKind, ConnAck, Header, Notice, Outcomes, Packet, PacketId, PacketKind, PropertyId, QoS, Reason, Value,
+    Version,
+};
+
+use super::Shard;
+use super::bridges::State;
+use super::intake::{Stop, next_header};
+use crate::Instant;
+use crate::bridge::{Alert, NO_LISTENER, Parting, Request, StartType, Uplink};
+use crate::connection::{Connection, ConnectionId, Ending, PROGRESS_INTERVAL, Pause, Peer, Phase, Terms};
+use crate::drops::DropReason;
+use crate::session::{Session, SessionId};
+use crate::stats::Stat;
+
+/// How many identifiers are released ahead of the peer's answers.
+const RELEASED_AT_ONCE: u16 = 4096;
+/// With more than this in flight, silence may only mean that the link is slow.
+const LONG_TO_CROSS: usize = 64 << 10;
+
+fn uplink(connection: &mut Connection) -> &mut Uplink {
+    connection.uplink.as_mut().expect("it is a bridge's connection")
+}
+
+/// A reason code in words, with what the peer had to add.
+fn explain(notice: &Notice<'_>) -> String {
+    match notice.properties.get(PropertyId::ReasonString) {
+        Some(Value::Text(text)) => format!("{} ({}, \"{text:.200}\")", notice.reason.meaning(), notice.reason),
+        _ => format!("{} ({})", notice.reason.meaning(), notice.reason),
+    }
+}
+
+impl Shard {
+    pub(super) fn open_uplink(&mut self, mut uplink: Box<Uplink>, address: SocketAddr) -> ConnectionId {
+        let (peer, cx) = (Peer { address: Some(address), listener: NO_LISTENER }, &mut self.cx);
+        let id = self.connections.insert(|id| Connection::new(id, peer, cx.now, cx.account.charge(Connection::COST)));
+        let (connection, settings) = (&mut self.connections[id], Arc::clone(&uplink.settings));
+        connection.phase = Phase::AwaitingConnAck;
+        connection.terms = Terms { version: uplink.greeting.version, is_bridge: true, ..Terms::INITIAL };
+        _ = connection.send(&uplink.greeting.connect(&settings, &mut Vec::new()), cx);
+        log!(cx, Debug, "Bridge {} sending CONNECT", settings.remote_client_id);
+        uplink.contact.began = cx.now;
+        uplink.watchdog.begin(settings.keepalive_secs, cx.now);
+        connection.uplink = Some(uplink);
+        connection.review_by(cx.now, cx);
+        id
+    }
+
+    pub(super) fn take_connack(&mut self, id: ConnectionId, header: Header, body: &[u8]) -> Result<(), Box<Ending>> {
+        let (at, connection) = (self.bridge_on(id), &mut self.connections[id]);
+        // A peer that does not speak the version answers in its own.
+        let version = if body.len() == 2 { connection.terms.version.min(Version::V311) } else { Version::V5 };
+        let connack = match Packet::decode(header, body, version) {
+            Ok(Packet::ConnAck(connack)) => connack,
+            _ => return Err(Ending::silent("its CONNACK is malformed")),
+        };
+        let uplink = uplink(connection);
+        log!(self.cx, Debug, "Received CONNACK on connection {}.", uplink.settings.local_client_id);
+        if let Some(what) = uplink.greeting.yield_to(connack.reason) {
+            return Err(Ending::routine(format!("the far end refuses {what}, so the next try is without")));
+        } else if connack.reason != Reason::SUCCESS {
+            let notice = Notice { reason: connack.reason, properties: connack.properties };
+            return Err(Ending::silent(format!("the far end refuses it: {}", explain(&notice))));
+        }
+        self.agree_terms(id, &connack);
+        self.recall_state(at, id, &connack);
+        self.begin_traffic(at, id);
+        Ok(())
+    }
+
+    fn agree_terms(&mut self, id: ConnectionId, connack: &ConnAck<'_>) {
+        let (connection, number) = (&mut self.connections[id], |id| connack.properties.number(id));
+        let (terms, uplink) = (&mut connection.terms, connection.uplink.as_mut().expect("it has sent CONNECT"));
+        let settings = Arc::clone(&uplink.settings);
+        if terms.version.is_5() {
+            let max_qos = number(PropertyId::MaximumQoS).and_then(|level| QoS::from_level(level as u8).ok());
+            uplink.greeting.max_qos = max_qos.unwrap_or(QoS::ExactlyOnce);
+            uplink.greeting.may_retain = number(PropertyId::RetainAvailable) != Some(0);
+        }
+        if uplink.greeting.max_qos == QoS::AtMostOnce {
+            uplink.trial = Default::default();
+        }
+        uplink.set_window(number(PropertyId::ReceiveMaximum).map(|most| most as u16));
+        let keepalive_secs = number(PropertyId::ServerKeepAlive).filter(|secs| *secs > 0);
+        uplink.watchdog.begin(keepalive_secs.map_or(settings.keepalive_secs, |secs| secs as u16), self.cx.now);
+        uplink.width.begin(self.cx.now - std::mem::replace(&mut uplink.contact.began, self.cx.now));
+        uplink.contact.used = self.cx.now;
+        let own_size = settings.max_packet_size.and_then(|most| u32::try_from(most).ok());
+        let sizes = [own_size, number(PropertyId::MaximumPacketSize)];
+        terms.max_packet_size = sizes.into_iter().flatten().fold(terms.max_packet_size, u32::min);
+        terms.max_outbound_alias =
+            settings.max_topic_alias.min(number(PropertyId::TopicAliasMaximum).unwrap_or(0) as u16);
+        // The uplink counts what is in flight, so that it knows when that is what holds it back.
+        terms.window = uplink.contact.window.0 + 1;
+    }
+
+    /// Deals with either end having lost what the other remembers.
+    fn recall_state(&mut self, at: usize, id: ConnectionId, connack: &ConnAck<'_>) {
+        let (bridge, uplink) = (&mut self.bridges[at], uplink(&mut self.connections[id]));
+        let may_be_present = !bridge.settings.clean_start && uplink.greeting.version == Version::V31;
+        let is_present = connack.session_present || may_be_present;
+        let has_exact = bridge.settings.rules.outward().any(|rule| rule.qos == QoS::ExactlyOnce);
+        if std::mem::take(&mut bridge.is_fresh) && has_exact && uplink.greeting.max_qos == QoS::ExactlyOnce {
+            uplink.unreleased = Some(1..=u16::MAX);
+        }
+        if !is_present {
+            uplink.unreleased = None;
+            self.sessions[bridge.session].forget_inbound(&mut self.cx);
+        }
+        uplink.contact.first_unreleased = uplink.unreleased.as_ref().map_or(0, |ids| *ids.start());
+    }
+
+    fn begin_traffic(&mut self, at: usize, id: ConnectionId) {
+        let (bridge, connection, cx) = (&mut self.bridges[at], &mut self.connections[id], &mut self.cx);
+        let (session, settings) = (bridge.session, Arc::clone(&bridge.settings));
+        (bridge.state, connection.phase) = (State::Connected(id), Phase::Connected(session));
+        bridge.redial.note_accepted();
+        cx.stats[Stat::SessionsConnected] += 1;
+        log!(cx, Notice, "Bridge {} is connected to {}.", settings.name, settings.addresses[bridge.redial.address]);
+        self.sessions[session].attach(connection, cx);
+        self.sessions[session].set_on_call(false, cx);
+        self.sessions[session].record_head(cx);
+
+        let (must_ping, uplink) = (uplink(connection).trial.begin(), uplink(connection));
+        if uplink.greeting.is_terse() {
+            let fault = "the far end hangs up after the greeting, so this one has no notification and no UNSUBSCRIBE; \
+                         if it stays up, set notifications_local_only true and bridge_attempt_unsubscribe false";
+            uplink.complain(format_args!("{fault}"), cx);
+        }
+        uplink.greeting.requests(&settings).for_each(|request| self.request(id, session, request));
+        self.introduce(at);
+        if must_ping {
+            self.ping(id);
+        }
+        self.release_more(id);
+        self.announce_state(at, true);
+        self.sessions[session].follow_rules(&settings.rules, true, &mut self.cx);
+        self.sessions[session].pump(&mut self.connections[id], &mut self.cx);
+        self.connections[id].review_by(self.cx.now, &mut self.cx);
+        self.plan_probe(at);
+        self.show_bridge(at);
+    }
+
+    pub(super) fn request(&mut self, id: ConnectionId, session: SessionId, request: Request<'_>) {
+        let (packet_id, connection) = (self.sessions[session].take_id(), &mut self.connections[id]);
+        let (uplink, mut room) = (uplink(connection), Vec::new());
+        let settings = Arc::clone(&uplink.settings);
+        let packet = uplink.greeting.packet(request, packet_id, &settings, &mut room);
+        if connection.send(&packet, &mut self.cx).is_err() {
+            let fault = format_args!("its {} is above the size that the far end takes", packet.kind());
+            return self::uplink(connection).complain(fault, &mut self.cx);
+        }
+        let uplink = self::uplink(connection);
+        match request {
+            Request::State if uplink.greeting.state_qos() == QoS::AtMostOnce => {}
+            Request::State => uplink.contact.state_id = Some(packet_id),
+            Request::Subscribe(rule) => _ = uplink.contact.requests.insert(packet_id, rule.remote_filter().to_string()),
+            Request::Unsubscribe(_) => _ = uplink.contact.requests.insert(packet_id, String::new()),
+        }
+    }
+
+    fn ping(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id];
+        _ = connection.send(&Packet::PingReq, &mut self.cx);
+        uplink(connection).watchdog.note_pinged(self.cx.now);
+    }
+
+    /// See [`Uplink::unreleased`].
+    fn release_more(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id];
+        let Uplink { unreleased: Some(ids), contact, watchdog, .. } = uplink(connection) else { return };
+        let last = ids.start().saturating_add(RELEASED_AT_ONCE);
+        let released = std::mem::replace(&mut contact.released, last);
+        watchdog.note_sent(true, self.cx.now);
+        for id in (*ids.start()..=last).filter(|id| *id > released).filter_map(PacketId::new) {
+            connection.send_ack(AckKind::PubRel, id, &mut self.cx);
+        }
+    }
+
+    /// As [`Self::take_acks`], but it puts up with whatever it can.
+    pub(super) fn take_uplink_acks(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        rest: &mut &[u8],
+    ) -> Result<(), Stop> {
+        let before = self.sessions[session].load();
+        while let Some(header) = next_header(rest, &self.cx)?
+            && let (Some(kind), Some(body)) = (header.kind.ack_kind(), header.body(rest))
+        {
+            let ack = Ack::decode(kind, body, self.connections[id].terms.version);
+            self.take_uplink_ack(id, session, &ack.map_err(|error| Ending::invalid(Some(header.kind), error))?)?;
+            self.cx.stats[Stat::PacketsReceived] += 1;
+            *rest = &rest[header.packet_len()..];
+        }
+        self.release_more(id);
+        let (session, connection, cx) = (&mut self.sessions[session], &mut self.connections[id], &mut self.cx);
+        uplink(connection).note_acknowledged(before, session.load(), Session::widest(cx), cx);
+        session.pump(connection, cx);
+        Ok(())
+    }
+
+    fn take_uplink_ack(&mut self, id: ConnectionId, session: SessionId, ack: &Ack<'_>) -> Result<(), Box<Ending>> {
+        let (session, connection, cx) = (&mut self.sessions[session], &mut self.connections[id], &mut self.cx);
+        let (Ack { kind, packet_id, notice }, link) = (*ack, uplink(connection));
+        let is_failure = notice.reason.is_failure() && kind != AckKind::PubComp;
+        let Some((awaited, delivery)) = session.exchange(packet_id).filter(|_| kind != AckKind::PubRel) else {
+            if kind == AckKind::PubAck && link.contact.state_id.take_if(|own| *own == packet_id).is_some() && is_failure
+            {
+                link.complain(format_args!("the far end refuses its notification: {}", explain(&notice)), cx);
+            } else if let Some(ids) = link.unreleased.take_if(|_| kind == AckKind::PubComp) {
+                let next = packet_id.get().checked_add(1);
+                link.unreleased = next.map(|next| next.max(*ids.start())..=u16::MAX);
+                link.watchdog.note_progress(next.is_some(), cx.now);
+            }
+            return session.acknowledge(ack, connection, cx);
+        };
+        if is_failure && notice.reason == Reason::QUOTA_EXCEEDED {
+            // It may have room later, and an identifier can be repeated only on a new connection.
+            link.contact.parting = Parting::Peer;
+            return Err(Ending::silent(format!("the far end has no room for a message: {}", explain(&notice))));
+        } else if kind == AckKind::PubComp && awaited != kind {
+            return Ok(());
+        } else if let Some(delivery) = delivery.filter(|_| is_failure) {
+            link.note_refusal(&delivery.message.content(), format_args!("the far end says {}", explain(&notice)), cx);
+        }
+        if kind == AckKind::PubAck || awaited == AckKind::PubAck || is_failure {
+            session.expect(packet_id, kind);
+        }
+        session.acknowledge(ack, connection, cx)?;
+        let (link, is_finished) = (uplink(connection), kind != AckKind::PubRec || is_failure);
+        link.contact.has_progressed = true;
+        link.watchdog.note_progress(session.load().count > 0 && !(is_finished && link.trial.is_open()), cx.now);
+        if is_finished {
+            link.contact.exact.remove(&packet_id);
+            if link.trial.note_finished(packet_id) {
+                session.repeat_from_oldest(cx);
+            }
+        }
+        Ok(())
+    }
+
+    /// Any packet but a PUBLISH and its acknowledgements.
+    pub(super) fn take_reply(
+        &mut self,
+        id: ConnectionId,
+        session: SessionId,
+        header: Header,
+        body: &[u8],
+    ) -> Result<(), Box<Ending>> {
+        let (connection, cx) = (&mut self.connections[id], &mut self.cx);
+        let packet = Packet::decode(header, body, connection.terms.version);
+        let link = uplink(connection);
+        match packet.map_err(|error| Ending::invalid(Some(header.kind), error))? {
+            Packet::PingReq => _ = connection.send(&Packet::PingResp, cx),
+            Packet::PingResp => {
+                // What came before the ping has been dealt with, answered or not.
+                (link.contact.state_id, link.contact.requests) = Default::default();
+                link.trial.note_pong(cx.now);
+                self.sessions[session].pump(connection, cx);
+                connection.review_by(cx.now, cx);
+            }
+            Packet::SubAck(Outcomes { packet_id, properties, reasons }) => {
+                let (filter, reason) =
+                    (link.contact.requests.remove(&packet_id), reasons.first().map(|it| Reason(*it)));
+                if let Some((filter, reason)) = filter.zip(reason.filter(|reason| reason.is_failure())) {
+                    let why = explain(&Notice { reason, properties });
+                    link.complain(format_args!("the far end refuses its subscription to {filter:.200}: {why}"), cx);
+                }
+            }
+            Packet::UnsubAck(outcomes) => _ = link.contact.requests.remove(&outcomes.packet_id),
+            Packet::Disconnect(notice) => {
+                link.contact.parting = Parting::for_reason(notice.reason);
+                return Err(Ending::silent(format!("the far end disconnects it: {}", explain(&notice))));
+            }
+            _ => return Err(Ending::protocol_error(format_args!("a server may not send {} here", header.kind))),
+        }
+        Ok(())
+    }
+
+    /// The peer would send a message that ends the connection again and again. So one that is too large, or invalid
+    /// and repeated, is acknowledged and skipped. Says whether `rest` started with such a one.
+    #[cold]
+    pub(super) fn skip_inbound(&mut self, id: ConnectionId, ending: &Ending, rest: &[u8]) -> bool {
+        const DUP: u8 = 8;
+        let (connection, cx) = (&mut self.connections[id], &mut self.cx);
+        let (Some(session), Ok(Some(header))) = (connection.session(), Header::decode(rest)) else { return false };
+        let is_too_large = header.packet_len() > cx.packet_limit;
+        let is_invalid = header.flags & DUP != 0 && ending.reason.is_some_and(|it| it != Reason::QUOTA_EXCEEDED);
+        let start = &rest[header.header_len.into()..rest.len().min(header.packet_len())];
+        let packet_id = start.split_first_chunk().and_then(|(len, after)| {
+            PacketId::new(u16::from_be_bytes(*after.get(u16::from_be_bytes(*len).into()..)?.first_chunk()?))
+        });
+        match (header.flags >> 1 & 3, packet_id) {
+            _ if header.kind != PacketKind::Publish || !(is_too_large || is_invalid) => return false,
+            (0, _) => {}
+            (1, Some(packet_id)) => connection.send_ack(AckKind::PubAck, packet_id, cx),
+            (2, Some(packet_id)) => connection.send_ack(AckKind::PubRec, packet_id, cx),
+            _ => return false,
+        }
+        connection.unwanted = header.packet_len() as u32;
+        uplink(connection).complain(format_args!("a message from the far end is set aside: {}", ending.cause), cx);
+        self.count_drop(Some(session), if is_too_large { DropReason::TooLarge } else { DropReason::Rejected });
+        true
+    }
+
+    /// Returns when it is next due.
+    pub(super) fn check_uplink(&mut self, id: ConnectionId) -> Result<Instant, Box<Ending>> {
+        let (connection, now) = (&mut self.connections[id], self.cx.now);
+        let (session, is_paused) = (connection.session(), connection.pause.is_some_and(|it| it != Pause::Replies));
+        let (heard, link) = (if is_paused { now } else { connection.heard }, uplink(connection));
+        let Some(session) = session.map(|session| &mut self.sessions[session]) else {
+            let due = link.contact.began + link.watchdog.keepalive();
+            return if now < due { Ok(due) } else { Err(Ending::silent("no CONNACK came")) };
+        };
+        // Shedding can empty the window without an acknowledgement.
+        if is_paused || (session.load().count == 0 && link.unreleased.is_none()) {
+            link.watchdog.excuse(now, is_paused);
+        }
+        let idle = link.contact.used + link.settings.idle_timeout;
+        let is_lazy = link.settings.start_type == StartType::Lazy;
+        if is_lazy && now >= idle && !session.is_owed_messages() && !session.has_exchanges() {
+            return Err(Ending::routine("it is idle"));
+        }
+        if link.trial.deadline() <= now {
+            link.trial.stop_waiting();
+            session.repeat_from_oldest(&mut self.cx);
+            link.contact.resumes = Some(now);
+        }
+        let (load, must_pump) = (session.load(), link.contact.resumes.take_if(|due| *due <= now).is_some());
+        let (due, alert) = link.watchdog.next(heard, link.width.time_for(load.weight));
+        let idle = if is_lazy { idle.max(now + PROGRESS_INTERVAL / 3) } else { Instant::NEVER };
+        let next = due.min(idle).min(link.trial.deadline()).min(link.contact.resumes.unwrap_or(Instant::NEVER));
+        match alert {
+            _ if now < due => {}
+            Alert::Ping => self.ping(id),
+            Alert::Silent => {
+                (load.weight > LONG_TO_CROSS).then(|| link.watchdog.be_more_patient());
+                return Err(Ending::silent(format!("nothing has come for {} s", (now - heard).as_secs())));
+            }
+            Alert::Stuck => {
+                link.contact.parting = Parting::Peer;
+                return Err(Ending::silent("the far end answers pings, but has stopped acknowledging messages"));
+            }
+        }
+        if must_pump {
+            self.cx.buffers.mark_dirty(&mut self.connections[id]);
+        }
+        Ok(next)
+    }
+}

@@ -1,0 +1,109 @@
+//! A bridge's TLS: whom it trusts, and how it proves itself.
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use openssl::error::ErrorStack;
+use openssl::hash::MessageDigest;
+use openssl::nid::Nid;
+use openssl::ocsp::{OcspCertId, OcspCertStatus, OcspFlag, OcspResponse, OcspResponseStatus};
+use openssl::ssl::{Ssl, SslContext, SslContextBuilder, SslMethod, SslRef, SslVerifyMode, SslVersion, StatusType};
+use openssl::x509::X509Ref;
+use weir_config::{Egress, Problems};
+
+use crate::tls;
+
+/// `X509_V_ERR_HOSTNAME_MISMATCH` and `X509_V_ERR_IP_ADDRESS_MISMATCH`.
+const NAME_FAULTS: [i32; 2] = [62, 64];
+/// How far a stapled proof's times may be from this machine's clock.
+const CLOCK_LEEWAY_SECS: u32 = 300;
+
+/// `None` for a bridge without TLS. With an error in `problems`, it must not be used.
+pub fn context(egress: &Egress, keylog: Option<&Arc<File>>, problems: &mut Problems) -> Option<SslContext> {
+    let place = Some(egress).filter(|egress| egress.has_tls())?.place.as_ref();
+    let builder = base(egress, keylog).map_err(|error| problems.error(place, format!("TLS: {}", tls::reason(&error))));
+    let mut builder = builder.ok()?;
+    tls::load(&mut builder, &egress.tls, "bridge_", place, problems);
+    if egress.uses_os_certs {
+        let found = openssl_probe::probe();
+        let places = found.cert_dir.iter().map(|folder| (None, Some(folder.as_path())));
+        let places = places.chain(found.cert_file.as_deref().map(|file| (Some(file), None)));
+        if places.filter(|(file, folder)| builder.load_verify_locations(*file, *folder).is_ok()).count() == 0 {
+            problems.error(place, "bridge_tls_use_os_certs: the system has none; install ca-certificates");
+        }
+    }
+    Some(builder.build())
+}
+
+fn base(egress: &Egress, keylog: Option<&Arc<File>>) -> Result<SslContextBuilder, ErrorStack> {
+    let mut builder = tls::common(SslMethod::tls_client(), &egress.tls, keylog)?;
+    // With a key and no authority, this also turns away a peer that offers a certificate instead.
+    builder.set_verify(SslVerifyMode::PEER);
+    if let Some(name) = &egress.alpn {
+        builder.set_alpn_protos(&[&[name.len() as u8], name.as_bytes()].concat())?;
+    }
+    if let Some((identity, key)) = egress.psk_identity.clone().zip(egress.psk.clone()) {
+        // Mosquitto's listeners take such keys only up to this version.
+        if egress.tls.least_version != Some(weir_config::TlsVersion::V1_3) {
+            builder.set_max_proto_version(Some(SslVersion::TLS1_2))?;
+        }
+        builder.set_psk_client_callback(move |_, _, identity_room, key_room| {
+            let Some((name, secret)) = identity_room.get_mut(..=identity.len()).zip(key_room.get_mut(..key.len()))
+            else {
+                return Ok(0);
+            };
+            name.copy_from_slice(&[identity.as_bytes(), &[0]].concat());
+            secret.copy_from_slice(&key);
+            Ok(key.len())
+        });
+    }
+    Ok(builder)
+}
+
+pub fn session(context: &SslContext, host: &str, egress: &Egress) -> Result<Ssl, ErrorStack> {
+    let (mut ssl, ip) = (Ssl::new(context)?, host.parse::<IpAddr>().ok());
+    if ip.is_none() {
+        ssl.set_hostname(host)?;
+    }
+    if egress.requires_ocsp {
+        ssl.set_status_type(StatusType::OCSP)?;
+    }
+    if !egress.ignores_host_name {
+        match ip {
+            Some(ip) => ssl.param_mut().set_ip(ip)?,
+            None => ssl.param_mut().set_host(host)?,
+        }
+        let host = host.to_owned();
+        ssl.set_verify_callback(SslVerifyMode::PEER, move |is_valid, chain| {
+            let is_name_fault = NAME_FAULTS.contains(&chain.error().as_raw());
+            is_valid || (is_name_fault && chain.current_cert().is_some_and(|it| has_only_common_name(it, &host)))
+        });
+    }
+    Ok(ssl)
+}
+
+/// The recipe in Mosquitto's manual makes a certificate whose only name is its common name, which may be an address.
+fn has_only_common_name(certificate: &X509Ref, host: &str) -> bool {
+    let name = certificate.subject_name().entries_by_nid(Nid::COMMONNAME).next();
+    let Some(name) = name.and_then(|name| name.data().to_string().ok()) else { return false };
+    let parents = name.strip_prefix("*.").zip(host.split_once('.')).filter(|_| host.parse::<IpAddr>().is_err());
+    certificate.subject_alt_names().is_none()
+        && (name.eq_ignore_ascii_case(host)
+            || parents.is_some_and(|(parent, (_, own))| parent.contains('.') && parent.eq_ignore_ascii_case(own)))
+}
+
+pub fn check_staple(ssl: &SslRef, context: &SslContext) -> Result<(), &'static str> {
+    let staple = ssl.ocsp_status().ok_or("it staples no OCSP response, and bridge_require_ocsp is true")?;
+    let response = OcspResponse::from_der(staple).ok().filter(|it| it.status() == OcspResponseStatus::SUCCESSFUL);
+    let response = response.and_then(|response| response.basic().ok()).ok_or("its OCSP response is no answer")?;
+    let chain = ssl.verified_chain().ok_or("it has no certificate for an OCSP response to be about")?;
+    response.verify(chain, context.cert_store(), OcspFlag::empty()).map_err(|_| "its OCSP response is not trusted")?;
+    let (own, issuer) = chain.get(0).zip(chain.get(1)).ok_or("its certificate has no issuer to vouch for it")?;
+    let id_by = |digest| OcspCertId::from_cert(digest, own, issuer).ok();
+    let mut ids = [MessageDigest::sha1(), MessageDigest::sha256()].into_iter().filter_map(id_by);
+    let status =
+        ids.find_map(|id| response.find_status(&id)).ok_or("its OCSP response is about another certificate")?;
+    status.check_validity(CLOCK_LEEWAY_SECS, None).map_err(|_| "its OCSP response is out of date")?;
+    if status.status == OcspCertStatus::GOOD { Ok(()) } else { Err("by OCSP, its certificate is revoked or unknown") }
+}

@@ -1,0 +1,197 @@
+//! Bridges to and from the real Mosquitto, their TLS, and a resolver that hangs.
+
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+
+use openssl::ssl::{AlpnError, NameType, SslAcceptor, SslAcceptorBuilder, SslFiletype, SslMethod, select_next_proto};
+
+use crate::mosquitto::{Mosquitto, dial};
+use crate::pki::Pki;
+use crate::support::*;
+
+const RULES: &str = "topic data/# out 2 \"\" site7/\ntopic # in 2 cmd/ site7/cmd/\ntopic shared both 1";
+
+/// Each is a port. Messages cross in both directions, once and in order.
+fn exchange(gateway: u16, cloud: u16) {
+    let connect = |port| dial(port, 5).greeted(&hello("", 5));
+    let mut state = connect(cloud).subscribed("$SYS/broker/connection/gw/state", 0);
+    while state.message().text() != "1" {}
+    let mut near = connect(gateway).subscribed("cmd/#", 1).subscribed("shared", 1);
+    let mut far = connect(cloud).subscribed("site7/data/#", 1).subscribed("shared", 1);
+    // It follows the bridge's subscriptions.
+    connect(gateway).publish(&message("shared", "", 1));
+    assert_eq!([near.take().topic, far.take().topic], ["shared", "shared"]);
+    for (port, sent, reader, read) in
+        [(gateway, "data/a", &mut far, "site7/data/a"), (cloud, "site7/cmd/b", &mut near, "cmd/b")]
+    {
+        let mut publisher = connect(port);
+        (0..100).for_each(|number| publisher.publish(&numbered(sent, number, 100, 1 + number as u8 / 50)));
+        for number in 0..100 {
+            let message = reader.take();
+            assert_eq!((message.number(), &*message.topic), (number, read));
+        }
+    }
+}
+
+#[test]
+fn weir_and_mosquitto_bridge_to_each_other_plain_and_over_tls() {
+    let pki = Pki::new();
+    pki.issue("ca", "server", "/CN=127.0.0.2", 30);
+    pki.issue("ca", "site", "/CN=site", 30);
+    let at = pki.path().display();
+    std::fs::write(pki.path().join("keys"), "site:deadbeef01020304\n").unwrap();
+    let certified = format!("bridge_cafile {at}/ca.crt\nbridge_certfile {at}/site.crt\nbridge_keyfile {at}/site.key");
+    let plain = "listener {port} 127.0.0.2".to_owned();
+    let cases = [
+        ("mqttv31", plain.clone(), ""),
+        ("mqttv311", plain.clone(), ""),
+        ("mqttv50", plain.clone(), ""),
+        ("mqttv311", pki.listener("require_certificate true"), &certified),
+        ("mqttv50", pki.listener("require_certificate true"), &certified),
+        (
+            "mqttv311",
+            format!("psk_file {at}/keys\n{plain}\npsk_hint x"),
+            "bridge_identity site\nbridge_psk deadbeef01020304",
+        ),
+    ];
+    for (version, listener, tls) in cases {
+        let bridge = |port| {
+            let lines = bridge_to(port, &format!("bridge_protocol_version {version}\n{RULES}\n{tls}"));
+            format!("allow_anonymous true\n{}", lines.replace("127.0.0.1", "127.0.0.2"))
+        };
+        let cloud = Mosquitto::start(pki.path(), &format!("allow_anonymous true\n{listener}"));
+        let gateway = Weir::stored(&bridge(cloud.1));
+        exchange(gateway.port, cloud.1);
+        assert!(!gateway.log().contains("lost its connection"));
+
+        let cloud = Weir::start(&listener);
+        let gateway = Mosquitto::start(pki.path(), &bridge(cloud.port));
+        exchange(gateway.1, cloud.port);
+    }
+}
+
+#[test]
+fn a_backlog_at_qos_2_drains_into_mosquitto_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let cloud = Mosquitto::start(folder.path(), "allow_anonymous true\nmax_queued_messages 0");
+    let mut reader = dial(cloud.1, 4).greeted(&hello("", 4)).subscribed("a", 1);
+    let relay = Relay::to(cloud.1, Weather::Down);
+    let (gateway, qos_of) =
+        (Weir::start(&bridge_to(relay.port, "topic a out 2")), |number| 1 + u8::from(number % 30 > 0));
+    let mut publisher = gateway.client("", 5);
+    (0..1000).for_each(|number| publisher.publish(&numbered("a", number, 100, qos_of(number))));
+    relay.set(Weather::Clear);
+    // Mosquitto passes QoS 2 on only at its release, so QoS 1 overtakes it there.
+    let mut numbers: Vec<usize> = (0..1000).map(|_| reader.take().number()).collect();
+    numbers.sort_unstable();
+    assert!(numbers.into_iter().eq(0..1000));
+    assert!(!gateway.log().contains("lost its connection"));
+}
+
+fn acceptor(pki: &Pki) -> SslAcceptorBuilder {
+    let mut builder = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server()).unwrap();
+    builder.set_certificate_chain_file(pki.path().join("server.crt")).unwrap();
+    builder.set_private_key_file(pki.path().join("server.key"), SslFiletype::PEM).unwrap();
+    builder
+}
+
+/// Returns the server name and the protocol that the bridge asked for, or its log once it has refused.
+fn secure_bridge(pki: &Pki, acceptor: SslAcceptorBuilder, host: &str, lines: &str) -> Result<String, String> {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = bridge_to(listener.local_addr().unwrap().port(), &format!("topic a out\n{lines}"));
+    let gateway = Weir::start(&config.replace("127.0.0.1", host).replace("{pki}", pki.path().to_str().unwrap()));
+    let stream = acceptor.build().accept(listener.accept().unwrap().0).ok();
+    let asked = stream.and_then(|stream| {
+        let (name, protocol) = (stream.ssl().servername(NameType::HOST_NAME), stream.ssl().selected_alpn_protocol());
+        let asked = format!("{} {}", name.unwrap_or("-"), str::from_utf8(protocol.unwrap_or(b"-")).unwrap());
+        Client::over(stream, 4).packet().map(|_| asked)
+    });
+    asked.ok_or_else(|| gateway.logged(&["cannot connect"]))
+}
+
+#[test]
+fn a_bridge_trusts_only_the_right_certificate_and_names_its_host_and_protocol() {
+    let pki = Pki::new();
+    pki.authority("other");
+    let attempt = |host, lines: &str| {
+        let mut acceptor = acceptor(&pki);
+        acceptor.set_alpn_select_callback(|_, asked| select_next_proto(b"\x04mqtt", asked).ok_or(AlpnError::NOACK));
+        secure_bridge(&pki, acceptor, host, lines)
+    };
+    let ca = "bridge_cafile {pki}/ca.crt";
+    assert_eq!(attempt("localhost", &format!("{ca}\nbridge_alpn mqtt")).unwrap(), "localhost mqtt");
+    assert_eq!(attempt("127.0.0.1", &format!("{ca}\nbridge_insecure true")).unwrap(), "- -");
+    let refusals = [
+        ("127.0.0.1", ca, "IP address mismatch"),
+        ("localhost", "bridge_cafile {pki}/other.crt\nbridge_insecure true", "its certificate is refused"),
+        ("localhost", "bridge_tls_use_os_certs true", "its certificate is refused"),
+        ("localhost", "bridge_identity site\nbridge_psk abcd", "TLS"),
+    ];
+    for (host, lines, words) in refusals {
+        let line = attempt(host, lines).unwrap_err();
+        assert!(line.contains(words), "{line}");
+    }
+}
+
+#[test]
+fn bridge_require_ocsp_needs_a_good_staple() {
+    let pki = Pki::new();
+    let attempt = |staple: Option<Vec<u8>>| {
+        let mut acceptor = acceptor(&pki);
+        let give =
+            move |ssl: &mut openssl::ssl::SslRef| Ok(staple.as_ref().map(|it| ssl.set_ocsp_status(it)).is_some());
+        acceptor.set_status_callback(give).unwrap();
+        secure_bridge(&pki, acceptor, "localhost", "bridge_cafile {pki}/ca.crt\nbridge_require_ocsp true")
+    };
+    let staple = || {
+        pki.openssl("ocsp -index index -rsigner ca.crt -rkey ca.key -CA ca.crt -issuer ca.crt -cert server.crt -ndays 1 -respout staple -noverify");
+        std::fs::read(pki.path().join("staple")).ok()
+    };
+    assert!(attempt(None).unwrap_err().contains("staples no OCSP response"));
+    pki.revoke("server");
+    assert!(attempt(staple()).unwrap_err().contains("revoked"));
+    let entry = std::fs::read_to_string(pki.path().join("index")).unwrap();
+    let fields: Vec<&str> = entry.split('\t').collect();
+    std::fs::write(pki.path().join("index"), [&["V", fields[1], ""], &fields[3..]].concat().join("\t")).unwrap();
+    attempt(staple()).unwrap();
+}
+
+#[test]
+fn a_resolver_or_a_connect_that_hangs_holds_up_nothing_and_is_tried_once() {
+    const RESOLVER: &str = r#"
+        #include <stdio.h>
+        #include <unistd.h>
+        int getaddrinfo(const char *name, const char *service, const void *hints, void *result) {
+            dprintf(2, "looking up %s\n", name);
+            for (;;) pause();
+        }"#;
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("resolver.c"), RESOLVER).unwrap();
+    let built =
+        Command::new("cc").args(["-shared", "-fPIC", "-o", "resolver.so", "resolver.c"]).current_dir(&folder).status();
+    assert!(built.unwrap().success());
+    // With its queue full, a listener ignores further connections.
+    let deaf = socket2::Socket::from(TcpListener::bind("127.0.0.1:0").unwrap());
+    deaf.listen(0).unwrap();
+    let address = deaf.local_addr().unwrap().as_socket().unwrap();
+    let _queued = TcpStream::connect(address).unwrap();
+
+    let far = FarEnd::new();
+    let hosts = ["one.invalid".into(), "two.invalid".into(), address.to_string(), address.to_string()];
+    let stuck = |(at, host)| format!("connection stuck{at}\naddress {host}\nrestart_timeout 1\ntopic a out 1\n");
+    let config = hosts.iter().enumerate().map(stuck).collect::<String>() + &far.plain_bridge("topic a out 1");
+    let gateway = Weir::start_with(&format!("shards 1\n{config}"), || {
+        let mut command = Command::new(WEIR);
+        command.env("LD_PRELOAD", folder.path().join("resolver.so"));
+        command
+    });
+    let (mut link, mut local) = (far.accept(), gateway.client("", 5).subscribed("a", 0));
+    for number in 0..25 {
+        local.publish(&numbered("a", number, 10, 1));
+        assert_eq!([local.take().number(), link.take().number()], [number; 2]);
+        sleep_ms(100);
+    }
+    let log = gateway.log();
+    assert_eq!([log.matches("looking up").count(), log.matches("Connecting bridge stuck").count()], [2, 4]);
+    assert!(!log.contains("cannot connect"));
+}

@@ -1,0 +1,124 @@
+//! When and where a bridge connects, and on which terms.
+
+use super::*;
+
+fn level_of(connect: &[u8]) -> u8 {
+    connect[6]
+}
+
+#[test]
+fn it_gives_up_what_the_far_end_refuses_one_thing_at_a_time() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("bridge_protocol_version mqttv50\ntopic a out"));
+    for level in [5, 0x84] {
+        let (mut link, connect) = far.hear();
+        assert_eq!(level_of(&connect), level);
+        link.send(&[0x20, 2, 0, 1]);
+    }
+    let (mut link, connect) = far.hear();
+    assert_eq!(level_of(&connect), 4);
+    link.send(&[0x20, 2, 0, 4]);
+    gateway.sys("bridge/up/error", |it| it.ends_with("the far end refuses it: bad user name or password (0x86)"));
+    gateway.logged(&["Error: bridge up cannot connect to 127.0.0.1", "bad user name or password"]);
+}
+
+#[test]
+fn it_logs_in_and_gives_its_state_at_both_ends() {
+    let passwords = password_line(&[], "site", "se cret");
+    let cloud = Weir::with_files("password_file {dir}/pw", &[("pw", &passwords)]);
+    let relay = Relay::to(cloud.port, Weather::Clear);
+    let login = "remote_username site\nremote_password se cret\nkeepalive_interval 5\ntopic a out";
+    let gateway = Weir::start(&bridge_to(relay.port, login));
+    let expect_state = |state: &str| [&gateway, &cloud].map(|weir| weir.sys("connection/gw/state", |it| it == state));
+    expect_state("1");
+    cloud.logged(&["New bridge connected", "as gw (p4, c0, k5, u'site')"]);
+
+    relay.set(Weather::Silent);
+    expect_state("0");
+    gateway.logged(&["Warning: bridge up lost its connection", "nothing has come for 5 s"]);
+    relay.set(Weather::Clear);
+    expect_state("1");
+    gateway.signal(nix::sys::signal::Signal::SIGTERM);
+    cloud.sys("connection/gw/state", |it| it == "0");
+}
+
+#[test]
+fn a_fallback_serves_until_the_first_address_is_back() {
+    let (first_port, second) = (free_port(), FarEnd::new());
+    let config = second.plain_bridge("topic a out 1").replace("address ", &format!("address 127.0.0.1:{first_port} "));
+    let gateway = Weir::start(&config);
+    let mut link = second.accept();
+    fill(&gateway, "a", 0..1, 10, 1);
+    link.message();
+    let mut returned = FarEnd::on(first_port).accept();
+    assert_eq!(link.packet(), None);
+    assert_eq!(returned.take().number(), 0);
+}
+
+#[test]
+fn round_robin_moves_on_after_each_loss() {
+    let ends = [FarEnd::new(), FarEnd::new()];
+    let lines = ends[1].plain_bridge("round_robin true\ntopic a out");
+    let _gateway = Weir::start(&lines.replace("address ", &format!("address 127.0.0.1:{} ", ends[0].port)));
+    for at in [0, 1, 0] {
+        ends[at].accept().expect_nothing();
+        assert!(!ends[at].is_dialled());
+    }
+}
+
+#[test]
+fn a_lazy_bridge_connects_for_enough_messages_and_hangs_up_when_idle() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("start_type lazy\nthreshold 3\nidle_timeout 1\ntopic a out 1"));
+    for (round, qos) in [(0, 1), (3, 0)] {
+        gateway.bridge_shows("state", "idle");
+        fill(&gateway, "a", round..round + 2, 10, qos);
+        gateway.bridge_shows("backlog/messages", 2);
+        assert!(!far.is_dialled());
+        fill(&gateway, "a", round + 2..round + 3, 10, qos);
+        let mut link = far.accept();
+        expect_numbers(&mut link, round..round + 3);
+        assert_eq!(link.packet(), None);
+    }
+}
+
+#[test]
+fn start_type_once_does_not_connect_again() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("start_type once\ntopic a out"));
+    far.accept().expect_nothing();
+    gateway.bridge_shows("state", "stopped");
+    sleep_ms(1500);
+    assert!(!far.is_dialled());
+}
+
+#[test]
+fn a_reload_takes_effect_at_the_next_connection_or_at_once() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("topic old out 1"));
+    let mut link = far.accept();
+    gateway.append_config("topic new out 1");
+    gateway.reload();
+    gateway.logged(&["Bridge up takes its new options when it next connects"]);
+    fill(&gateway, "new", 0..1, 10, 1);
+    fill(&gateway, "old", 1..2, 10, 1);
+    assert_eq!(link.message().number(), 1);
+
+    gateway.append_config("bridge_reload_type immediate");
+    gateway.reload();
+    assert_eq!(link.packet(), None);
+    let mut link = far.accept();
+    fill(&gateway, "new", 2..3, 10, 1);
+    expect_numbers(&mut link, 1..3);
+}
+
+#[test]
+fn what_is_not_a_broker_is_named() {
+    for (answer, words) in [(&b"HTTP/1.1 400\r\n"[..], "does not speak MQTT"), (&[0x15, 3, 3, 0, 2], "it speaks TLS")] {
+        let far = FarEnd::new();
+        let gateway = Weir::start(&far.plain_bridge("topic a out"));
+        let (mut link, _) = far.hear();
+        link.send(answer);
+        gateway.logged(&["bridge up cannot connect", words]);
+    }
+}

@@ -1,0 +1,102 @@
+//! How much a bridge has in flight.
+
+use super::*;
+
+/// What the bridge sends before it needs an answer.
+fn burst(link: &mut Client) -> Vec<Message> {
+    sleep_ms(100);
+    link.send(&[0xc0, 0]);
+    let mut messages = Vec::new();
+    loop {
+        match link.packet().unwrap() {
+            (0xd0, _) => return messages,
+            (first, body) => messages.push(Message::decode(first, &body, link.level)),
+        }
+    }
+}
+
+fn acknowledge(link: &mut Client, messages: &[Message]) {
+    link.send(&messages.iter().flat_map(|message| ack(PUBACK, message.id)).collect::<Vec<_>>());
+}
+
+#[test]
+fn the_window_grows_over_a_long_link_while_live_traffic_goes_on() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("topic # out 1"));
+    fill(&gateway, "backlog", 0..30_000, 200, 1);
+    let (mut link, _) = far.hear();
+    sleep_ms(300);
+    link.send(&[0x20, 2, 0, 0]);
+    let (mut sent, mut widest) = (0, 0);
+    while widest < 1000 {
+        let messages = burst(&mut link);
+        (sent, widest) = (sent + messages.len(), widest.max(messages.len()));
+        assert!(sent < 30_000, "the window has stayed at {widest}");
+        fill(&gateway, "live", 0..10, 200, 1);
+        sleep_ms(200);
+        acknowledge(&mut link, &messages);
+    }
+}
+
+#[test]
+fn it_keeps_to_a_limit_that_is_set_announced_or_likely() {
+    let cases = [
+        ("max_inflight_messages 7", 1, None, 7),
+        ("max_inflight_messages 7\nbridge_max_inflight_messages 30", 2, None, 30),
+        ("bridge_protocol_version mqttv50", 1, Some(5), 5),
+        ("", 2, None, 20),
+    ];
+    for (lines, qos, announced, expected) in cases {
+        let far = FarEnd::new();
+        let gateway = Weir::start(&far.plain_bridge(&format!("topic a out 2\nbridge_max_topic_alias 0\n{lines}")));
+        fill(&gateway, "a", 0..100, 10, qos);
+        let mut link = far.accept_with(false, &announced.map(receive_maximum).unwrap_or_default());
+        assert_eq!(burst(&mut link).len(), expected, "{lines}");
+    }
+}
+
+#[test]
+fn the_log_names_a_receive_maximum_that_holds_a_drain_back() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("bridge_protocol_version mqttv50\ntopic a out 1"));
+    fill(&gateway, "a", 0..5000, 10, 1);
+    let (mut link, _) = far.hear();
+    sleep_ms(400);
+    link.send(&packet(0x20, &[&[0, 0], &properties(5, &receive_maximum(20))]));
+    while !gateway.log().contains("held back") {
+        let messages = burst(&mut link);
+        assert_eq!(messages.len(), 20);
+        acknowledge(&mut link, &messages);
+    }
+    gateway.logged(&["bridge up is held back by the far end's Receive Maximum, to 20", "max_inflight_messages"]);
+}
+
+#[test]
+fn topic_aliases_are_used_in_both_directions() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("bridge_protocol_version mqttv50\ntopic # out 0 here/ there/"));
+    let (alias, mut link) = (u16_property(0x23, 1), far.accept_with(false, &u16_property(0x22, 5)));
+    let mut local = gateway.client("", 5).subscribed("in", 0);
+    gateway.bridge_shows("state", "connected");
+    for topic in ["there/a", ""] {
+        local.publish(&message("here/a", "x", 0));
+        assert_eq!(link.message(), message(topic, "x", 0).with(&alias));
+    }
+    for topic in ["in", ""] {
+        link.post(&message(topic, "y", 0).with(&alias));
+        assert_eq!(local.message(), message("in", "y", 0));
+    }
+}
+
+/// A cap can only make it take longer, so a busy machine does not upset this.
+#[test]
+fn a_rate_cap_spreads_a_drain_out() {
+    for cap in ["bridge_max_messages_per_second 100", "bridge_max_bytes_per_second 100000"] {
+        let far = FarEnd::new();
+        let gateway = Weir::stored(&far.plain_bridge(&format!("topic a out 1\n{cap}")));
+        fill(&gateway, "a", 0..120, 1000, 1);
+        let (began, mut link) = (std::time::Instant::now(), far.accept());
+        expect_numbers(&mut link, 0..120);
+        assert!(began.elapsed().as_millis() > 1000, "{cap}");
+    }
+}

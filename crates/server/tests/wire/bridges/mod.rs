@@ -1,0 +1,39 @@
+//! A broker's own bridges, against a far end that the test plays and against another Weir.
+
+mod dialling;
+mod flow;
+mod odd_peers;
+mod outages;
+mod topics;
+
+use crate::support::*;
+
+/// Publishes them all before it waits for the first answer.
+fn fill(weir: &Weir, topic: &str, numbers: std::ops::Range<usize>, len: usize, qos: u8) {
+    let mut publisher = weir.client("", 4);
+    for batch in numbers.collect::<Vec<_>>().chunks(200) {
+        batch.iter().for_each(|number| publisher.post(&numbered(topic, *number, len, qos)));
+        let mut finished = if qos == 0 { batch.len() } else { 0 };
+        while finished < batch.len() {
+            match publisher.packet().unwrap() {
+                (PUBREC, id) => publisher.send(&packet(PUBREL, &[&id])),
+                _ => finished += 1,
+            }
+        }
+    }
+    publisher.expect_nothing();
+}
+
+/// Takes messages until all of `numbers` have come, the first copy of each in order. Says how many were repeats.
+#[track_caller]
+fn expect_numbers(reader: &mut Client, numbers: std::ops::Range<usize>) -> usize {
+    let (mut next, mut repeats) = (numbers.start, 0);
+    while next < numbers.end {
+        match reader.take().number() {
+            number if number == next => next += 1,
+            number if number < next => repeats += 1,
+            number => panic!("message {number} has come before {next}"),
+        }
+    }
+    repeats
+}

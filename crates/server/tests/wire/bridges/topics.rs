@@ -1,0 +1,124 @@
+//! What crosses a bridge, and under which name.
+
+use super::*;
+
+#[test]
+fn topics_cross_in_their_direction_with_their_prefixes_in_every_version() {
+    for (version, shards) in [("mqttv31", 1), ("mqttv311", 3), ("mqttv50", 2)] {
+        let cloud = Weir::start("");
+        let rules = "topic data/# out 1 \"\" site7/\ntopic # in 1 cmd/ site7/cmd/\ntopic \"two way/+\" both 2\n\
+                     topic \"\" out 0 exact/here there/exact";
+        let config = bridge_to(cloud.port, &format!("bridge_protocol_version {version}\n{rules}"));
+        let gateway = Weir::start(&format!("shards {shards}\n{config}"));
+        gateway.bridge_shows("state", "connected");
+        let [mut near, mut far] = [&gateway, &cloud].map(|weir| weir.client("", 5).subscribed("#", 2 | 4));
+        let large = vec![7; 200_000];
+        for (topic, payload) in [("private", &b""[..]), ("data/a", b"1"), ("exact/here", b"2"), ("data/large", &large)]
+        {
+            near.publish(&message(topic, payload, 2));
+        }
+        let crossed = [(); 3].map(|()| far.take()).map(|it| (it.topic, it.payload.len(), it.qos));
+        let expected = [("site7/data/a", 1, 1), ("there/exact", 1, 0), ("site7/data/large", 200_000, 1)];
+        assert_eq!(crossed, expected.map(|(topic, len, qos)| (topic.to_owned(), len, qos)));
+
+        ["site7/data/b", "site7/cmd/stop", "two way/x"].into_iter().for_each(|it| far.publish(&message(it, "", 1)));
+        assert_eq!([near.take().topic, near.take().topic], ["cmd/stop", "two way/x"]);
+        near.publish(&message("two way/y", "", 1));
+        assert_eq!(far.take().topic, "two way/y", "nothing has come back before it");
+        near.expect_nothing();
+    }
+}
+
+#[test]
+fn retained_messages_go_out_on_each_connection_and_may_lose_their_flag() {
+    for keeps_flag in [true, false] {
+        let far = FarEnd::new();
+        let gateway = Weir::start(&far.plain_bridge(&format!("topic # out 0\nbridge_outgoing_retain {keeps_flag}")));
+        let mut link = far.accept();
+        gateway.bridge_shows("state", "connected");
+        gateway.client("", 5).publish(&message("a", "kept", 0).retained());
+        let expected = Message { retain: keeps_flag, ..message("a", "kept", 0) };
+        assert_eq!(link.message(), expected);
+        drop(link);
+        assert_eq!(far.accept().message(), expected);
+    }
+}
+
+#[test]
+fn a_bridge_is_under_no_acl_and_no_client_may_take_its_session() {
+    let far = FarEnd::new();
+    let config = format!("acl_file {{dir}}/acl\n{}", far.plain_bridge("topic in/# in 1"));
+    let gateway = Weir::with_files(&config, &[("acl", "topic read in/#")]);
+    let mut link = far.accept();
+    assert_eq!(link.packet().unwrap().0, 0x82);
+    link.publish(&message("in/a", "kept", 1).retained());
+    gateway.reload();
+    assert_eq!(gateway.client("", 5).subscribed("in/#", 0).message().text(), "kept");
+    assert_eq!(gateway.refusal(&hello("local.gw", 5)), 0x85);
+    link.expect_nothing();
+}
+
+#[test]
+fn two_brokers_that_bridge_to_each_other_send_nothing_back() {
+    for (version, direction) in [("mqttv311", "out"), ("mqttv50", "out"), ("mqttv311", "in"), ("mqttv50", "both")] {
+        let (back, lines) =
+            (Relay::to(0, Weather::Down), format!("bridge_protocol_version {version}\ntopic x/# {direction} 1"));
+        let second = Weir::start(&format!("shards 2\n{}", bridge_to(back.port, &lines).replace("gw", "second")));
+        let first = Weir::start(&format!("shards 3\n{}", bridge_to(second.port, &lines)));
+        back.lead_to(first.port);
+        back.set(Weather::Clear);
+        [&first, &second].iter().for_each(|weir| weir.bridge_shows("state", "connected"));
+        sleep_ms(300);
+
+        let [mut here, mut there] = [&first, &second].map(|weir| weir.client("", 5).subscribed("x/#", 0));
+        first.client("", 5).publish(&message("x/a", "", 1));
+        here.message();
+        // It comes by each bridge that carries it that way.
+        (0..1 + u8::from(direction == "both")).for_each(|_| _ = there.message());
+        sleep_ms(300);
+        here.expect_nothing();
+        there.expect_nothing();
+        second.logged(&["a cycle of bridges", "bridge up leads to"]);
+    }
+}
+
+#[test]
+fn a_changed_remote_client_id_keeps_the_backlog() {
+    let far = FarEnd::new();
+    let gateway = Weir::stored(&format!("shards 4\n{}", far.plain_bridge("topic a out 1")));
+    fill(&gateway, "a", 0..50, 100, 1);
+    let config = std::fs::read_to_string(gateway.folder.path().join("weir.conf")).unwrap();
+    gateway.write("weir.conf", &config.replace("remote_clientid gw", "remote_clientid renamed"));
+    let gateway = gateway.restart(nix::sys::signal::Signal::SIGKILL);
+    gateway.logged(&["Bridge up keeps the session that it had as local.gw"]);
+    let (mut link, _) = std::iter::repeat_with(|| far.hear()).find(|(_, body)| body.ends_with(b"renamed")).unwrap();
+    link.send(&[0x20, 2, 0, 0]);
+    assert_eq!(expect_numbers(&mut link, 0..50), 0);
+    // The bridge's, and that of the client that asks.
+    gateway.sys("clients/total", |it| it == "2");
+}
+
+#[test]
+fn the_backlog_of_a_bridge_that_is_taken_out_is_reported_and_stops_growing() {
+    let far = FarEnd::new();
+    let (gateway, lines) = (Weir::stored(""), far.plain_bridge("topic a out 1"));
+    let without = || std::fs::read_to_string(gateway.folder.path().join("weir.conf")).unwrap();
+    let without = without();
+    gateway.append_config(&lines);
+    gateway.reload();
+    gateway.bridge_shows("state", "connecting");
+    fill(&gateway, "a", 0..5, 100, 1);
+    gateway.write("weir.conf", &without);
+    gateway.reload();
+    gateway.logged(&["bridge up is no longer configured, and its 5 messages are kept"]);
+    fill(&gateway, "a", 5..10, 100, 1);
+
+    let gateway = gateway.restart(nix::sys::signal::Signal::SIGTERM);
+    gateway.logged(&["its 5 messages are kept"]);
+    while far.is_dialled() {}
+    gateway.append_config(&lines);
+    gateway.reload();
+    let mut link = far.accept();
+    expect_numbers(&mut link, 0..5);
+    link.expect_nothing();
+}

@@ -1,0 +1,103 @@
+//! Bridges between two brokers, through links that break and crashes of either.
+
+mod seeds;
+
+use std::collections::BTreeSet;
+use std::panic::catch_unwind;
+use std::time::Duration;
+
+use fastrand::Rng;
+use seeds::seeds;
+use weir_codec::{QoS, Version};
+use weir_core::{Backoff, Barrier, BridgeSettings, Direction, JournalSettings, Remote, Rule, Settings};
+use weir_sim::{Pair, SimulatedDisk, Storage, World, settings};
+use weir_store::Options;
+
+const MEMORY_LIMIT: usize = 6 << 20;
+
+fn bridge(name: &str, direction: Direction, rng: &mut Rng) -> BridgeSettings {
+    let mut bridge = BridgeSettings::new(name);
+    bridge.addresses.push(Remote { host: "far".into(), port: 1883 });
+    bridge.rules.0.push(Rule::new("+", direction, QoS::ExactlyOnce, ["from/", "from/"]).unwrap());
+    (bridge.remote_client_id, bridge.local_client_id) = (name.into(), format!("local.{name}"));
+    (bridge.version, bridge.session_expiry_secs) = (Version::ALL[rng.usize(..3)], u32::MAX);
+    bridge.keepalive_secs = 5;
+    bridge.backoff = Backoff { base: Duration::from_millis(20), cap: Duration::from_secs(1), stable: Duration::ZERO };
+    bridge.max_messages_per_sec = (rng.u8(..5) == 0).then_some(200);
+    bridge
+}
+
+fn world(seed: u64, site: usize, bridge: Option<BridgeSettings>, removed_barrier: Option<Barrier>) -> World {
+    let storage = Storage {
+        disk: SimulatedDisk::new(seed, 1 << 30),
+        journal: JournalSettings { disk_limit: 64 << 20, follows_free_space: false, sync_interval: None },
+        options: Options { segment_bytes: 64 << 10, segment_entries: 1000, seed },
+    };
+    let (bridges, sys_interval) = (bridge.into_iter().map(Into::into).collect(), Some(Duration::from_secs(2)));
+    let settings = Settings { bridges, removed_barrier, sys_interval, ..settings(MEMORY_LIMIT) };
+    World::of_pair(2 * seed + site as u64, site, settings, storage)
+}
+
+fn has_all_arrived(pair: &Pair) -> bool {
+    pair.devices().flat_map(|reader| pair.devices().zip(&reader.received)).all(|(publisher, received)| {
+        publisher.accepted.last().is_none_or(|last| received.iter().rev().any(|number| number == last))
+    })
+}
+
+/// Returns the first broker's log.
+fn run(seed: u64, is_mutual: bool, removed_barrier: Option<Barrier>) -> Vec<String> {
+    let mut rng = Rng::with_seed(!seed);
+    let direction = if is_mutual { Direction::Out } else { Direction::Both };
+    let bridges = [Some(bridge("up", direction, &mut rng)), is_mutual.then(|| bridge("down", direction, &mut rng))];
+    let [near, far] = bridges;
+    let mut pair = Pair::new(seed, [world(seed, 0, near, removed_barrier), world(seed, 1, far, None)]);
+    for _ in 0..[1000, 2000, 6000][rng.usize(..3)] {
+        pair.step(2000);
+        if rng.u16(..800) == 0 {
+            pair.worlds[rng.usize(..2)].crash();
+        }
+        assert!(pair.worlds.iter().all(|world| world.broker.memory_used() <= MEMORY_LIMIT));
+    }
+    pair.settle(has_all_arrived);
+
+    for (publisher, received) in pair.devices().flat_map(|reader| pair.devices().zip(&reader.received)) {
+        let mut seen = BTreeSet::new();
+        let firsts: Vec<u32> = received.iter().copied().filter(|number| seen.insert(*number)).collect();
+        assert!(publisher.accepted.iter().all(|number| seen.contains(number)), "lost");
+        // A broker that has just started sends messages back until its neighbour has introduced itself.
+        assert!(is_mutual || publisher.qos == QoS::AtLeastOnce || firsts.len() == received.len(), "repeated");
+        assert!(publisher.qos == QoS::AtMostOnce || firsts.is_sorted(), "out of order");
+    }
+    let [near, _] = pair.worlds.map(World::shut_down);
+    near
+}
+
+fn logs(count: u64, is_mutual: bool) -> Vec<Vec<String>> {
+    let run = |seed| catch_unwind(|| run(seed, is_mutual, None)).unwrap_or_else(|_| panic!("seed {seed} fails"));
+    seeds(count).map(run).collect()
+}
+
+fn count_logged(logs: &[Vec<String>], text: &str) -> usize {
+    logs.iter().filter(|log| log.iter().any(|line| line.contains(text))).count()
+}
+
+#[test]
+fn what_crosses_a_bridge_arrives_in_order_and_at_qos_2_once() {
+    let logs = logs(60, false);
+    for fault in ["nothing has come", "the far end has closed it", "cannot connect"] {
+        assert!(count_logged(&logs, fault) > logs.len() / 4, "too few runs meet: {fault}");
+    }
+}
+
+#[test]
+fn brokers_that_bridge_to_each_other_come_to_rest() {
+    let logs = logs(15, true);
+    assert!(count_logged(&logs, "a cycle of bridges") > logs.len() / 2);
+}
+
+#[test]
+fn the_simulation_notices_a_bridge_without_its_barriers() {
+    for barrier in [Barrier::Publish, Barrier::PubRel] {
+        assert!((0..60).any(|seed| catch_unwind(|| run(seed, false, Some(barrier))).is_err()), "{barrier:?}");
+    }
+}
