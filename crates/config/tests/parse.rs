@@ -121,21 +121,6 @@ fn an_error_names_its_file_line_and_cause() {
         (b"listener=1883", "only a space follows a name; did you mean listener?"),
         (b"plugin mosquitto_dynamic_security.so", "does not start more open"),
         (b"auth_plugin go-auth.so", "does not start more open"),
-        (b"connection up\naddress a", "the bridge up needs a topic line"),
-        (b"connection up\ntopic #", "needs an address line"),
-        (b"connection up\ntopic #\naddress mqtts://a:8883", "leave out mqtts://"),
-        (b"connection up\ntopic #\naddress a:0", "a port from 1 to 65535"),
-        (b"connection up\naddress a\ntopic # sideways", "is not one of out, in, both"),
-        (b"connection up\naddress a\ntopic # out 3", "is not a QoS"),
-        (b"connection up\naddress a\ntopic # out 1 site7 x/", "with no slash added"),
-        (b"connection up\naddress a\ntopic a out 1 +/ x/", "a prefix cannot hold"),
-        (b"connection up\naddress a\ntopic \"\" out 1 here", "needs both prefixes"),
-        (b"connection up\naddress a\ntopic \"a b out", "a closing quote is missing"),
-        (b"connection up\naddress a\ntopic #\nrestart_timeout 10 5", "the cap is below"),
-        (b"connection up\naddress a\ntopic #\nremote_clientid a+b", "needs a notification_topic"),
-        (b"connection up\naddress a\ntopic #\nremote_password x", "needs remote_username"),
-        (b"connection up\naddress a\ntopic #\nbridge_certfile a\nbridge_keyfile b", "would connect without TLS"),
-        (b"connection up\naddress a\ntopic #\nconnection up\naddress b\ntopic #", "has this name already"),
         (b"password secret", "it is an option of a bridge"),
         (b"listener 0", "needs the path of a Unix socket"),
         (b"listener 1\ncertfile x", "needs both certfile and keyfile"),
@@ -287,4 +272,28 @@ fn a_bridges_lines_are_read_as_mosquitto_reads_them() {
     let files: [(&str, &[u8]); 2] =
         [("weir.conf", b"connection up\naddress a\ntopic #\ninclude_dir {dir}/d"), ("d/more.conf", b"topic more")];
     assert!(load_all(&files, &[]).unwrap_err().contains("no connection line is above it in its file"));
+}
+
+#[test]
+fn a_faulty_bridge_has_one_error_that_names_the_cause() {
+    for (lines, cause) in [
+        ("address a", "the bridge up needs a topic line"),
+        ("topic #", "needs an address line"),
+        ("topic #\naddress mqtts://a:8883", "leave out mqtts://"),
+        ("topic #\naddress a:0", "a port from 1 to 65535"),
+        ("address a\ntopic # sideways", "is not one of out, in, both"),
+        ("address a\ntopic # out 3", "is not a QoS"),
+        ("address a\ntopic # out 1 site7 x/", "with no slash added"),
+        ("address a\ntopic a out 1 +/ x/", "a prefix cannot hold"),
+        ("address a\ntopic \"\" out 1 here", "needs both prefixes"),
+        ("address a\ntopic \"a b out", "a closing quote is missing"),
+        ("address a\ntopic #\nrestart_timeout 10 5", "the cap is below"),
+        ("address a\ntopic #\nremote_clientid a+b", "needs a notification_topic"),
+        ("address a\ntopic #\nremote_password x", "needs remote_username"),
+        ("address a\ntopic #\nbridge_certfile a\nbridge_keyfile b", "would connect without TLS"),
+        ("address a\ntopic #\nconnection up\naddress b\ntopic #", "has this name already"),
+    ] {
+        let error = load_all(&[("weir.conf", format!("connection up\n{lines}").as_bytes())], &[]).unwrap_err();
+        assert!(error.starts_with("weir.conf:") && error.contains(cause) && !error.contains('\n'), "{error}");
+    }
 }

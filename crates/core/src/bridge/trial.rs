@@ -1,6 +1,6 @@
 //! Tells a message that the peer cannot take from a link that breaks, and from a peer that takes nothing for now.
 //!
-//! An MQTT 3 peer refuses a message by hanging up. After that has happened with no progress, each connection first
+//! An MQTT 3 peer refuses a message by hanging up. After that has happened twice with no progress, each connection first
 //! proves itself with a ping, and then carries one message at a time. If the peer hangs up on the oldest, the suspect,
 //! again and again, another message goes first as a control. Only a suspect that keeps failing where controls pass is
 //! set aside.
@@ -116,6 +116,8 @@ pub struct Trial {
     ramp: Option<usize>,
     has_sent: bool,
     has_progressed: bool,
+    /// The last connection was closed on it with no progress.
+    is_wary: bool,
 }
 
 impl Trial {
@@ -225,8 +227,9 @@ impl Trial {
     /// Says whether to dial again without the usual pause.
     pub fn end(&mut self, parting: Parting, has_unacknowledged: bool) -> bool {
         let Some(case) = &mut self.case else {
-            let is_odd = !self.has_progressed || self.ramp.is_some() || parting == Parting::Named;
-            let opens = parting != Parting::Other && self.has_sent && has_unacknowledged && is_odd;
+            let is_blamed = parting != Parting::Other && self.has_sent && has_unacknowledged;
+            let is_again = std::mem::replace(&mut self.is_wary, is_blamed && !self.has_progressed) && self.is_wary;
+            let opens = is_blamed && (is_again || self.ramp.is_some() || parting == Parting::Named);
             self.case = opens.then(Box::default);
             return opens;
         };

@@ -22,6 +22,10 @@ pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io
         store.load(&batch, |message| {
             is_found = true;
             let content = content_of(message);
+            // As in Mosquitto, a bridge's state is not known until it says so again.
+            if content.topic.as_bytes().starts_with(b"$SYS/") {
+                return first.cx.pen.write(&Record::Retained { seq, len: 0 });
+            }
             // Only damage to a record can have left a topic with two.
             if let Some(older) = first.cx.broker.retained().on_disk(content.topic) {
                 first.cx.pen.write(&Record::Retained { seq: older, len: 0 });

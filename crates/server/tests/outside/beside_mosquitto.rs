@@ -1,6 +1,5 @@
 //! The same files and requests for Weir and for Mosquitto, which must agree.
 
-use std::path::Path;
 use std::process::Command;
 
 use crate::mosquitto::{Mosquitto, dial};

@@ -1,5 +1,6 @@
 //! Bridges to and from the real Mosquitto, their TLS, and a resolver that hangs.
 
+use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
@@ -101,10 +102,10 @@ fn secure_bridge(pki: &Pki, acceptor: SslAcceptorBuilder, host: &str, lines: &st
     let config = bridge_to(listener.local_addr().unwrap().port(), &format!("topic a out\n{lines}"));
     let gateway = Weir::start(&config.replace("127.0.0.1", host).replace("{pki}", pki.path().to_str().unwrap()));
     let stream = acceptor.build().accept(listener.accept().unwrap().0).ok();
-    let asked = stream.and_then(|stream| {
+    let asked = stream.and_then(|mut stream| {
         let (name, protocol) = (stream.ssl().servername(NameType::HOST_NAME), stream.ssl().selected_alpn_protocol());
         let asked = format!("{} {}", name.unwrap_or("-"), str::from_utf8(protocol.unwrap_or(b"-")).unwrap());
-        Client::over(stream, 4).packet().map(|_| asked)
+        stream.read_exact(&mut [0]).ok().map(|()| asked)
     });
     asked.ok_or_else(|| gateway.logged(&["cannot connect"]))
 }

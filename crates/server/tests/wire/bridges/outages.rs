@@ -159,3 +159,11 @@ fn a_far_end_that_is_full_loses_nothing() {
         }
     }
 }
+
+#[test]
+fn the_state_of_a_bridge_into_here_is_not_kept_through_a_restart() {
+    let cloud = Weir::stored("");
+    cloud.client("gw", 5).publish(&message("$SYS/broker/connection/gw/state", "1", 1).retained());
+    let cloud = cloud.restart(SIGKILL);
+    cloud.client("", 5).subscribed("$SYS/broker/connection/#", 0).expect_nothing();
+}
