@@ -67,10 +67,21 @@ impl Running {
         Self { endpoint, config: Vec::new(), process: None, _folder: None }
     }
 
-    pub fn spawn(broker: &Broker, launch: &Launch, setup: &Setup, cores: &Cores) -> Result<Self> {
+    /// `names` are further placeholders in its config. One that is not measured shares the lab's cores.
+    pub fn spawn(
+        broker: &Broker,
+        launch: &Launch,
+        setup: &Setup,
+        names: &[(&str, String)],
+        cores: &Cores,
+        is_measured: bool,
+    ) -> Result<Self> {
         let (folder, port, lines) = (scratch_folder()?, free_port()?, config::lines(setup, &broker.config));
         let (dir, file) = (folder.path().to_string_lossy(), folder.path().join("mosquitto.conf"));
-        let fill = |text: &str| text.replace("{port}", &port.to_string()).replace("{dir}", &dir);
+        let fill = |text: &str| {
+            let text = names.iter().fold(text.to_owned(), |text, (name, value)| text.replace(name, value));
+            text.replace("{port}", &port.to_string()).replace("{dir}", &dir)
+        };
         fs::write(&file, fill(&(lines.join("\n") + "\n")))?;
         let mut url = Url::loopback(setup.transport, port);
         url.credentials = broker.credentials.clone();
@@ -83,7 +94,8 @@ impl Running {
             Launch::Program(_) => command.arg("-c").arg(&file).current_dir(folder.path()),
             Launch::Command(line) => command.arg("-c").arg(fill(line).replace("{config}", &file.to_string_lossy())),
         };
-        let process = cores.for_broker(|| Process::start(command))?.context("cannot start the broker")?;
+        let process = if is_measured { cores.for_broker(|| Process::start(command))? } else { Process::start(command) };
+        let process = process.context("cannot start the broker")?;
         let config = lines.iter().filter(|_| is_configured).map(|line| redact::line(line)).collect();
         let running = Self { endpoint, config, process: Some(process), _folder: Some(folder) };
         let deadline = Instant::now() + START_WITHIN;

@@ -98,8 +98,10 @@ fn link(arguments: LinkArgs) -> Result<()> {
     let is_same_host = listen.ip() == to.ip() || (listen.ip().is_unspecified() && to.ip().is_loopback());
     ensure!(!(is_same_host && listen.port() == to.port()), "the link would lead to itself");
     let contacts = Contacts::new(contact, period, between).map_err(Error::msg)?;
-    let (faults, clock) =
-        (Faults { delay, jitter, bandwidth, cuts: cut, black_holes: black_hole, contacts }, Clock::start());
+    let (faults, clock) = (
+        Faults { delay, jitter, bandwidth, cuts: cut, black_holes: black_hole, contacts, lasts_through_drain: true },
+        Clock::start(),
+    );
     raise_file_limit()?;
     let mut link = Link::open(listen, to, faults, clock, seed).with_context(|| format!("cannot listen on {listen}"))?;
     link.start_schedule(clock.now());

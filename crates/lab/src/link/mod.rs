@@ -22,12 +22,22 @@ struct Orders {
     stop: AtomicBool,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub cpu: Nanos,
+    /// In both directions.
+    pub bytes: u64,
+    /// Of the connection and direction that carried most, the share of the bandwidth that it used from its opening to
+    /// its last byte.
+    pub fill: Option<f64>,
+}
+
 /// Ends when dropped.
 pub struct Link {
     pub address: SocketAddr,
     orders: Arc<Orders>,
     waker: Waker,
-    thread: Option<JoinHandle<io::Result<Nanos>>>,
+    thread: Option<JoinHandle<io::Result<Usage>>>,
 }
 
 impl Link {
@@ -35,8 +45,9 @@ impl Link {
         let orders = Arc::new(Orders { origin: AtomicU64::new(NEVER), stop: AtomicBool::new(false) });
         let (mut relay, address, waker) = Relay::new(listen, target, faults, clock, seed)?;
         let shared = Arc::clone(&orders);
-        let thread =
-            thread::Builder::new().name("link".into()).spawn(move || relay.run(&shared).map(|()| thread_cpu()))?;
+        let thread = thread::Builder::new()
+            .name("link".into())
+            .spawn(move || relay.run(&shared).map(|()| relay.usage(thread_cpu())))?;
         Ok(Self { address, orders, waker, thread: Some(thread) })
     }
 
@@ -55,11 +66,10 @@ impl Link {
         self.thread.as_ref().is_some_and(JoinHandle::is_finished)
     }
 
-    /// Returns the CPU time that it took.
-    pub fn close(&mut self) -> io::Result<Nanos> {
+    pub fn close(&mut self) -> io::Result<Usage> {
         self.orders.stop.store(true, Relaxed);
         self.waker.wake()?;
-        self.thread.take().map_or(Ok(0), |thread| thread.join().expect("the link does not panic"))
+        self.thread.take().map_or(Ok(Usage::default()), |thread| thread.join().expect("the link does not panic"))
     }
 }
 

@@ -14,7 +14,7 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Token, Waker};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{Faults, Orders, Outage};
+use super::{Faults, Orders, Outage, Usage};
 use crate::clock::{Clock, MILLISECOND, NEVER, Nanos, Poller};
 use crate::units::nanos;
 
@@ -40,10 +40,12 @@ struct Lane {
     is_queued: bool,
     has_ended: bool,
     is_timed: bool,
+    opened: Nanos,
+    carried: u64,
 }
 
 impl Lane {
-    fn new(source: TcpStream) -> Self {
+    fn new(source: TcpStream, opened: Nanos) -> Self {
         let chunks = VecDeque::new();
         Self {
             source,
@@ -54,6 +56,8 @@ impl Lane {
             is_queued: false,
             has_ended: false,
             is_timed: false,
+            opened,
+            carried: 0,
         }
     }
 }
@@ -78,6 +82,9 @@ pub struct Relay {
     wires: [Wire; 2],
     arrivals: BinaryHeap<Reverse<(Nanos, usize)>>,
     buffer: Vec<u8>,
+    carried: u64,
+    /// The most bytes of any lane, and how long it took over them.
+    busiest: (u64, Nanos),
 }
 
 fn reset(stream: &TcpStream) {
@@ -112,6 +119,8 @@ impl Relay {
             wires: Default::default(),
             arrivals: BinaryHeap::new(),
             buffer: vec![0; CHUNK_BYTES],
+            carried: 0,
+            busiest: (0, 0),
         };
         Ok((relay, address, waker))
     }
@@ -145,6 +154,12 @@ impl Relay {
         Ok(())
     }
 
+    pub(super) fn usage(&self, cpu: Nanos) -> Usage {
+        let (bytes, time) = self.busiest;
+        let fill = self.faults.bandwidth.filter(|_| time > 0).map(|rate| bytes as f64 * 1e9 / time as f64 / rate);
+        Usage { cpu, bytes: self.carried, fill }
+    }
+
     /// Returns false if some must wait for a file descriptor.
     fn accept(&mut self, outage: Option<Outage>) -> io::Result<bool> {
         loop {
@@ -161,7 +176,7 @@ impl Relay {
                 stream.set_nodelay(true)?;
                 let interests = Interest::READABLE | Interest::WRITABLE;
                 self.poller.registry().register(&mut stream, Token(self.next_lane), interests)?;
-                self.lanes.insert(self.next_lane, Lane::new(stream));
+                self.lanes.insert(self.next_lane, Lane::new(stream, self.clock.now()));
                 self.next_lane = (self.next_lane + 1) % (1 << 30);
             }
         }
@@ -226,6 +241,10 @@ impl Relay {
         let wire = &mut self.wires[number % 2];
         wire.free_at =
             wire.free_at.max(now) + self.faults.bandwidth.map_or(0, |rate| (len as f64 * 1e9 / rate) as Nanos);
+        (lane.carried, self.carried) = (lane.carried + len as u64, self.carried + len as u64);
+        if lane.carried > self.busiest.0 {
+            self.busiest = (lane.carried, wire.free_at - lane.opened);
+        }
         let jitter = nanos(self.faults.jitter);
         let delay = (nanos(self.faults.delay) + self.random.u64(0..=2 * jitter)).saturating_sub(jitter);
         lane.chunks.push_back((wire.free_at + delay, self.buffer[..len].to_vec()));

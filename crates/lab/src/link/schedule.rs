@@ -52,6 +52,7 @@ pub struct Faults {
     pub cuts: Vec<Range<Duration>>,
     pub black_holes: Vec<Range<Duration>>,
     pub contacts: Option<Contacts>,
+    pub lasts_through_drain: bool,
 }
 
 impl Faults {

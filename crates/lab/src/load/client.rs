@@ -70,7 +70,7 @@ impl<'t> Client<'t> {
             index,
             role,
             presence: &job.presences[group_number],
-            endpoint: group.link.map_or(job.direct, |link| &job.linked[link]),
+            endpoint: group.link.map_or(if group.is_far { job.far } else { job.direct }, |link| &job.linked[link]),
             connection: None,
             stage: Stage::Away,
             stage_since: 0,

@@ -62,6 +62,8 @@ pub struct Brief<'t> {
     pub seed: u64,
     pub clock: Clock,
     pub direct: &'t Endpoint,
+    /// The same, if there is no far broker.
+    pub far: &'t Endpoint,
     /// One for each of the plan's links.
     pub linked: &'t [Endpoint],
     pub probe_topic: &'t str,

@@ -94,6 +94,7 @@ impl<'t> Subscriber<'t> {
             return self.take_seats(books);
         }
         for (filter, id) in self.filters.iter().zip(0..) {
+            let filter = &format!("{}{filter}", self.role.remapped);
             let shared = self.role.share.as_ref().map(|share| format!("$share/{share}/{filter}"));
             let (id, version) = (PacketId::MIN.saturating_add(id), self.role.group.version);
             put_subscribe(shared.as_ref().unwrap_or(filter), self.role.qos, id, version, &mut books.out);
@@ -208,7 +209,8 @@ impl<'t> Subscriber<'t> {
                 if stamp.sequence < stream.sent
                     && books.payloads.is_intact(publish.payload, stamp.sequence, stream.size) =>
             {
-                if topic == stream.topic_name.as_bytes() && self.find_seat(stream) {
+                let own_name = topic.strip_prefix(self.role.remapped.as_bytes());
+                if own_name == Some(stream.topic_name.as_bytes()) && self.find_seat(stream) {
                     books.counts.downgraded += u64::from(publish.qos < stream.qos.min(self.role.qos));
                     self.enter(Stamp { stream: number, ..stamp }, publish.retain, now, books);
                 } else {

@@ -75,6 +75,8 @@ static ALL: LazyLock<Vec<Metric>> = LazyLock::new(|| {
             s.host.as_ref().map(|host| host.user_percent + host.system_percent)
         }),
         metric("lab_busy", "lab's busy time", Percent, Neither, |_, s| Some(s.lab.busy_percent)),
+        metric("link_bytes", "bytes on links", Bytes, Lower, |_, s| Some(s.link_bytes? as f64)),
+        metric("link_fill", "fill of the link", Percent, Higher, |_, s| s.link_fill_percent),
     ];
     all.splice(1..1, Counts::NAMES.iter().map(count));
     all

@@ -72,6 +72,8 @@ pub struct Scores {
     pub connect_ms: Option<Quantiles>,
     pub probe_ms: Option<Quantiles>,
     pub probes_unanswered: u64,
+    pub link_bytes: Option<u64>,
+    pub link_fill_percent: Option<f64>,
     pub broker_usage: Option<BrokerUsage>,
     pub host: Option<HostUsage>,
     pub lab: LabUsage,

@@ -12,15 +12,28 @@ use crate::net::{Scheme, Secret, TlsFiles, Url};
 use crate::text;
 use crate::units::Parsed;
 
-fn config(table: &Table<'_>) -> Result<Vec<String>> {
+pub fn config(table: &Table<'_>) -> Result<Vec<String>> {
     let texts = table.list("config", words)?;
     Ok(texts
         .iter()
         .flat_map(|text| text.lines())
         .map(str::trim)
         .filter(|line| !line.is_empty())
-        .map(str::to_owned)
+        .flat_map(numbered_lines)
         .collect())
+}
+
+/// A line with `{A..B}` stands for one with each number from A up to B.
+fn numbered_lines(line: &str) -> Vec<String> {
+    const MOST: u32 = 10_000;
+    let expand = |(at, _): (usize, &str)| {
+        let (span, after) = line[at + 1..].split_once('}')?;
+        let (from, to) = span.split_once("..")?;
+        let numbers = from.parse::<u32>().ok()?..to.parse().ok()?;
+        (numbers.len() <= MOST as usize)
+            .then(|| numbers.map(|number| format!("{}{number}{after}", &line[..at])).collect())
+    };
+    line.match_indices('{').find_map(expand).unwrap_or_else(|| vec![line.to_owned()])
 }
 
 pub fn setup(root: &Table<'_>) -> Result<Setup> {

@@ -34,11 +34,14 @@ fn template(text: &str) -> Parsed<String> {
     }
 }
 
+pub fn link_of(table: &Table<'_>, links: &[(String, Faults)]) -> Result<Option<usize>> {
+    let names = || links.iter().map(|(name, _)| name.as_str());
+    table
+        .get("link", |name| names().position(|known| known == name).ok_or_else(|| text::unknown("link", name, names())))
+}
+
 fn group(table: &Table<'_>, default_name: String, around: &Surroundings<'_>) -> Result<Group> {
-    let link_names = || around.links.iter().map(|(name, _)| name.as_str());
-    let link = table.get("link", |name| {
-        link_names().position(|known| known == name).ok_or_else(|| text::unknown("link", name, link_names()))
-    })?;
+    let link = link_of(table, around.links)?;
     let fails = link.is_some_and(|link| around.links[link].1.has_outages());
     let pause = at_least(Duration::from_millis(10), units::duration);
     let topic = table.get("topic", template)?;
@@ -59,6 +62,7 @@ fn group(table: &Table<'_>, default_name: String, around: &Surroundings<'_>) -> 
         away: table.get("away", units::duration)?.unwrap_or_default(),
         reconnect: table.get("reconnect", &pause)?.or(fails.then_some(Duration::from_millis(250))),
         link,
+        is_far: table.get("far", boolean)?.unwrap_or(false),
     })
 }
 
@@ -103,6 +107,7 @@ pub fn subscribers(table: &Table<'_>, index: usize, around: &Surroundings<'_>, q
     let group = group(table, numbered("subscribers", index), around)?;
     let qos = table.get("qos", values::qos)?.unwrap_or(qos);
     let share = table.get("share", values::name)?;
+    let remapped = table.get("remapped", values::prefix)?.unwrap_or_default();
     check(table, &group)?;
     TopicFilter::parse(group.topic_of("0", 0, 0).as_bytes()).map_err(|why| table.error("topic", why))?;
     table.ensure(
@@ -111,5 +116,5 @@ pub fn subscribers(table: &Table<'_>, index: usize, around: &Surroundings<'_>, q
         "it may not hold /, + or #",
     )?;
     table.ensure(group.topic_numbers(0).len() <= 65_535, "topics", "a subscriber takes at most 65,535")?;
-    Ok(Subscribers { group, qos, share })
+    Ok(Subscribers { group, qos, share, remapped })
 }

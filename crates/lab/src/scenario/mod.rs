@@ -11,13 +11,13 @@ mod workload;
 
 pub use brokers::password_from;
 pub use document::Source;
-pub use plan::{Group, Phase, Plan, Publishers, Rate, Setup, Subscribers};
+pub use plan::{Far, Group, Phase, Plan, Publishers, Rate, Setup, Subscribers};
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::broker::Broker;
+use crate::broker::{Broker, Place};
 use crate::results::Threshold;
 use crate::search::Search;
 use crate::{text, units};
@@ -107,6 +107,14 @@ impl Scenario {
                 brokers = listed.iter().map(|table| brokers::read(table, folder)).collect::<Result<_>>()?;
             }
             ensure!(!brokers.is_empty(), NoBroker);
+            let is_spawned = |broker: &Broker| matches!(broker.place, Place::Spawned(_));
+            root.ensure(
+                plan.far.is_none() || brokers.iter().all(is_spawned),
+                "far",
+                "it needs brokers that the lab starts",
+            )?;
+            let has_far = plan.far.is_some() || !setup.config.iter().any(|line| line.contains("{far}"));
+            root.ensure(has_far, "config", "{far} needs a [far] broker")?;
             Broker::number_namesakes(&mut brokers);
             scenario.cells.extend(brokers.into_iter().map(|broker| {
                 let (plan, setup, thresholds) = (plan.clone(), setup.clone(), thresholds.clone());

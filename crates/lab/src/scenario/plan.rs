@@ -19,6 +19,14 @@ pub struct Plan {
     pub publishers: Vec<Publishers>,
     pub subscribers: Vec<Subscribers>,
     pub links: Vec<Faults>,
+    pub far: Option<Far>,
+}
+
+/// A second broker of the same make, for the first to bridge to.
+#[derive(Clone, Debug)]
+pub struct Far {
+    pub config: Vec<String>,
+    pub link: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -48,6 +56,7 @@ pub struct Group {
     /// The pause before dialling again. Without one, a lost connection makes the trial invalid.
     pub reconnect: Option<Duration>,
     pub link: Option<usize>,
+    pub is_far: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +86,8 @@ pub struct Subscribers {
     pub group: Group,
     pub qos: QoS,
     pub share: Option<String>,
+    /// What a bridge has put before the topics by the time that they reach it.
+    pub remapped: String,
 }
 
 /// How the lab sets up a broker that it starts.
@@ -109,6 +120,11 @@ impl Plan {
 
     pub fn groups(&self) -> impl Iterator<Item = &Group> + Clone {
         self.publishers.iter().map(|role| &role.group).chain(self.subscribers.iter().map(|role| &role.group))
+    }
+
+    pub fn leads_far(&self, link: usize) -> bool {
+        self.far.as_ref().is_some_and(|far| far.link == Some(link))
+            || self.groups().any(|group| group.is_far && group.link == Some(link))
     }
 
     pub fn clients(&self) -> usize {

@@ -8,7 +8,7 @@ use weir_codec::Version;
 use super::document::Table;
 use super::groups::{self, DEFAULT_TOPIC, Surroundings};
 use super::values::{self, at_least, within};
-use super::{Group, Phase, Plan, Rate};
+use super::{Far, Group, Phase, Plan, Rate};
 use crate::link::{Contacts, Faults, Outage};
 use crate::text;
 use crate::units::{self, LONGEST};
@@ -29,6 +29,7 @@ fn link(table: &Table<'_>) -> Result<(String, Faults)> {
         cuts: table.list("cut", units::span)?,
         black_holes: table.list("black_hole", units::span)?,
         contacts: None,
+        lasts_through_drain: table.get("through_drain", values::boolean)?.unwrap_or(false),
     };
     table.reject_unknown()?;
     let contacts = Contacts::new(contact, period, between).map_err(|why| table.error("contact", why))?;
@@ -74,10 +75,16 @@ pub fn read(root: &Table<'_>) -> Result<Plan> {
         publishers: Vec::new(),
         subscribers: Vec::new(),
         links: Vec::new(),
+        far: None,
     };
+    let far = root.table("far")?;
     root.reject_unknown()?;
 
     let links = link_tables.iter().map(link).collect::<Result<Vec<_>>>()?;
+    if let Some(table) = &far {
+        plan.far = Some(Far { config: super::brokers::config(table)?, link: groups::link_of(table, &links)? });
+        table.reject_unknown()?;
+    }
     let mut around = Surroundings { version, links: &links, topic: (DEFAULT_TOPIC, 1) };
     for (index, table) in publishers.iter().enumerate() {
         plan.publishers.push(groups::publishers(table, index, &around)?);
@@ -95,8 +102,13 @@ pub fn read(root: &Table<'_>) -> Result<Plan> {
         plan.phases.push(Phase { name: "run".to_owned(), duration, rates: Vec::new(), offline: Vec::new() });
     }
     for (index, table) in link_tables.iter().enumerate() {
-        let is_used = plan.groups().any(|group| group.link == Some(index));
-        table.ensure(is_used, "name", format_args!("no group has link = {:?}", links[index].0))?;
+        let leads_near = plan.groups().any(|group| !group.is_far && group.link == Some(index));
+        table.ensure(
+            leads_near || plan.leads_far(index),
+            "name",
+            format_args!("no group has link = {:?}", links[index].0),
+        )?;
+        table.ensure(!(leads_near && plan.leads_far(index)), "name", "a link leads to one broker, not to both")?;
     }
     plan.links = links.into_iter().map(|(_, faults)| faults).collect();
     check_end(root, &publishers, &plan)?;
@@ -130,6 +142,7 @@ fn check_groups<'a>(tables: impl Iterator<Item = &'a Table<'a>>, plan: &Plan) ->
     for (index, (table, group)) in tables.zip(plan.groups()).enumerate() {
         let is_unique = plan.groups().take(index).all(|other| other.name != group.name);
         table.ensure(is_unique, "name", "another group has this name")?;
+        table.ensure(!group.is_far || plan.far.is_some(), "far", "it needs a [far] broker")?;
         table.ensure(group.start < end, "start", "the run is over by then")?;
         table.ensure(group.start + group.ramp <= end, "ramp", "the run is over before all have connected")?;
     }

@@ -2,10 +2,10 @@
 
 mod observer;
 mod scoring;
+mod stage;
 mod tidy;
 mod timeline;
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
@@ -23,6 +23,7 @@ use crate::scenario::{Cell, Plan};
 use crate::units::nanos;
 use crate::watch::{Listeners, Watcher, remote};
 use observer::Observer;
+use stage::Stage;
 
 /// After the last message that is owed, so that a repeat of it is seen.
 const LINGER: Nanos = 300 * MILLISECOND;
@@ -76,19 +77,16 @@ pub fn watcher(cell: &Cell, broker: &Running) -> Result<Watcher> {
 pub fn run(order: &Order<'_>, on_progress: &mut dyn FnMut(Progress)) -> Result<(Scores, Raw)> {
     let Order { cell, plan, .. } = order;
     let cores = Cores::share(order.endpoint.is_none() && cell.setup.pin)?;
-    let broker = match &cell.broker.place {
-        Place::Spawned(launch) => Running::spawn(&cell.broker, launch, &cell.setup, &cores)?,
-        Place::Remote(_) => Running::at(order.endpoint.expect("a broker that runs is found before the run").clone()),
-    };
     let (tag, run) = new_tag();
+    let mut stage = Stage::set(order, &cores, &run)?;
     let layout = Layout::new(plan, &cell.broker.prefix, &run)?;
-    let measured = measure(order, &broker, &cores, &layout, (tag, &run), on_progress);
+    let measured = measure(order, &mut stage, &cores, &layout, (tag, &run), on_progress);
     if !measured.as_ref().is_err_and(|error| error.is::<Interrupted>()) {
         if measured.is_err() {
             // A broker's sockets close a moment before it is seen to have ended.
             thread::sleep(std::time::Duration::from_millis(100));
         }
-        broker.check_alive()?;
+        stage.check_alive()?;
     }
     let leftovers = order.endpoint.and_then(|endpoint| tidy::up(endpoint, plan, &layout, &run).err());
     let (mut scores, raw) = measured?;
@@ -102,32 +100,31 @@ pub fn run(order: &Order<'_>, on_progress: &mut dyn FnMut(Progress)) -> Result<(
 /// How many threads the load gets, and whether they have their cores to themselves.
 fn threads(plan: &Plan, cores: &Cores, endpoint: &Endpoint) -> (usize, bool) {
     let shares_cores = !cores.is_split() && endpoint.address.ip().to_canonical().is_loopback();
-    let free = (cores.lab.len() / if shares_cores { 2 } else { 1 }).saturating_sub(plan.links.len());
+    let free = (cores.lab.len() / if shares_cores { 2 } else { 1 })
+        .saturating_sub(plan.links.len() + usize::from(plan.far.is_some()));
     let threads = plan.threads.unwrap_or(free.max(1));
     (threads, threads <= free)
 }
 
 fn measure(
     order: &Order<'_>,
-    broker: &Running,
+    Stage { broker, far, links, linked, clock }: &mut Stage,
     cores: &Cores,
     layout: &Layout,
     (tag, run): (u32, &str),
     on_progress: &mut dyn FnMut(Progress),
 ) -> Result<(Scores, Raw)> {
-    let (Order { cell, plan, seed, .. }, direct, clock) = (*order, &broker.endpoint, Clock::start());
-    let listen = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let links = plan.links.iter().map(|faults| Link::open(listen, direct.address, faults.clone(), clock, seed));
-    let mut links = links.collect::<Result<Vec<_>, _>>().context("cannot open a link")?;
-    let linked: &Vec<_> = &links.iter().map(|link| Endpoint { address: link.address, ..direct.clone() }).collect();
+    let (Order { cell, plan, seed, .. }, direct, clock) = (*order, &broker.endpoint, *clock);
+    let far = far.as_ref().map_or(direct, |far| &far.endpoint);
     let probe_topic = &format!("{}lab-probe/{run}", cell.broker.prefix);
     let listeners = Listeners::start(direct, version_of(plan), clock, run, probe_topic, nanos(plan.sample))?;
     let mut observer = Observer::new(watcher(cell, broker)?, listeners, plan, clock);
     let (threads, may_spin) = threads(plan, cores, direct);
-    let job = Job::new(Brief { plan, layout, run, tag, seed, clock, direct, linked, probe_topic, threads, may_spin });
+    let job =
+        Job::new(Brief { plan, layout, run, tag, seed, clock, direct, far, linked, probe_topic, threads, may_spin });
 
-    let outcome = thread::scope(|scope| conduct(Load::start(scope, &job)?, &job, &links, &mut observer, on_progress))?;
-    let link_cpu = links.iter_mut().map(Link::close).collect::<Result<Vec<_>, _>>().context("a link failed")?;
+    let outcome = thread::scope(|scope| conduct(Load::start(scope, &job)?, &job, links, &mut observer, on_progress))?;
+    let link_usage = links.iter_mut().map(Link::close).collect::<Result<Vec<_>, _>>().context("a link failed")?;
     let counts = &outcome.counts;
     let (broker_machine, observed) = (observer.machine(), observer.finish());
     if counts.lost + counts.unacknowledged + counts.unsent > 0 {
@@ -148,7 +145,7 @@ fn measure(
         broker_machine,
     };
     let timeline = timeline::assemble(&observed, &job.take_ticks(), plan);
-    let scores = scoring::score(plan, &outcome, observed, &link_cpu, settings);
+    let scores = scoring::score(plan, &outcome, observed, &link_usage, settings);
     let Outcome { samples, mut faulty_flows, sound_flows, .. } = outcome;
     faulty_flows.extend(sound_flows);
     Ok((scores, Raw { samples, flows: faulty_flows, timeline }))
@@ -176,7 +173,11 @@ fn conduct<'scope, 't: 'scope>(
             restore_at = plan.duration().map_or(NEVER, |duration| origin + nanos(plan.warmup + duration));
         }
         if clock.now() >= restore_at || (reached < Progress::Loaded && progress >= Progress::Loaded) {
-            links.iter().for_each(Link::restore);
+            links
+                .iter()
+                .zip(&plan.links)
+                .filter(|(_, it)| !it.lasts_through_drain)
+                .for_each(|(link, _)| link.restore());
             restore_at = NEVER;
         }
         if reached < Progress::Drained && progress == Progress::Drained {

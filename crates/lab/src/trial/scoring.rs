@@ -2,6 +2,7 @@
 
 use super::observer::{Observed, Snapshot};
 use crate::clock::{MILLISECOND, Nanos, SECOND, millis, seconds};
+use crate::link::Usage;
 use crate::load::{Outcome, Quantiles, Spread};
 use crate::results::{BrokerUsage, HostUsage, LabUsage, Scores, Settings, Share};
 use crate::scenario::Plan;
@@ -117,7 +118,7 @@ fn planned_time(plan: &Plan) -> Option<Nanos> {
 }
 
 /// The scored time runs from the warm-up to the planned end, or to the last arrival if that is later.
-pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, link_cpu: &[Nanos], settings: Settings) -> Scores {
+pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, links: &[Usage], settings: Settings) -> Scores {
     let Observed { origin, zero, snapshots, heard } = observed;
     let allowed = planned_time(plan);
     let sending_end =
@@ -134,7 +135,7 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, link_cpu: &[Nan
     let (probes, mut round_trips) =
         (heard.probes.iter().filter(|probe| (zero..end).contains(&probe.sent_at)), Spread::default());
     probes.clone().filter_map(|probe| probe.round_trip).for_each(|round_trip| round_trips.record(round_trip, 1));
-    let links_busy = link_cpu.iter().map(|cpu| (*cpu as f64 / (end - origin).max(500 * MILLISECOND) as f64).min(1.0));
+    let links_busy = links.iter().map(|link| (link.cpu as f64 / (end - origin).max(500 * MILLISECOND) as f64).min(1.0));
     // Threads that share a core can fill it between them.
     let together =
         (outcome.busy * settings.threads as f64 + links_busy.clone().sum::<f64>()) / settings.lab_cores.len() as f64;
@@ -169,6 +170,8 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, link_cpu: &[Nan
         connect_ms: outcome.connect_times.quantiles_ms(),
         probe_ms: round_trips.quantiles_ms(),
         probes_unanswered: probes.filter(|probe| probe.round_trip.is_none()).count() as u64,
+        link_bytes: (!links.is_empty()).then(|| links.iter().map(|link| link.bytes).sum()),
+        link_fill_percent: links.iter().filter_map(|link| link.fill).reduce(f64::max).map(|fill| 100.0 * fill),
         broker_usage: broker_usage(scored, outcome.arrivals),
         host: host_usage(scored),
         lab: LabUsage {

@@ -119,3 +119,17 @@ fn mosquittos_queue_limit_shows_as_exactly_that_loss() {
     assert!((69..=70).contains(&lost), "{trial}");
     assert_counts(&trial, &format!("acknowledged 100, lost {lost}, lost_acknowledged {lost}, gaps 1"));
 }
+
+#[test]
+fn messages_are_followed_across_a_bridge_and_its_link() {
+    let scenario = r#"config = ["connection up", "address {far}", 'topic lab/{run}/{0..2} out 1 "" site/', "topic down in 1"]
+        far.link = "slow"
+        link = { name = "slow", delay = "20ms", bandwidth = "1Mbit/s" }
+        publishers = [{ topics = 2, qos = 1, size = 1000, count = 100, rate = 1000 }, { far = true, topic = "down", count = 5 }]
+        subscribers = [{ far = true, remapped = "site/" }, { topic = "down" }]"#;
+    on_real_brokers(scenario, |trial| {
+        assert_counts(trial, "delivered 105");
+        assert!(figure(trial, "latency_ms/p50") > 20.0 && figure(trial, "link_bytes") > 100_000.0);
+        assert!((1.0..=100.0).contains(&figure(trial, "link_fill_percent")));
+    });
+}

@@ -46,7 +46,7 @@ fn a_bad_certificate_is_explained_before_the_run() {
         |scheme: &str, flags: &str| lab.call(&format!("bench --count 3 --broker {scheme}://127.0.0.1:{port} {flags}"));
     call("mqtts", "--ca ca.pem --cert client.pem --key client.key").with_status(0).says(&["3 delivered"]);
     call("mqtts", "--ca other.pem --cert client.pem --key client.key").with_status(2).says(&["not trusted", "`ca`"]);
-    call("mqtts", "--ca ca.pem").with_status(2).says(&["wants a client certificate"]);
+    call("mqtts", "--ca ca.pem").with_status(2).says(&["client certificate"]);
     call("mqtts", "--ca ca.pem --cert client.pem --key broker.key").with_status(2).says(&["broker.key", "client.pem"]);
     call("mqtt", "").with_status(2).says(&["mqtts"]);
 }

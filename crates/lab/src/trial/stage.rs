@@ -1,0 +1,85 @@
+//! The brokers and links of one trial.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result, bail, ensure};
+use weir_codec::{Packet, Version};
+
+use super::Order;
+use crate::broker::{Place, Running};
+use crate::clock::{Clock, SECOND};
+use crate::cores::Cores;
+use crate::link::Link;
+use crate::net::{Endpoint, Scheme, Solo};
+use crate::scenario::Setup;
+use crate::units::nanos;
+
+const BRIDGE_WITHIN_SECS: u64 = 20;
+
+pub struct Stage {
+    pub broker: Running,
+    pub far: Option<Running>,
+    /// One for each of the plan's, with the way through it.
+    pub links: Vec<Link>,
+    pub linked: Vec<Endpoint>,
+    pub clock: Clock,
+}
+
+impl Stage {
+    pub fn set(order: &Order<'_>, cores: &Cores, run: &str) -> Result<Self> {
+        let (Order { cell, plan, seed, .. }, clock) = (*order, Clock::start());
+        let spawn = |setup: &Setup, names: &[(&str, String)], is_measured| match &cell.broker.place {
+            Place::Spawned(launch) => Running::spawn(&cell.broker, launch, setup, names, cores, is_measured),
+            Place::Remote(_) => Ok(Running::at(order.endpoint.expect("it is found before the run").clone())),
+        };
+        let open = |at: usize, broker: &Running| {
+            let (listen, faults) = (SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), plan.links[at].clone());
+            let link =
+                Link::open(listen, broker.endpoint.address, faults, clock, seed).context("cannot open a link")?;
+            anyhow::Ok((at, Endpoint { address: link.address, ..broker.endpoint.clone() }, link))
+        };
+        let (mut names, mut links, mut far) = (vec![("{run}", run.to_owned())], Vec::new(), None);
+        if let Some(own) = &plan.far {
+            let setup = Setup { transport: Scheme::Mqtt, mutual_tls: false, config: own.config.clone(), pin: false };
+            let far = far.insert(spawn(&setup, &names, false).context("the far broker")?);
+            links = (0..plan.links.len())
+                .filter(|at| plan.leads_far(*at))
+                .map(|at| open(at, far))
+                .collect::<Result<_>>()?;
+            let way = links.iter().find(|(at, ..)| Some(*at) == own.link).map_or(&far.endpoint, |(_, way, _)| way);
+            names.push(("{far}", way.address.to_string()));
+        }
+        let broker = spawn(&cell.setup, &names, true)?;
+        for at in (0..plan.links.len()).filter(|at| !plan.leads_far(*at)) {
+            links.push(open(at, &broker)?);
+        }
+        links.sort_by_key(|(at, ..)| *at);
+        let (linked, links) = links.into_iter().map(|(_, way, link)| (way, link)).unzip();
+        let stage = Self { broker, far, links, linked, clock };
+        if let Some(far) = stage.far.as_ref().filter(|_| stage.broker.config.iter().any(|it| it.contains("{far}"))) {
+            await_bridge(&far.endpoint, run, clock)?;
+            // Its subscriptions follow its state.
+            let round_trip = plan.links.iter().map(|link| nanos(link.round_trip(0))).max().unwrap_or(0);
+            std::thread::sleep(std::time::Duration::from_nanos(round_trip + SECOND / 10));
+        }
+        Ok(stage)
+    }
+
+    pub fn check_alive(&self) -> Result<()> {
+        self.broker.check_alive()?;
+        self.far.as_ref().map_or(Ok(()), Running::check_alive).context("the far broker")
+    }
+}
+
+fn await_bridge(far: &Endpoint, run: &str, clock: Clock) -> Result<()> {
+    let mut solo = Solo::connect(far, Version::V311, &format!("lab{run}bridge"), clock)?;
+    solo.subscribe("$SYS/broker/connection/+/state")?;
+    let is_up = solo.receive(clock.now() + BRIDGE_WITHIN_SECS * SECOND, |packet, _| match packet {
+        _ if crate::interrupt::check().is_err() => bail!(crate::interrupt::Interrupted),
+        Packet::Publish(state) => Ok(state.payload == b"1"),
+        _ => Ok(false),
+    })?;
+    ensure!(is_up, "no bridge said within {BRIDGE_WITHIN_SECS} s that it is connected; leave its notifications on");
+    solo.disconnect();
+    Ok(())
+}
