@@ -191,11 +191,14 @@ impl Draft {
         self.choose_listeners(invocation.ports);
         self.finish_listeners();
         self.finish_bridges(invocation);
-        let location =
+        let location: PathBuf =
             invocation.data.map_or_else(|| self.persistence_location.unwrap_or_default().into(), PathBuf::from);
+        // Mosquitto puts a slash between the two, even if the name starts with one.
+        let name = self.persistence_file.map_or(DEFAULT_STORE.into(), |name| name + ".weir");
+        let name = if location.as_os_str().is_empty() { &name } else { name.trim_start_matches('/') };
         let mut config = self.config;
         config.storage = (self.is_persistent || invocation.data.is_some()).then(|| Storage {
-            folder: location.join(self.persistence_file.map_or(DEFAULT_STORE.into(), |name| name + ".weir")),
+            folder: location.join(name),
             disk_limit: self.disk_limit,
             sync_interval: self.sync_interval,
         });

@@ -88,8 +88,10 @@ impl Hash {
         Ok(format!("{head}${}${}", base64.encode(salt), base64.encode(digest)))
     }
 
-    /// The comparison takes constant time.
+    /// The comparison takes constant time. As in Mosquitto a password ends at a NUL, since some devices send a whole
+    /// C buffer.
     pub fn fits(&self, password: &[u8]) -> bool {
+        let password = password.split(|byte| *byte == 0).next().unwrap_or(password);
         let digest = self.scheme.digest(password, &self.salt, self.digest.len());
         digest.is_some_and(|digest| digest.ct_eq(&self.digest).into())
     }

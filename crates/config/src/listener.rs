@@ -3,7 +3,7 @@
 use weir_core::ListenerSettings;
 
 use crate::security::SecurityOptions;
-use crate::{Endpoint, Host, Place, Problems, ProxyVersion};
+use crate::{Endpoint, Host, Place, Problems, ProxyVersion, TlsVersion};
 
 #[derive(Clone)]
 pub struct Listener {
@@ -44,6 +44,8 @@ pub fn check(endpoint: &Endpoint, settings: &ListenerSettings, problems: &mut Pr
             tls.require_certificate && tls.certfile.is_some() && !has_ca,
             "has require_certificate, so it needs cafile or capath",
         ),
+        (has_psk && tls.certfile.is_some(), "can have psk_hint or a certificate, not both"),
+        (has_psk && tls.least_version == Some(TlsVersion::V1_3), "has psk_hint, which needs TLS 1.2"),
         (has_psk && tls.keys.is_none(), "has psk_hint, so it needs psk_file"),
         (
             endpoint.proxy_must_have_tls && !is_proxied,

@@ -38,12 +38,20 @@ impl Config {
             let (endpoint, mut settings) = match new.iter().position(|(endpoint, _)| endpoint.address == *address) {
                 Some(at) => new.remove(at),
                 None => {
-                    self.problems.warn(None, format!("the listener on {address} stays open until a restart"));
-                    let mut settings = old_settings.clone();
-                    if !self.is_per_listener {
-                        settings.security = self.settings.fallback_security.clone();
-                        settings.security.allow_anonymous &= old_settings.security.allow_anonymous;
+                    // It could only go on under rules that are out of date, or meant for loopback.
+                    if self.is_per_listener
+                        || running.is_per_listener
+                        || self.is_local_only
+                        || old_endpoint.tls.keys.is_some()
+                    {
+                        let what = "is no longer configured, and only a restart closes it";
+                        self.problems.error(None, format!("the listener on {address} {what}"));
+                    } else {
+                        self.problems.warn(None, format!("the listener on {address} stays open until a restart"));
                     }
+                    let mut settings = old_settings.clone();
+                    settings.security = self.settings.fallback_security.clone();
+                    settings.security.allow_anonymous &= old_settings.security.allow_anonymous;
                     (old_endpoint.clone(), settings)
                 }
             };

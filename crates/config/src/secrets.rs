@@ -39,6 +39,8 @@ fn each_entry(
                 take(name, before_comment.map_or(secret, |(secret, _)| secret), &place, problems);
             }
             Ok(None) => problems.warn(Some(&place), "the line is ignored: it needs a name, a colon and a secret"),
+            // No client can have such a name.
+            Err(fault @ text::NOT_UTF_8) => problems.warn(Some(&place), format!("it admits nobody: {fault}")),
             Err(fault) => problems.error(Some(&place), fault),
         }
     }

@@ -38,8 +38,10 @@ pub fn contents(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+pub const NOT_UTF_8: &str = "the line is not UTF-8 text; save the file as UTF-8";
+
 fn as_text(line: &[u8]) -> Result<&str, &'static str> {
-    let line = str::from_utf8(line).map_err(|_| "the line is not UTF-8 text; save the file as UTF-8")?;
+    let line = str::from_utf8(line).map_err(|_| NOT_UTF_8)?;
     if line.contains(|c: char| c.is_control() && c != '\t') {
         return Err("the line holds a control character; save the file as UTF-8 text");
     }

@@ -77,7 +77,7 @@ impl<'a> Value<'a> {
 
     /// A count for which 0 or less means no limit.
     pub fn limit<T: TryFrom<i64>>(&mut self, most: i64) -> Parsed<Option<T>> {
-        let number: i64 = self.number(-1..=most)?;
+        let number: i64 = self.number(i32::MIN.into()..=most)?;
         Ok(T::try_from(number).ok().filter(|_| number > 0))
     }
 
@@ -87,8 +87,11 @@ impl<'a> Value<'a> {
         bytes.ok_or_else(|| format!("{} is not a size, such as 65536 or 64MiB", quoted(word)))
     }
 
-    /// A size in memory, where 0 means none.
+    /// A size in memory, where 0 or less means none.
     pub fn bytes(&mut self) -> Parsed<Option<usize>> {
+        if self.0.starts_with('-') {
+            return self.limit(0);
+        }
         let bytes = usize::try_from(self.large_bytes()?).ok().filter(|bytes| *bytes <= usize::MAX / 2);
         Ok(Some(bytes.ok_or("it is more than this machine can address")?).filter(|bytes| *bytes > 0))
     }

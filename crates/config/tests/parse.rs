@@ -122,6 +122,7 @@ fn an_error_names_its_file_line_and_cause() {
         (b"plugin mosquitto_dynamic_security.so", "does not start more open"),
         (b"auth_plugin go-auth.so", "does not start more open"),
         (b"password secret", "it is an option of a bridge"),
+        (b"listener 1\npsk_hint a\npsk_file /dev/null\ncertfile a\nkeyfile b", "psk_hint or a certificate"),
         (b"listener 0", "needs the path of a Unix socket"),
         (b"listener 1\ncertfile x", "needs both certfile and keyfile"),
         (b"listener 1\nrequire_certificate true", "needs certfile and keyfile"),

@@ -135,6 +135,10 @@ impl Drops {
         }
     }
 
+    pub fn of(&self, reason: DropReason) -> u64 {
+        self.0.as_ref().map_or(0, |tally| tally.counts[reason as usize])
+    }
+
     pub fn on_timer(&mut self, owner: Owner<'_>, cx: &mut Context) {
         let Some(tally) = &mut self.0 else { return };
         cx.timers.clear(timer(owner), &mut tally.alarm);

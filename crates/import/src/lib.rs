@@ -48,6 +48,11 @@ impl Terms<'_> {
     }
 }
 
+/// Reads all of the file, and finds what is wrong with it short of its size on disk.
+pub fn check(source: impl Read + Seek, terms: &Terms<'_>) -> Result<(), Error> {
+    survey::Survey::of(&mut file::File::open(source)?, &mut room::Room::new(terms), terms).map(drop)
+}
+
 /// Fills a store that [`prepare`] has found not to be in use. After a failure or a crash, it finds the same again.
 pub fn import<D: Disk>(source: impl Read + Seek, disk: D, terms: &Terms<'_>) -> Result<(D, Report), Error> {
     let mut file = file::File::open(source)?;

@@ -20,6 +20,11 @@ pub struct OldFile {
     file: io::Result<File>,
 }
 
+fn refusal(path: &Path, error: &Error) -> String {
+    let (path, remedy) = (path.display(), error.remedy());
+    format!("cannot import {path}: {error}. {remedy}, or move the file away to start without its data")
+}
+
 impl OldFile {
     pub fn beside(store: &Path) -> Self {
         let path = store.with_extension("");
@@ -28,6 +33,16 @@ impl OldFile {
             if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
         });
         Self { path, file }
+    }
+
+    /// Writes nothing. A file that this user may not read is left for the start.
+    pub fn rehearse(self, storage: &Storage, settings: &Settings) -> Result<(), String> {
+        let Some(file) = self.file.ok().filter(|file| file.metadata().is_ok_and(|it| it.len() > 0)) else {
+            return Ok(());
+        };
+        let disk_limit = storage.disk_limit.unwrap_or(1 << 50);
+        let terms = Terms { settings, disk_limit, wall_millis: storage::wall_millis(), seed: 0 };
+        weir_import::check(file, &terms).map_err(|error| refusal(&self.path, &error))
     }
 
     pub fn import(
@@ -64,12 +79,8 @@ impl OldFile {
         }
         let disk_limit = storage::disk_limit(&mut folder, storage).map_err(complaint)?;
         let terms = Terms { settings, disk_limit, wall_millis: storage::wall_millis(), seed };
-        let (folder, report) = file.and_then(|file| weir_import::import(file, folder, &terms)).map_err(|error| {
-            format!(
-                "cannot import {path}: {error}. {}, or move the file away to start without its data",
-                error.remedy()
-            )
-        })?;
+        let imported = file.and_then(|file| weir_import::import(file, folder, &terms));
+        let (folder, report) = imported.map_err(|error| refusal(&self.path, &error))?;
         let kind = if report.skipped.is_empty() { LogKind::Information } else { LogKind::Warning };
         logger.log(kind, &format!("Imported {path}: {report}."));
         Ok(folder)

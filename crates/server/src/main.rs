@@ -13,6 +13,7 @@ mod memory;
 mod passwd;
 mod platform;
 mod process;
+mod rehearsal;
 mod serve;
 mod setup;
 mod storage;
@@ -131,6 +132,9 @@ fn run_broker(arguments: &'static Arguments) -> Result<u8, String> {
     let mut setup = Setup::read(&invocation, keylog.as_ref(), None);
     if let Err(cause) = process::Owner::find(setup.config.user.as_deref()) {
         setup.config.problems.error(None, cause);
+    }
+    if arguments.test_config {
+        rehearsal::check(&mut setup.config);
     }
     let is_sound = setup.config.problems.errors.is_empty();
     if is_sound && !arguments.test_config {

@@ -112,7 +112,7 @@ impl Passwd {
                 Some((name, secret))
                     if self.upgrade
                         && !secret.is_empty()
-                        && Hash::parse(secret.split(' ').next().unwrap_or(secret)).is_none() =>
+                        && Hash::parse(secret.split([' ', '\t']).next().unwrap_or(secret)).is_none() =>
                 {
                     let password = line.splitn(2, |byte| *byte == b':').last().unwrap_or_default().trim_ascii();
                     text.extend(self.line(name, password)?.bytes());

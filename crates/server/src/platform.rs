@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 
 use foreign_types::ForeignTypeRef;
 use nix::sys::signal::SigSet;
-use openssl::ssl::SslContextBuilder;
+use openssl::ssl::{SslContextBuilder, SslContextRef, SslStream};
 use openssl::x509::X509NameRef;
 use openssl_sys as ffi;
 
@@ -112,6 +112,11 @@ unsafe extern "C" {
 pub fn set_psk_hint(builder: &mut SslContextBuilder, hint: &str) -> bool {
     // SAFETY: the context is alive and not shared yet. The hint ends in NUL, and is copied.
     CString::new(hint).is_ok_and(|hint| unsafe { SSL_CTX_use_psk_identity_hint(builder.as_ptr(), hint.as_ptr()) } == 1)
+}
+
+pub fn set_context<S>(stream: &mut SslStream<S>, context: &SslContextRef) {
+    // SAFETY: both are alive, nothing else is using the stream, and it takes a reference to the context of its own.
+    unsafe { ffi::SSL_set_SSL_CTX(stream.ssl().as_ptr(), context.as_ptr()) };
 }
 
 pub fn choose_dh_by_key(builder: &mut SslContextBuilder) {

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use openssl::ssl::SslContext;
 use weir_config::{Config, Endpoint, Invocation};
 
 use crate::dialler::{self, Exit};
@@ -12,7 +11,7 @@ use crate::tls;
 /// How a listener's new connections are received.
 pub struct Door {
     pub endpoint: Endpoint,
-    pub tls: Option<SslContext>,
+    pub tls: Option<tls::Contexts>,
 }
 
 pub struct Setup {
@@ -27,7 +26,7 @@ impl Setup {
         let mut config = Config::read(invocation);
         running.inspect(|running| config.follow(running));
         let door = |endpoint: &Endpoint| {
-            Arc::new(Door { tls: tls::context(endpoint, keylog, &mut config.problems), endpoint: endpoint.clone() })
+            Arc::new(Door { tls: tls::contexts(endpoint, keylog, &mut config.problems), endpoint: endpoint.clone() })
         };
         let doors = config.endpoints.iter().map(door).collect();
         let exits = config.settings.bridges.iter().zip(&config.egresses).map(|(bridge, egress)| {

@@ -32,9 +32,22 @@ pub fn reason(stack: &ErrorStack) -> &'static str {
     stack.errors().iter().find_map(|error| error.reason()).unwrap_or("OpenSSL gives no reason")
 }
 
-/// `None` for a listener without TLS. With an error in `problems`, it must not be used.
-pub fn context(endpoint: &Endpoint, keylog: Option<&Arc<File>>, problems: &mut Problems) -> Option<SslContext> {
+/// A connection keeps its context alive through any number of reloads, and authorities can take megabytes. So it has
+/// those only during its handshake.
+pub struct Contexts {
+    pub lasting: SslContext,
+    pub for_handshake: SslContext,
+}
+
+/// `None` for a listener without TLS. With an error in `problems`, they must not be used.
+pub fn contexts(endpoint: &Endpoint, keylog: Option<&Arc<File>>, problems: &mut Problems) -> Option<Contexts> {
     let tls = Some(&endpoint.tls).filter(|tls| tls.is_on())?;
+    let bare = Tls { cafile: None, capath: None, crlfile: None, ..tls.clone() };
+    let for_handshake = context(endpoint, tls, keylog, problems)?;
+    Some(Contexts { lasting: context(endpoint, &bare, keylog, problems)?, for_handshake })
+}
+
+fn context(endpoint: &Endpoint, tls: &Tls, keylog: Option<&Arc<File>>, problems: &mut Problems) -> Option<SslContext> {
     let mut complain = |message: String| problems.error(endpoint.place.as_ref(), message);
     let mut builder = base(tls, keylog).map_err(|error| complain(format!("TLS: {}", reason(&error)))).ok()?;
     if tls.psk_hint.as_ref().is_some_and(|hint| !platform::set_psk_hint(&mut builder, hint)) {

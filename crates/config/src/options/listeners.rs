@@ -139,7 +139,8 @@ fn versions(value: &mut Value<'_>) -> Parsed<Vec<Version>> {
         let version = level.trim().parse().ok().and_then(Version::from_level);
         version.ok_or_else(|| format!("{} is not one of 3, 4, 5", quoted(level.trim())))
     };
-    let levels = value.text()?.split(',').filter(|level| !level.trim().is_empty());
+    let levels =
+        value.text()?.split('#').next().unwrap_or_default().split(',').filter(|level| !level.trim().is_empty());
     let versions: Vec<Version> = levels.map(version).collect::<Parsed<_>>()?;
     if versions.is_empty() { Err("it names no version".into()) } else { Ok(versions) }
 }

@@ -89,7 +89,7 @@ pub struct Session {
     pub will: Option<Box<Will>>,
     /// QoS 2 messages from the client that it has not released yet.
     pub inbound: Inbound,
-    drops: Drops,
+    pub drops: Drops,
     pub alarm: Alarm,
     disconnected: Instant,
     subscriptions: Subscriptions,

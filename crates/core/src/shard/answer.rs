@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weir_codec::{AckKind, Header, PacketId, PacketKind, PropertyId, Publish, QoS, Reason};
+use weir_codec::{AckKind, Header, PacketId, PacketKind, PropertyId, Publish, QoS, Reason, TopicName};
 
 use super::Shard;
 use crate::connection::{Connection, ConnectionId, Ending};
@@ -48,6 +48,17 @@ impl Shard {
             DropReason::NotAuthorised => Reason::NOT_AUTHORIZED,
             _ => Reason::QUOTA_EXCEEDED,
         }
+    }
+
+    /// The same, for a topic that the client may not write. Its first such message is logged, and then ever fewer.
+    #[cold]
+    pub(super) fn deny(&mut self, connection: ConnectionId, session: SessionId, topic: TopicName<'_>) -> Reason {
+        let count = self.sessions[session].drops.of(DropReason::NotAuthorised) + 1;
+        if count.is_power_of_two() && self.cx.report_rate.allows_line(self.cx.now) {
+            let (client_id, address) = (&self.sessions[session].client_id, self.connections[connection].peer);
+            log!(self.cx, Notice, "Client {client_id:.200} [{address}] may not publish to '{topic:.200}'.");
+        }
+        self.refuse(session, DropReason::NotAuthorised)
     }
 
     /// A client may itself hold the backlog that is in the way. Closed at once, it would come back, repeat

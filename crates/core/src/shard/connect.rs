@@ -12,7 +12,7 @@ use weir_store::claim_of_state;
 
 use super::Shard;
 use super::intake::Stop;
-use super::login::not_authorised;
+use super::login::{not_authorised, shown_name};
 use super::mount::mounted_topic;
 use crate::access::Login;
 use crate::budget::Tier;
@@ -270,7 +270,7 @@ impl Shard {
                 self.cx,
                 Notice,
                 "New {kind} connected from {address} as {client_id:.200} (p{level}, c{clean}, k{keepalive}{}).",
-                identity.login.username.as_ref().map(|name| format!(", u'{name:.200}'")).unwrap_or_default()
+                shown_name(identity.login.username.as_deref())
             );
         }
         log!(self.cx, Debug, "Sending CONNACK to {client_id:.200} ({}, 0)", u8::from(session_present));

@@ -40,9 +40,12 @@ fn standing<'s>(login: &Login, security: &'s Security) -> Standing<'s> {
 }
 
 /// The name comes last and is escaped, so that it cannot pose as the address or the reason.
+pub(super) fn shown_name(username: Option<&str>) -> String {
+    username.map(|name| format!(", u'{}'", format!("{name:.200}").escape_debug())).unwrap_or_default()
+}
+
 pub(super) fn not_authorised(why: &str, username: Option<&str>) -> Box<Ending> {
-    let user = username.map(|name| format!(", u'{}'", format!("{name:.200}").escape_debug())).unwrap_or_default();
-    Ending::refusal(Reason::NOT_AUTHORIZED, format!("not authorised ({why}{user})"))
+    Ending::refusal(Reason::NOT_AUTHORIZED, format!("not authorised ({why}{})", shown_name(username)))
 }
 
 impl Shard {

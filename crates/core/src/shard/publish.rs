@@ -319,6 +319,7 @@ impl Shard {
         let qos = content.envelope.qos;
         let reason = match admission {
             Admission::Repeated => Reason::SUCCESS,
+            Admission::Refused(DropReason::NotAuthorised) => self.deny(run.connection, session, content.topic),
             Admission::Refused(reason) => self.refuse(session, reason),
             Admission::ClearOnly => {
                 self.count_drop(Some(session), DropReason::NoRoom);

@@ -12,6 +12,7 @@ use weir_core::Peer;
 use weir_framing::http::{self, Request};
 use weir_framing::proxy;
 
+use crate::platform;
 use crate::setup::Door;
 use crate::tls::{self, TLS_BYTES, TLS_HANDSHAKE_BYTES};
 use crate::transport::{Channel, PIECE, Received};
@@ -68,6 +69,19 @@ impl Handshake {
 
     pub fn channel(&mut self) -> &mut Channel {
         self.channel.as_mut().expect("it has one between steps")
+    }
+
+    /// Whether its first TLS record has only begun to arrive. Room for a handshake would then lie idle.
+    pub fn is_mid_hello(&mut self) -> bool {
+        if self.door.tls.is_none() || self.door.endpoint.proxy.is_some() {
+            return false;
+        }
+        let mut buffer = [0; PIECE];
+        let count = crate::listen::peek(&self.channel().wire().socket, &mut buffer).unwrap_or(0);
+        match buffer[..count] {
+            [0x16, _, _, high, low, ..] => count < PIECE.min(5 + usize::from(u16::from_be_bytes([high, low]))),
+            _ => count > 0 && buffer[0] == 0x16,
+        }
     }
 
     /// The most memory that it takes from its first byte on.
@@ -149,8 +163,9 @@ impl Handshake {
     }
 
     fn begin_tls(&mut self) -> io::Result<Option<Stage>> {
-        let Some(context) = &self.door.tls else { return Ok(Some(Stage::Request)) };
-        let mut ssl = Ssl::new(context)?;
+        let Some(contexts) = &self.door.tls else { return Ok(Some(Stage::Request)) };
+        let mut ssl = Ssl::new(&contexts.lasting)?;
+        ssl.set_ssl_context(&contexts.for_handshake)?;
         ssl.set_accept_state();
         let Some(Channel::Clear(wire)) = self.channel.take() else { unreachable!("TLS is put on once") };
         self.channel = Some(Channel::Tls(SslStream::new(ssl, wire).expect("only a lack of memory fails it")));
@@ -164,6 +179,9 @@ impl Handshake {
             // A short read may have had the peer's end behind it, which raises no event of its own.
             Err(error) if error.kind() == ErrorKind::WouldBlock && stream.get_ref().has_read => return Ok(None),
             result => result?,
+        }
+        if let Some(contexts) = &self.door.tls {
+            platform::set_context(stream, &contexts.lasting);
         }
         let name = tls::name_of(stream.ssl(), &self.door.endpoint.tls);
         self.take_name(name);

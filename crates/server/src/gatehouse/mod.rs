@@ -100,15 +100,20 @@ impl Gatehouse {
                 _ => self.settings = self.fleet.broker.settings(),
             }
             for event in &events {
-                match (event.token(), self.visitors.get(&event.token().0)) {
-                    (LISTENERS, _) => _ = self.accept_due.get_or_insert_with(Instant::now),
-                    (Token(number), Some(visitor)) if visitor.begun.is_some() => _ = self.ready.insert(number),
-                    (Token(number), Some(_)) if event.is_readable() => _ = self.waiting.insert(number),
+                let number = event.token().0;
+                match self.visitors.get_mut(&number) {
+                    _ if event.token() == LISTENERS => _ = self.accept_due.get_or_insert_with(Instant::now),
+                    Some(visitor) if visitor.begun.is_some() => _ = self.ready.insert(number),
+                    Some(visitor) if event.is_readable() => {
+                        let has_spoken = event.is_read_closed() || !visitor.handshake.is_mid_hello();
+                        self.waiting.extend(has_spoken.then_some(number));
+                    }
                     _ => {}
                 }
             }
             std::mem::take(&mut self.ready).into_iter().for_each(|number| self.advance(number));
             self.expire();
+            self.report_omitted();
             self.make_room();
             if self.accept_due.take_if(|due| *due <= Instant::now()).is_some() {
                 self.accept();
@@ -120,7 +125,11 @@ impl Gatehouse {
         let now = Instant::now();
         let expiry = self.visitors.values().next().map(|oldest| oldest.accepted + self.settings.connect_timeout);
         let work = [(!self.ready.is_empty()).then_some(now), (!self.waiting.is_empty()).then(|| now + BACK_OFF)];
-        work.into_iter().chain([expiry, self.accept_due]).flatten().min().map(|due| due.saturating_duration_since(now))
+        work.into_iter()
+            .chain([expiry, self.accept_due, self.omission_due()])
+            .flatten()
+            .min()
+            .map(|due| due.saturating_duration_since(now))
     }
 
     fn accept(&mut self) {
@@ -165,9 +174,15 @@ impl Gatehouse {
         Ok(())
     }
 
-    /// Lets those that wait begin, in the order in which they came.
+    /// In the order in which they came, until that has cost the oldest a long wait. A crowd that stalls would then
+    /// keep everyone behind it waiting in turn.
+    fn next_waiting(&self) -> Option<usize> {
+        let is_overdue = self.visitors[self.waiting.first()?].accepted.elapsed() >= GRACE / 2;
+        if is_overdue { self.waiting.last() } else { self.waiting.first() }.copied()
+    }
+
     fn make_room(&mut self) {
-        while let Some(number) = self.waiting.first().copied() {
+        while let Some(number) = self.next_waiting() {
             let visitor = self.visitors.get_mut(&number).expect("only visitors wait");
             let (cost, now) = (visitor.handshake.cost(), Instant::now());
             let is_within = self.under_way.is_empty()
@@ -175,7 +190,7 @@ impl Gatehouse {
             if is_within && self.bursar.resize(&mut visitor.allowance, cost) {
                 (visitor.begun, self.under_way_bytes) = (Some(now), self.under_way_bytes + cost);
                 self.under_way.insert((now, number));
-                self.ready.extend(self.waiting.pop_first());
+                self.ready.extend(self.waiting.take(&number));
             } else if let Some((_, slowest)) = self.under_way.first().filter(|(begun, _)| now - *begun >= GRACE) {
                 self.dismiss(*slowest, "its handshake is too slow while others wait");
             } else {
@@ -241,7 +256,20 @@ impl Gatehouse {
         self.log(LogKind::Notice, format_args!("Client <unknown> [{peer}] disconnected: {cause}."));
     }
 
+    /// When the second ends in which there were too many lines.
+    fn omission_due(&self) -> Option<Instant> {
+        (self.logged.1 > LINES_PER_SECOND).then(|| self.logged.0 + Duration::from_secs(1))
+    }
+
+    fn report_omitted(&mut self) {
+        if self.omission_due().is_some_and(|due| due <= Instant::now()) {
+            let count = std::mem::take(&mut self.logged.1) - LINES_PER_SECOND;
+            self.fleet.logger.log(LogKind::Warning, &format!("Warning: {count} lines on handshakes were omitted."));
+        }
+    }
+
     fn log(&mut self, kind: LogKind, line: std::fmt::Arguments<'_>) {
+        self.report_omitted();
         let (since, count) = self.logged;
         self.logged = if since.elapsed().as_secs() > 0 { (Instant::now(), 1) } else { (since, count + 1) };
         // An error comes back at every try.

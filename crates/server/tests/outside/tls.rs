@@ -201,3 +201,27 @@ fn crowds_of_handshakes_and_of_stalled_clients_stay_within_the_memory_limit() {
     drop(greedy);
     assert!(is_admitted(&weir, pki.connector(None)));
 }
+
+#[test]
+fn clients_that_stay_through_reloads_do_not_keep_old_authorities_in_memory() {
+    let pki = Pki::new();
+    let listener = pki.listener("memory_limit 8MiB");
+    let bundle = listener.replace(&format!("{}/ca.crt", pki.path().display()), "/etc/ssl/certs/ca-certificates.crt");
+    let (weir, mut clients) = (Weir::start(&bundle), Vec::new());
+    for _ in 0..40 {
+        clients.push(client(&weir, pki.connector(None), &hello("", 5)));
+        weir.reload();
+    }
+    clients.iter_mut().for_each(Client::expect_nothing);
+    assert!(weir.status("VmHWM") <= (8 + 8) << 10, "the peak was {} KiB", weir.status("VmHWM"));
+}
+
+#[test]
+fn half_a_hello_takes_no_room_from_others() {
+    let pki = Pki::new();
+    let weir = Weir::start(&pki.listener("memory_limit 16MiB"));
+    let stalled: Vec<_> = (0..100).map(|_| weir.tcp("127.0.0.2")).collect();
+    stalled.iter().for_each(|mut stream| stream.write_all(&[0x16]).unwrap());
+    assert!(is_admitted(&weir, pki.connector(None)));
+    assert!(!weir.log().contains("too slow"));
+}

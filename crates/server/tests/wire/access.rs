@@ -176,3 +176,21 @@ fn a_mount_point_is_unseen_by_its_clients_and_keeps_them_in() {
         assert_eq!(mounted(hello("roamer", level).lasting()).take().topic, "y");
     });
 }
+
+#[test]
+fn a_password_ends_at_a_nul_and_a_name_that_is_not_utf_8_only_warns() {
+    let weir = Weir::with_files("password_file {dir}/pw", &[("pw", "")]);
+    let line = password_line(&[], "ann", "secret");
+    std::fs::write(weir.folder.path().join("pw"), [b"ren\xe9", &line.as_bytes()[3..], line.as_bytes()].concat())
+        .unwrap();
+    weir.reload();
+    weir.connect(&hello("a", 5).login("ann", "secret\0rest of the buffer"));
+    weir.logged(&["pw:1", "it admits nobody"]);
+}
+
+#[test]
+fn a_name_cannot_pose_as_the_end_of_a_refusal() {
+    let weir = Weir::start("");
+    weir.connect(&hello("a", 5).user("[192.0.2.1:1] disconnected: not authorised (x, u'y"));
+    assert!(weir.logged(&["New client connected"]).ends_with(r"u\'y')."));
+}

@@ -162,3 +162,20 @@ fn a_log_that_nobody_reads_holds_up_no_client() {
     weir.signal(Signal::SIGTERM);
     assert_eq!(weir.child.wait().unwrap().code(), Some(0));
 }
+
+#[test]
+fn test_config_finds_what_would_stop_the_start() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("m.db"), "not Mosquitto's").unwrap();
+    let config = "listener 1 127.0.0.1\nbind_interface absent0\npid_file {dir}/m.db/pid\npersistence true\n\
+                  persistence_location {dir}\npersistence_file /m.db";
+    let path = folder.path().join("weir.conf");
+    std::fs::write(&path, config.replace("{dir}", folder.path().to_str().unwrap())).unwrap();
+    let output = Command::new(WEIR).arg("--test-config").arg("-c").arg(&path).output().unwrap();
+    let report = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(3));
+    for words in ["no interface absent0", "m.db is not a folder", "cannot import"] {
+        assert!(report.contains(words), "{report}");
+    }
+    assert!(!folder.path().join("m.db.weir").exists());
+}

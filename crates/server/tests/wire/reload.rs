@@ -92,3 +92,25 @@ fn a_connection_that_follows_the_signal_meets_the_new_rules() {
         weir.client("", 5).publish(&message(&format!("round/{round}"), "", 1));
     }
 }
+
+#[test]
+fn a_reload_that_would_leave_a_listener_with_stale_or_no_rules_is_refused() {
+    for (general, change) in [("", ""), ("per_listener_settings true\n", "listener 1 127.0.0.1\nallow_anonymous true")]
+    {
+        let weir = Weir::launch(|folder, port| {
+            let rules = format!("allow_anonymous true\nacl_file {}/acl", folder.display());
+            std::fs::write(folder.join("acl"), "topic open").unwrap();
+            std::fs::write(folder.join("weir.conf"), format!("{general}user root\nlistener {port} 127.0.0.1\n{rules}"))
+                .unwrap();
+            let mut command = std::process::Command::new(WEIR);
+            command.arg("-c").arg(folder.join("weir.conf"));
+            command
+        });
+        weir.write("weir.conf", &format!("{general}{change}"));
+        weir.signal(Signal::SIGHUP);
+        weir.logged(&["the reload is refused"]);
+        let mut client = weir.client("nosy", 5);
+        assert_eq!(client.offer(&message("closed", "", 1)), Some(0x87));
+        weir.logged(&[&format!("Client nosy [{}] may not publish to 'closed'.", client.address())]);
+    }
+}

@@ -1,0 +1,51 @@
+//! What `--test-config` can tell of a start without binding or writing anything, since another broker may be running.
+
+use std::path::Path;
+
+use nix::unistd::{AccessFlags, access};
+use weir_config::{Config, Destination};
+
+use crate::import::OldFile;
+
+/// Why nothing can be written at `path`. With `makes_folders`, those that are missing would be made.
+fn obstacle(path: &Path, makes_folders: bool) -> Option<String> {
+    let path = std::path::absolute(path).ok()?;
+    let (missing, nearest) = path.ancestors().enumerate().find(|(_, path)| path.exists())?;
+    let shown = nearest.display();
+    if missing > 0 && !nearest.is_dir() {
+        Some(format!("{shown} is not a folder"))
+    } else if missing > 1 && !makes_folders {
+        Some("its folder is missing".into())
+    } else {
+        access(nearest, AccessFlags::W_OK).err().map(|error| format!("{shown}: {}", error.desc()))
+    }
+}
+
+/// Whether a path can be written depends on who runs the broker, so that only warns.
+pub fn check(config: &mut Config) {
+    let log_files = config.log.destinations.iter().filter_map(|destination| match destination {
+        Destination::File(path) => Some(("the log file", path.as_path(), false)),
+        _ => None,
+    });
+    let store = config.storage.as_ref().map(|storage| ("the store", storage.folder.as_path(), true));
+    let pid_file = config.pid_file.as_deref().map(|path| ("pid_file", path, true));
+    for (what, path, makes_folders) in log_files.chain(store).chain(pid_file) {
+        if let Some(obstacle) = obstacle(path, makes_folders) {
+            config.problems.warn(None, format!("this user cannot write {what} at {}: {obstacle}", path.display()));
+        }
+    }
+    for endpoint in &config.endpoints {
+        let (place, interface) = (endpoint.place.as_ref(), endpoint.address.interface.as_deref());
+        if let Some(name) = interface.filter(|name| nix::net::if_::if_nametoindex(*name).is_err()) {
+            config.problems.error(place, format!("bind_interface: this machine has no interface {name}"));
+        }
+        if let Some(folder) = endpoint.http_dir.as_ref().filter(|folder| !folder.is_dir()) {
+            config.problems.warn(place, format!("http_dir: {} is no folder", folder.display()));
+        }
+    }
+    if let Some(storage) = config.storage.as_ref().filter(|storage| !storage.folder.exists())
+        && let Err(cause) = OldFile::beside(&storage.folder).rehearse(storage, &config.settings)
+    {
+        config.problems.error(None, cause);
+    }
+}
