@@ -15,11 +15,13 @@ const DEFAULTS: [&str; 7] = [
     "log_type warning",
 ];
 
+/// Before an option's name, it leaves that to the broker.
+const OWN_DEFAULT: &str = "default";
 const LISTENER: &str = "listener {port} 127.0.0.1";
 
 /// With `{port}` and `{dir}` still in them. The scenario's lines follow the listener, so that they apply to it.
 pub fn lines(setup: &Setup, own: &[String]) -> Vec<String> {
-    let option = |line: &str| line.split_whitespace().next().map(str::to_owned);
+    let option = |line: &str| line.split_whitespace().find(|word| *word != OWN_DEFAULT).map(str::to_owned);
     let given: Vec<String> = setup.config.iter().chain(own).cloned().collect();
     let is_unset = |line: &&str| given.iter().all(|given| option(given) != option(line));
     // Started as root, a broker would become a user that cannot read its own folder.
@@ -37,5 +39,6 @@ pub fn lines(setup: &Setup, own: &[String]) -> Vec<String> {
     if setup.mutual_tls {
         lines.extend(["cafile {dir}/ca.pem", "require_certificate true"]);
     }
+    let given = given.into_iter().filter(|line| line.split_whitespace().next() != Some(OWN_DEFAULT));
     lines.into_iter().map(str::to_owned).chain(given).collect()
 }

@@ -122,13 +122,15 @@ fn mosquittos_queue_limit_shows_as_exactly_that_loss() {
 
 #[test]
 fn messages_are_followed_across_a_bridge_and_its_link() {
-    let scenario = r#"config = ["connection up", "address {far}", 'topic lab/{run}/{0..2} out 1 "" site/', "topic down in 1"]
+    let scenario = r#"config = ["connection up", "address {far}", 'topic lab/{run}/{0..2} out 1 "" site/', "topic down in 1",
+            "default sys_interval"]
         far.link = "slow"
         link = { name = "slow", delay = "20ms", bandwidth = "1Mbit/s" }
         publishers = [{ topics = 2, qos = 1, size = 1000, count = 100, rate = 1000 }, { far = true, topic = "down", count = 5 }]
         subscribers = [{ far = true, remapped = "site/" }, { topic = "down" }]"#;
     on_real_brokers(scenario, |trial| {
         assert_counts(trial, "delivered 105");
+        assert!(!trial["settings"]["broker_config"].to_string().contains("sys_interval"));
         assert!(figure(trial, "latency_ms/p50") > 20.0 && figure(trial, "link_bytes") > 100_000.0);
         assert!((1.0..=100.0).contains(&figure(trial, "link_fill_percent")));
     });
