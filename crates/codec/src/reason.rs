@@ -13,6 +13,7 @@ impl Reason {
     pub const UNSPECIFIED_ERROR: Self = Self(0x80);
     pub const MALFORMED_PACKET: Self = Self(0x81);
     pub const PROTOCOL_ERROR: Self = Self(0x82);
+    pub const IMPLEMENTATION_SPECIFIC: Self = Self(0x83);
     pub const UNSUPPORTED_PROTOCOL_VERSION: Self = Self(0x84);
     pub const CLIENT_ID_NOT_VALID: Self = Self(0x85);
     pub const BAD_USERNAME_OR_PASSWORD: Self = Self(0x86);
@@ -51,6 +52,7 @@ impl Reason {
         match self.0 {
             0x81 => "malformed packet",
             0x82 => "protocol error",
+            0x83 => "implementation specific error",
             0x84 => "unsupported protocol version",
             0x85 => "client id not valid",
             0x86 => "bad user name or password",

@@ -94,7 +94,6 @@ impl Bridge {
         settings.receive_maximum = settings.receive_maximum.or(around.max_inflight_messages);
         let general = around.max_inflight_messages.filter(|_| around.is_max_inflight_set);
         settings.max_inflight_messages = self.max_inflight_messages.unwrap_or(general);
-        self.max_inflight_messages.inspect(|most| settings.max_inflight_exact = most.unwrap_or(u16::MAX));
         // QoS 2 is exactly once only if the far end remembers it through an outage.
         let has_exact = settings.rules.0.iter().any(|rule| rule.qos == QoS::ExactlyOnce);
         let must_last = has_exact && around.has_store && !settings.clean_start;

@@ -119,9 +119,14 @@ options! {
     "bridge_receive_maximum" "COUNT" ["`max_inflight_messages`"] "What an MQTT 5 far end may have in flight to it."
     => |draft, value| settings(draft)?.receive_maximum = Some(value.number(1..=65_535)?);
 
-    "bridge_max_inflight_messages" "COUNT" ["`max_inflight_messages` if that is set; 20 at QoS 2 on MQTT 3"]
+    "bridge_max_inflight_messages" "COUNT" ["`max_inflight_messages` if that is set"]
     "What it may have in flight to the far end, at any QoS. 0 leaves it to the link. Only Weir has it."
     => |draft, value| draft.bridge()?.max_inflight_messages = Some(value.limit(65_535)?);
+
+    "bridge_max_inflight_qos2" "COUNT" ["20"]
+    "What an MQTT 3 far end takes at QoS 2 at once. Mosquitto drops more than its `max_inflight_messages` and says \
+     nothing. Only Weir has it."
+    => |draft, value| settings(draft)?.max_inflight_exact = value.number(1..=65_535)?;
 
     "bridge_max_bytes_per_second" "BYTES" ["0, no limit"] "Caps the messages that go out. Only Weir has it."
     => |draft, value| settings(draft)?.max_bytes_per_sec = Some(value.large_bytes()?).filter(|most| *most > 0);

@@ -6,6 +6,7 @@ mod redial;
 mod roster;
 mod rules;
 mod settings;
+mod spurned;
 mod throttle;
 mod trial;
 mod uplink;
@@ -13,6 +14,8 @@ mod watchdog;
 mod width;
 
 use std::sync::Arc;
+
+use weir_codec::PacketId;
 
 pub use greeting::{Greeting, Request};
 pub use redial::Redial;
@@ -43,11 +46,20 @@ impl Dial {
     }
 }
 
+/// An MQTT 3 server cannot give a reason for hanging up. One that has no room for a bridge's message first sends an
+/// UNSUBACK with this identifier, which a bridge of another make ignores.
+pub const NO_ROOM_ID: PacketId = PacketId::new(0x9797).unwrap();
+
 /// What makes a session a bridge's.
+#[derive(Default)]
 pub struct Role {
     pub name: Box<str>,
     /// The bridge is configured. Otherwise the session only keeps its backlog.
     pub is_active: bool,
     /// It is offline, but about to connect or waiting for messages to do so.
     pub is_on_call: bool,
+    /// The peer may hold identifiers of an earlier session, which is lost.
+    pub is_fresh: bool,
+    /// Retained messages are sent again at QoS 1 or above.
+    pub replays_with_acks: bool,
 }

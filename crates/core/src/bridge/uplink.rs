@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use weir_codec::{PacketId, QoS};
 
+use super::spurned::Spurned;
 use super::throttle::Throttle;
 use super::trial::{Parting, Ruling, Trial};
 use super::watchdog::Watchdog;
@@ -49,6 +50,11 @@ pub struct Contact {
     /// Of the message that gives its state.
     pub state_id: Option<PacketId>,
     pub has_progressed: bool,
+    /// The peer has answered something since its CONNACK.
+    pub has_answered: bool,
+    pub has_retained_at_qos0: bool,
+    /// The retained messages have not been sent yet, as one of them may be on trial.
+    pub owes_replay: bool,
     pub has_introduced_itself: bool,
     /// When a message last went either way.
     pub used: Instant,
@@ -72,6 +78,7 @@ pub struct Uplink {
     pub greeting: Greeting,
     pub contact: Contact,
     pub trial: Trial,
+    pub spurned: Spurned,
     pub width: Width,
     pub watchdog: Watchdog,
     /// Identifiers that the peer may hold for an earlier session of ours, which is lost. It would take a new message
@@ -92,6 +99,7 @@ impl Uplink {
             settings,
             contact: Contact::default(),
             trial: Trial::default(),
+            spurned: Spurned::default(),
             width: Width::default(),
             watchdog: Watchdog::default(),
             unreleased: None,
@@ -125,6 +133,9 @@ impl Uplink {
     ) -> Gate {
         if content.envelope.expires() <= cx.now {
             return Gate::Drop(DropReason::Expired);
+        } else if self.spurned.contains(content, cx) {
+            self.note_refusal(content, format_args!("the far end has hung up on it before"), cx);
+            return Gate::Drop(DropReason::Rejected);
         } else if let Some(due) = self.throttle.wait(cx.now) {
             self.contact.resumes = Some(due);
             return Gate::Shut;
@@ -137,7 +148,8 @@ impl Uplink {
             Ruling::Wait => Gate::Shut,
             Ruling::Pass => Gate::Pass,
             Ruling::SetAside => {
-                self.note_refusal(content, format_args!("the far end hangs up on it, or refuses it, each time"), cx);
+                self.note_refusal(content, format_args!("the far end hangs up on it each time"), cx);
+                self.spurned.add(content, cx);
                 Gate::Drop(DropReason::Rejected)
             }
             Ruling::Send if self.trial.is_open() || self.has_room(repeat.is_some(), load, cx.now) => Gate::Open,
@@ -166,7 +178,7 @@ impl Uplink {
         self.throttle.pay(len, &self.settings, now);
         self.watchdog.note_sent(id.is_some(), now);
         if let Some(id) = id {
-            self.trial.note_sent(id);
+            self.trial.note_sent(id, now);
             if qos == QoS::ExactlyOnce {
                 self.note_exact(id);
             }

@@ -24,7 +24,7 @@ pub struct Watchdog {
     drained: Instant,
     /// Since when an acknowledgement is owed and none has come.
     owed_since: Option<Instant>,
-    /// How many connections in a row have timed out with a long message on its way.
+    /// How many connections in a row have timed out with a message on its way.
     doublings: u32,
 }
 
@@ -55,6 +55,10 @@ impl Watchdog {
     /// Nothing is owed, or with `is_ours` it is this end that is not reading.
     pub fn excuse(&mut self, now: Instant, is_ours: bool) {
         self.owed_since = self.owed_since.filter(|_| is_ours).map(|_| now);
+    }
+
+    pub fn is_owed(&self) -> bool {
+        self.owed_since.is_some()
     }
 
     pub fn keepalive(&self) -> Duration {

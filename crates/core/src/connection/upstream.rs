@@ -46,6 +46,7 @@ impl Connection {
             }),
             Err(_) => Err("its name is no valid topic with the remote prefix".to_owned()),
         };
+        uplink.contact.has_retained_at_qos0 |= content.envelope.retain && packet_id.is_none();
         match &result {
             Ok(true) => uplink.note_sent(packet_id, qos, self.output.unwritten() - before, cx.now),
             Ok(false) => {}

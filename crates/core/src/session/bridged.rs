@@ -43,6 +43,17 @@ impl Session {
         }
     }
 
+    /// See [`crate::bridge::Role::is_fresh`]. One that has sent anything cannot be, whatever was recorded.
+    pub fn is_fresh(&self) -> bool {
+        self.role.as_ref().is_some_and(|role| role.is_fresh) && !self.has_exchanges()
+    }
+
+    pub fn end_freshness(&mut self, cx: &mut Context) {
+        if self.role.as_mut().is_some_and(|role| std::mem::take(&mut role.is_fresh)) {
+            self.record_head(cx);
+        }
+    }
+
     /// Its subscriptions come from the configuration at each start, so they are not recorded.
     pub fn follow_rules(&mut self, rules: &Rules, with_retained: bool, cx: &mut Context) {
         let is_wanted = |filter: &SubscriptionFilter<'_>| rules.outward().any(|rule| rule.local_filter() == *filter);

@@ -102,9 +102,12 @@ fn send(
     } else if message.envelope().expires() <= cx.now {
         window.skip_ids(needs_ack.into());
         return Some(Err(DropReason::Expired)); // [MQTT-3.3.2-5]
-    } else if (connection.uplink.is_some() && connection.gate(None, delivery, window.load(), cx) != Gate::Open)
-        || (needs_ack && !window.takes_another(cx))
-    {
+    }
+    let gate = if uplink.is_some() { connection.gate(None, delivery, window.load(), cx) } else { Gate::Open };
+    if let Gate::Drop(reason) = gate {
+        window.skip_ids(needs_ack.into());
+        return Some(Err(reason));
+    } else if gate != Gate::Open || (needs_ack && !window.takes_another(cx)) {
         return None;
     } else if is_lasting && delivery.qos == QoS::ExactlyOnce && connection.output.is_open() {
         // Once the client has the identifier, a restart must not send the message under another.

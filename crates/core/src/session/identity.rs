@@ -46,7 +46,8 @@ impl Session {
 
     pub(super) fn identity(&self, cx: &Context) -> Identity<'_> {
         if let Some(role) = &self.role {
-            return Identity { listener: NO_LISTENER, port: 0, username: None, client_id: role.name.as_bytes() };
+            let port = role.is_fresh.into();
+            return Identity { listener: NO_LISTENER, port, username: None, client_id: role.name.as_bytes() };
         }
         let port = cx.settings().listeners.get(usize::from(self.listener)).map_or(0, |listener| listener.port);
         Identity { listener: self.listener, port, username: self.username().map(str::as_bytes), client_id: &[] }

@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
-use weir_codec::{AckKind, Header, PacketId, PacketKind, PropertyId, Publish, QoS, Reason, TopicName};
+use weir_codec::{
+    AckKind, Header, Outcomes, Packet, PacketId, PacketKind, Properties, PropertyId, Publish, QoS, Reason, TopicName,
+};
 
 use super::Shard;
+use crate::Instant;
+use crate::bridge::NO_ROOM_ID;
 use crate::connection::{Connection, ConnectionId, Ending};
 use crate::drops::DropReason;
 use crate::session::SessionId;
@@ -26,6 +30,15 @@ impl Shard {
         if reason == Reason::QUOTA_EXCEEDED && says_nothing(&self.connections[connection]) {
             return self.dismiss(connection, session);
         }
+        let reason = match &mut self.connections[connection].uplink {
+            // No acknowledgement may have that code, and a server can hang up on it.
+            Some(uplink) if reason == Reason::PACKET_TOO_LARGE => {
+                let fault = "a message from the far end is set aside: it is above message_size_limit";
+                uplink.complain(format_args!("{fault}"), &mut self.cx);
+                Reason::IMPLEMENTATION_SPECIFIC
+            }
+            _ => reason,
+        };
         let kind = if qos == QoS::AtLeastOnce { AckKind::PubAck } else { AckKind::PubRec };
         log!(
             self.cx,
@@ -65,10 +78,14 @@ impl Shard {
     /// the message ahead of its acknowledgements, and never drain.
     #[cold]
     fn dismiss(&mut self, connection: ConnectionId, session: SessionId) -> Result<(), Box<Ending>> {
+        let connection = &mut self.connections[connection];
+        if connection.terms.is_bridge && connection.uplink.is_none() && connection.dismissal == Instant::NEVER {
+            let sign = Outcomes { packet_id: NO_ROOM_ID, properties: Properties::default(), reasons: &[] };
+            _ = connection.send(&Packet::UnsubAck(sign), &mut self.cx);
+        }
         if !self.sessions[session].is_owed_messages() {
             return Err(Ending::refused_message());
         }
-        let connection = &mut self.connections[connection];
         connection.dismissal = connection.dismissal.min(self.cx.now + LONGEST_DRAIN);
         connection.review_by(self.cx.now, &mut self.cx);
         Ok(())

@@ -1,6 +1,7 @@
 //! A shard's bridges: their sessions, and when they dial. `uplink` has what is said on their connections.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,16 +9,14 @@ use weir_codec::Reason;
 
 use super::Shard;
 use crate::Instant;
-use crate::bridge::{BridgeSettings, Dial, Greeting, NO_LISTENER, Parting, Redial, Role, Rules, StartType, Uplink};
+use crate::bridge::{BridgeSettings, Dial, Greeting, NO_LISTENER, Redial, Role, Rules, StartType, Uplink};
 use crate::budget::Charge;
 use crate::connection::{ConnectionId, Ending};
 use crate::session::{NEVER_EXPIRES, SessionId};
 
 /// Its own state, a long topic under its other name, and its values on `$SYS`.
-const BRIDGE_COST: usize = 4 << 10;
+const BRIDGE_COST: usize = 6 << 10;
 const RULE_COST: usize = 256;
-/// The longest pause while a message is on trial.
-const HURRIED_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -47,7 +46,7 @@ pub(super) struct Bridge {
     greeted: usize,
     /// Since its last connection.
     failures: u64,
-    /// Its session has nothing from before the start.
+    /// See [`Role::is_fresh`]. It outlasts a clean session.
     pub is_fresh: bool,
     /// What it last put on `$SYS`.
     pub shown: Vec<String>,
@@ -129,7 +128,7 @@ impl Shard {
             probe_due: Instant::NEVER,
             greeted: 0,
             failures: 0,
-            is_fresh: kept.is_none(),
+            is_fresh: kept.is_none_or(|kept| self.sessions[kept].is_fresh()),
             shown: Vec::new(),
         };
         self.bridges.push(bridge);
@@ -156,10 +155,11 @@ impl Shard {
     }
 
     fn fit_session(&mut self, at: usize) {
-        let Bridge { settings, session, .. } = &self.bridges[at];
+        let Bridge { settings, session, is_fresh, .. } = &self.bridges[at];
         let (session, cx) = (&mut self.sessions[*session], &mut self.cx);
         session.cancel_will(cx);
-        session.role = Some(Box::new(Role { name: settings.name.as_str().into(), is_active: true, is_on_call: false }));
+        let name = settings.name.as_str().into();
+        session.role = Some(Box::new(Role { name, is_active: true, is_fresh: *is_fresh, ..Role::default() }));
         session.expiry_secs = if settings.local_clean_start { 0 } else { NEVER_EXPIRES };
         session.log_in(NO_LISTENER, None, cx);
         session.record_head(cx);
@@ -349,14 +349,18 @@ impl Shard {
         let (settings, contact) = (Arc::clone(&bridge.settings), std::mem::take(&mut uplink.contact));
         let was_connected = matches!(std::mem::replace(&mut bridge.state, State::Stopped), State::Connected(_));
         let has_unacknowledged = self.sessions[bridge.session].backlog().messages > 0;
-        let is_hurried = was_connected && uplink.trial.end(contact.parting, has_unacknowledged);
-        let is_spurned = contact.parting != Parting::Other && !contact.has_progressed && contact.has_open_requests();
+        let (now, is_offence) = (self.cx.now, contact.parting.is_offence());
+        let is_hurried = was_connected && uplink.trial.end(contact.parting, has_unacknowledged, now);
         if was_connected {
-            uplink.greeting.note_end(is_spurned);
+            uplink.greeting.note_end(is_offence && !contact.has_progressed && contact.has_open_requests());
+            let is_short = now - contact.began < uplink.watchdog.keepalive();
+            uplink.spurned.note_end(is_short, is_offence && contact.has_retained_at_qos0);
             // A peer that takes offence at an unknown identifier is left as it is.
-            uplink
-                .unreleased
-                .take_if(|ids| contact.parting != Parting::Other && *ids.start() == contact.first_unreleased);
+            let is_unmoved = |ids: &mut RangeInclusive<u16>| is_offence && *ids.start() == contact.first_unreleased;
+            bridge.is_fresh &= uplink.unreleased.take_if(is_unmoved).is_none();
+        }
+        if contact.has_answered {
+            bridge.redial.note_served();
         }
         let remote = &settings.addresses[bridge.redial.address];
         if !ending.is_routine && was_connected {
@@ -373,9 +377,13 @@ impl Shard {
         match (ending.is_routine, was_connected) {
             (true, _) => self.redial_after(at, Duration::ZERO, false),
             (false, false) => self.fail(at, &ending.cause),
+            (false, true) if !contact.has_answered && settings.addresses.len() > 1 && !settings.round_robin => {
+                let pause = self.bridges[at].redial.after_silence(&settings, random);
+                self.redial_after(at, pause, true);
+            }
             (false, true) => {
-                let pause = self.bridges[at].redial.after_loss(&settings, self.cx.now - contact.began, random);
-                self.redial_after(at, if is_hurried { pause.min(HURRIED_PAUSE) } else { pause }, true);
+                let pause = self.bridges[at].redial.after_loss(&settings, now - contact.began, random);
+                self.redial_after(at, if is_hurried { pause.min(Redial::HURRIED_PAUSE) } else { pause }, true);
             }
         }
     }

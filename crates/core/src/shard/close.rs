@@ -19,6 +19,9 @@ impl Shard {
     /// The peer has closed the connection, or reading from it has failed with `error`.
     pub fn hang_up(&mut self, id: ConnectionId, error: Option<&std::io::Error>) {
         if let Some(uplink) = self.connections.get_mut(id).and_then(|connection| connection.uplink.as_mut()) {
+            if uplink.contact.parting == Parting::Full {
+                return self.close(id, &Ending::silent("the far end has no room for a message"));
+            }
             let is_peers = error.is_none_or(|it| matches!(it.kind(), ConnectionReset | BrokenPipe | InvalidData));
             uplink.contact.parting = if is_peers { Parting::Peer } else { Parting::Other };
             let cause = error.map_or("the far end has closed it".to_owned(), |error| error.to_string());

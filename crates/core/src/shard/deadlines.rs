@@ -109,7 +109,13 @@ fn check_dismissal(connection: &mut Connection, cx: &Context) -> Check {
         return Ok(Instant::NEVER);
     }
     let heard = if connection.pause.is_some() { cx.now } else { connection.heard };
-    let deadline = connection.dismissal.min(heard + LONGEST_SILENCE_IN_DRAIN);
+    let patience = match connection.uplink.as_deref() {
+        // A peer sends the refused message along with its CONNACK, so each connection would end before any progress.
+        Some(link) if link.watchdog.is_owed() && !link.contact.has_progressed => return Ok(cx.now + PROGRESS_INTERVAL),
+        Some(link) => LONGEST_SILENCE_IN_DRAIN + link.width.round_trip() * 3,
+        None => LONGEST_SILENCE_IN_DRAIN,
+    };
+    let deadline = connection.dismissal.min(heard + patience);
     if cx.now < deadline { Ok(deadline) } else { Err(Ending::refused_message()) }
 }
 

@@ -145,7 +145,8 @@ impl Shard {
             }
             (Some(bridge), _) => {
                 retain &= self.cx.settings().retain_available;
-                let unmappable = |_| Ending::protocol_error("its topic is not valid with the local prefix");
+                let unmappable =
+                    |_| Ending::new(Reason::IMPLEMENTATION_SPECIFIC, "its topic is not valid with the local prefix");
                 bridge.rules.to_local(topic, &mut renamed).map_err(unmappable)?
             }
             (None, Some(mount_point)) => {

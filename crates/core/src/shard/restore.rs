@@ -93,9 +93,10 @@ impl Shard {
         let id = self.create_session(client_id);
         let (session, cx) = (&mut self.sessions[id], &mut self.cx);
         session.expiry_secs = cx.settings().cap_expiry(kept.expiry_secs);
-        let role = |name: &str| Box::new(Role { name: name.into(), is_active: false, is_on_call: false });
-        session.role = Roster::bridge_of(kept).map(role);
         let owner = Identity::decode(&kept.owner);
+        let is_fresh = owner.is_some_and(|owner| owner.port != 0);
+        session.role =
+            Roster::bridge_of(kept).map(|name| Box::new(Role { name: name.into(), is_fresh, ..Role::default() }));
         let listener = owner.map_or(u16::MAX, |owner| cx.settings().listener_of(&owner));
         let username = owner.and_then(|owner| owner.username).map(|name| String::from_utf8_lossy(name).into());
         session.log_in(listener, Login { username, ..Login::default() }.under(client_id, listener, cx.settings()), cx);

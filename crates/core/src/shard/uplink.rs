@@ -4,15 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use weir_codec::{
-    Ack, AckKind, ConnAck, Header, Notice, Outcomes, Packet, PacketId, PacketKind, PropertyId, QoS, Reason, Value,
-    Version,
+    Ack, AckKind, ConnAck, Header, Notice, Outcomes, Packet, PacketId, PacketKind, PropertyId, Publish, QoS, Reason,
+    Value, Version,
 };
 
 use super::Shard;
 use super::bridges::State;
 use super::intake::{Stop, next_header};
 use crate::Instant;
-use crate::bridge::{Alert, NO_LISTENER, Parting, Request, StartType, Uplink};
+use crate::bridge::{Alert, NO_LISTENER, NO_ROOM_ID, Parting, Request, StartType, Uplink};
 use crate::connection::{Connection, ConnectionId, Ending, PROGRESS_INTERVAL, Pause, Peer, Phase, Terms};
 use crate::drops::DropReason;
 use crate::session::{Session, SessionId};
@@ -20,8 +20,6 @@ use crate::stats::Stat;
 
 /// How many identifiers are released ahead of the peer's answers.
 const RELEASED_AT_ONCE: u16 = 4096;
-/// With more than this in flight, silence may only mean that the link is slow.
-const LONG_TO_CROSS: usize = 64 << 10;
 
 fn uplink(connection: &mut Connection) -> &mut Uplink {
     connection.uplink.as_mut().expect("it is a bridge's connection")
@@ -105,8 +103,8 @@ impl Shard {
         let may_be_present = !bridge.settings.clean_start && uplink.greeting.version == Version::V31;
         let is_present = connack.session_present || may_be_present;
         let has_exact = bridge.settings.rules.outward().any(|rule| rule.qos == QoS::ExactlyOnce);
-        if std::mem::take(&mut bridge.is_fresh) && has_exact && uplink.greeting.max_qos == QoS::ExactlyOnce {
-            uplink.unreleased = Some(1..=u16::MAX);
+        if bridge.is_fresh && has_exact && uplink.greeting.max_qos == QoS::ExactlyOnce {
+            uplink.unreleased.get_or_insert(1..=u16::MAX);
         }
         if !is_present {
             uplink.unreleased = None;
@@ -119,14 +117,16 @@ impl Shard {
         let (bridge, connection, cx) = (&mut self.bridges[at], &mut self.connections[id], &mut self.cx);
         let (session, settings) = (bridge.session, Arc::clone(&bridge.settings));
         (bridge.state, connection.phase) = (State::Connected(id), Phase::Connected(session));
-        bridge.redial.note_accepted();
         cx.stats[Stat::SessionsConnected] += 1;
         log!(cx, Notice, "Bridge {} is connected to {}.", settings.name, settings.addresses[bridge.redial.address]);
         self.sessions[session].attach(connection, cx);
         self.sessions[session].set_on_call(false, cx);
         self.sessions[session].record_head(cx);
 
-        let (must_ping, uplink) = (uplink(connection).trial.begin(), uplink(connection));
+        let (must_ping, uplink) = (uplink(connection).trial.begin(cx.now), uplink(connection));
+        uplink.contact.owes_replay = must_ping;
+        let wants_acks = uplink.spurned.wants_acknowledgements();
+        self.sessions[session].role.iter_mut().for_each(|role| role.replays_with_acks = wants_acks);
         if uplink.greeting.is_terse() {
             let fault = "the far end hangs up after the greeting, so this one has no notification and no UNSUBSCRIBE; \
                          if it stays up, set notifications_local_only true and bridge_attempt_unsubscribe false";
@@ -137,9 +137,9 @@ impl Shard {
         if must_ping {
             self.ping(id);
         }
-        self.release_more(id);
+        self.release_more(id, session);
         self.announce_state(at, true);
-        self.sessions[session].follow_rules(&settings.rules, true, &mut self.cx);
+        self.sessions[session].follow_rules(&settings.rules, !must_ping, &mut self.cx);
         self.sessions[session].pump(&mut self.connections[id], &mut self.cx);
         self.connections[id].review_by(self.cx.now, &mut self.cx);
         self.plan_probe(at);
@@ -171,9 +171,12 @@ impl Shard {
     }
 
     /// See [`Uplink::unreleased`].
-    fn release_more(&mut self, id: ConnectionId) {
-        let connection = &mut self.connections[id];
-        let Uplink { unreleased: Some(ids), contact, watchdog, .. } = uplink(connection) else { return };
+    fn release_more(&mut self, id: ConnectionId, session: SessionId) {
+        let (at, connection) = (self.bridge_of(session), &mut self.connections[id]);
+        let Uplink { unreleased: Some(ids), contact, watchdog, .. } = uplink(connection) else {
+            self.bridges[at].is_fresh = false;
+            return self.sessions[session].end_freshness(&mut self.cx);
+        };
         let last = ids.start().saturating_add(RELEASED_AT_ONCE);
         let released = std::mem::replace(&mut contact.released, last);
         watchdog.note_sent(true, self.cx.now);
@@ -189,7 +192,9 @@ impl Shard {
         session: SessionId,
         rest: &mut &[u8],
     ) -> Result<(), Stop> {
-        let before = self.sessions[session].load();
+        let (before, is_releasing) =
+            (self.sessions[session].load(), uplink(&mut self.connections[id]).unreleased.is_some());
+        uplink(&mut self.connections[id]).contact.has_answered = true;
         while let Some(header) = next_header(rest, &self.cx)?
             && let (Some(kind), Some(body)) = (header.kind.ack_kind(), header.body(rest))
         {
@@ -198,10 +203,14 @@ impl Shard {
             self.cx.stats[Stat::PacketsReceived] += 1;
             *rest = &rest[header.packet_len()..];
         }
-        self.release_more(id);
+        if is_releasing {
+            self.release_more(id, session);
+        }
         let (session, connection, cx) = (&mut self.sessions[session], &mut self.connections[id], &mut self.cx);
         uplink(connection).note_acknowledged(before, session.load(), Session::widest(cx), cx);
         session.pump(connection, cx);
+        let (due, is_dismissed) = (uplink(connection).trial.deadline(), connection.dismissal != Instant::NEVER);
+        connection.review_by(if is_dismissed { cx.now } else { due }, cx);
         Ok(())
     }
 
@@ -222,7 +231,7 @@ impl Shard {
         };
         if is_failure && notice.reason == Reason::QUOTA_EXCEEDED {
             // It may have room later, and an identifier can be repeated only on a new connection.
-            link.contact.parting = Parting::Peer;
+            link.contact.parting = Parting::Full;
             return Err(Ending::silent(format!("the far end has no room for a message: {}", explain(&notice))));
         } else if kind == AckKind::PubComp && awaited != kind {
             return Ok(());
@@ -238,7 +247,7 @@ impl Shard {
         link.watchdog.note_progress(session.load().count > 0 && !(is_finished && link.trial.is_open()), cx.now);
         if is_finished {
             link.contact.exact.remove(&packet_id);
-            if link.trial.note_finished(packet_id) {
+            if link.trial.note_finished(packet_id, cx.now) {
                 session.repeat_from_oldest(cx);
             }
         }
@@ -256,6 +265,7 @@ impl Shard {
         let (connection, cx) = (&mut self.connections[id], &mut self.cx);
         let packet = Packet::decode(header, body, connection.terms.version);
         let link = uplink(connection);
+        link.contact.has_answered = true;
         match packet.map_err(|error| Ending::invalid(Some(header.kind), error))? {
             Packet::PingReq => _ = connection.send(&Packet::PingResp, cx),
             Packet::PingResp => {
@@ -273,7 +283,11 @@ impl Shard {
                     link.complain(format_args!("the far end refuses its subscription to {filter:.200}: {why}"), cx);
                 }
             }
-            Packet::UnsubAck(outcomes) => _ = link.contact.requests.remove(&outcomes.packet_id),
+            Packet::UnsubAck(Outcomes { packet_id, .. }) => {
+                if link.contact.requests.remove(&packet_id).is_none() && packet_id == NO_ROOM_ID {
+                    link.contact.parting = Parting::Full;
+                }
+            }
             Packet::Disconnect(notice) => {
                 link.contact.parting = Parting::for_reason(notice.reason);
                 return Err(Ending::silent(format!("the far end disconnects it: {}", explain(&notice))));
@@ -283,21 +297,38 @@ impl Shard {
         Ok(())
     }
 
-    /// The peer would send a message that ends the connection again and again. So one that is too large, or invalid
-    /// and repeated, is acknowledged and skipped. Says whether `rest` started with such a one.
+    /// The peer would send a message that ends the connection again and again. So one that is too large, has no
+    /// name here, or is invalid and repeated or retained, is acknowledged and skipped. Says whether `rest` started
+    /// with such a one.
     #[cold]
     pub(super) fn skip_inbound(&mut self, id: ConnectionId, ending: &Ending, rest: &[u8]) -> bool {
         const DUP: u8 = 8;
+        const RETAIN: u8 = 1;
         let (connection, cx) = (&mut self.connections[id], &mut self.cx);
         let (Some(session), Ok(Some(header))) = (connection.session(), Header::decode(rest)) else { return false };
         let is_too_large = header.packet_len() > cx.packet_limit;
-        let is_invalid = header.flags & DUP != 0 && ending.reason.is_some_and(|it| it != Reason::QUOTA_EXCEEDED);
+        let is_invalid = match ending.reason {
+            None | Some(Reason::QUOTA_EXCEEDED) => false,
+            Some(reason) => reason == Reason::IMPLEMENTATION_SPECIFIC || header.flags & (DUP | RETAIN) != 0,
+        };
         let start = &rest[header.header_len.into()..rest.len().min(header.packet_len())];
         let packet_id = start.split_first_chunk().and_then(|(len, after)| {
             PacketId::new(u16::from_be_bytes(*after.get(u16::from_be_bytes(*len).into()..)?.first_chunk()?))
         });
+        if header.kind != PacketKind::Publish || !(is_too_large || is_invalid) {
+            return false;
+        } else if is_too_large && connection.terms.version.is_5() {
+            // Later messages may use an alias that this one sets.
+            match Publish::decode(header.flags, start, Version::V5) {
+                Ok(publish) => {
+                    let alias = publish.properties.number(PropertyId::TopicAlias);
+                    _ = alias.map(|alias| connection.resolve_alias(alias as u16, publish.topic, cx));
+                }
+                Err(_) if header.flags & DUP == 0 => return false,
+                Err(_) => {}
+            }
+        }
         match (header.flags >> 1 & 3, packet_id) {
-            _ if header.kind != PacketKind::Publish || !(is_too_large || is_invalid) => return false,
             (0, _) => {}
             (1, Some(packet_id)) => connection.send_ack(AckKind::PubAck, packet_id, cx),
             (2, Some(packet_id)) => connection.send_ack(AckKind::PubRec, packet_id, cx),
@@ -332,6 +363,10 @@ impl Shard {
             session.repeat_from_oldest(&mut self.cx);
             link.contact.resumes = Some(now);
         }
+        if link.contact.owes_replay && !(link.trial.is_open() && session.is_owed_messages()) {
+            (link.contact.owes_replay, link.contact.resumes) = (false, Some(now));
+            session.follow_rules(&link.settings.rules, true, &mut self.cx);
+        }
         let (load, must_pump) = (session.load(), link.contact.resumes.take_if(|due| *due <= now).is_some());
         let (due, alert) = link.watchdog.next(heard, link.width.time_for(load.weight));
         let idle = if is_lazy { idle.max(now + PROGRESS_INTERVAL / 3) } else { Instant::NEVER };
@@ -340,11 +375,11 @@ impl Shard {
             _ if now < due => {}
             Alert::Ping => self.ping(id),
             Alert::Silent => {
-                (load.weight > LONG_TO_CROSS).then(|| link.watchdog.be_more_patient());
+                (load.count > 0).then(|| link.watchdog.be_more_patient());
                 return Err(Ending::silent(format!("nothing has come for {} s", (now - heard).as_secs())));
             }
             Alert::Stuck => {
-                link.contact.parting = Parting::Peer;
+                link.contact.parting = Parting::Ignored;
                 return Err(Ending::silent("the far end answers pings, but has stopped acknowledging messages"));
             }
         }

@@ -56,6 +56,29 @@ fn a_fallback_serves_until_the_first_address_is_back() {
 }
 
 #[test]
+fn a_fallback_serves_if_the_first_address_hangs_up_after_its_connack() {
+    let (first, second) = (FarEnd::new(), FarEnd::new());
+    let config =
+        second.plain_bridge("topic a out 1").replace("address ", &format!("address 127.0.0.1:{} ", first.port));
+    let gateway = Weir::start(&config);
+    fill(&gateway, "a", 0..1, 10, 1);
+    (0..4).for_each(|_| _ = first.accept().packet());
+    assert_eq!(second.accept().take_upstream().number(), 0);
+}
+
+#[test]
+fn it_waits_longer_for_a_message_that_was_still_crossing_when_it_gave_up() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("bridge_protocol_version mqttv50\ntopic a out 1"));
+    fill(&gateway, "a", 0..1, 1000, 1);
+    let _silent = [(); 2].map(|()| far.accept_with(false, &u16_property(0x13, 1)));
+    let mut link = far.accept_with(false, &u16_property(0x13, 1));
+    sleep_ms(2000);
+    link.take_upstream();
+    gateway.bridge_shows("backlog/messages", 0);
+}
+
+#[test]
 fn round_robin_moves_on_after_each_loss() {
     let ends = [FarEnd::new(), FarEnd::new()];
     let lines = ends[1].plain_bridge("round_robin true\ntopic a out");

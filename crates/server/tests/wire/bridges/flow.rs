@@ -42,7 +42,9 @@ fn the_window_grows_over_a_long_link_while_live_traffic_goes_on() {
 fn it_keeps_to_a_limit_that_is_set_announced_or_likely() {
     let cases = [
         ("max_inflight_messages 7", 1, None, 7),
-        ("max_inflight_messages 7\nbridge_max_inflight_messages 30", 2, None, 30),
+        ("max_inflight_messages 7\nbridge_max_inflight_messages 30", 1, None, 30),
+        ("bridge_max_inflight_messages 0", 2, None, 20),
+        ("bridge_max_inflight_qos2 30", 2, None, 30),
         ("bridge_protocol_version mqttv50", 1, Some(5), 5),
         ("", 2, None, 20),
     ];

@@ -4,6 +4,7 @@ mod dialling;
 mod flow;
 mod odd_peers;
 mod outages;
+mod refusals;
 mod topics;
 
 use crate::support::*;

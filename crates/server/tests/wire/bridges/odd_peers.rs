@@ -1,49 +1,8 @@
-//! Far ends that refuse messages, forget, or answer as they should not.
+//! Far ends that forget, or answer as they should not.
+
+use nix::sys::signal::Signal::SIGKILL;
 
 use super::*;
-
-#[test]
-fn what_the_far_ends_acl_refuses_is_counted_and_logged() {
-    let cloud = Weir::with_files("acl_file {dir}/acl", &[("acl", "topic good")]);
-    let mut reader = cloud.client("", 5).subscribed("good", 1);
-    let gateway = Weir::start(&bridge_to(cloud.port, "bridge_protocol_version mqttv50\ntopic # out 2"));
-    [1, 2].into_iter().for_each(|qos| fill(&gateway, "bad", 0..1, 10, qos));
-    fill(&gateway, "good", 0..1, 10, 1);
-    reader.take();
-    gateway.expect_drops("rejected", 2);
-    gateway.logged(&["bridge up: a message of 10 bytes to 'bad' is set aside: the far end says not authorised (0x87)"]);
-    assert!(!gateway.log().contains("lost its connection"));
-}
-
-#[test]
-fn a_message_that_is_too_large_for_the_far_end_does_not_block_the_rest() {
-    for (version, reason, store) in
-        [("mqttv311", "rejected", STORED), ("mqttv311", "rejected", ""), ("mqttv50", "too-large", "")]
-    {
-        let cloud = Weir::start("max_packet_size 1000");
-        let (mut reader, relay) = (cloud.client("", 5).subscribed("a", 1), Relay::to(cloud.port, Weather::Down));
-        let bridge = bridge_to(relay.port, &format!("bridge_protocol_version {version}\ntopic a out 1"));
-        let gateway = Weir::start(&format!("{store}{bridge}"));
-        fill(&gateway, "a", 0..5, 100, 1);
-        fill(&gateway, "a", 99..100, 5000, 1);
-        fill(&gateway, "a", 5..50, 100, 1);
-        relay.set(Weather::Clear);
-        expect_numbers(&mut reader, 0..50);
-        gateway.expect_drops(reason, 1);
-        gateway.logged(&["a message of 5000 bytes to 'a' is set aside"]);
-        gateway.bridge_shows("backlog/messages", 0);
-    }
-}
-
-#[test]
-fn a_far_end_that_hangs_up_on_every_message_for_a_while_gets_them_all_in_order() {
-    let far = FarEnd::new();
-    let gateway = Weir::start(&far.plain_bridge("topic a out 1"));
-    fill(&gateway, "a", 0..50, 100, 1);
-    (0..7).for_each(|_| assert_eq!(far.accept().next_upstream().unwrap().number(), 0));
-    let mut link = far.accept();
-    (0..50).for_each(|number| assert_eq!(link.take_upstream().number(), number));
-}
 
 #[test]
 fn odd_acknowledgements_do_no_harm() {
@@ -108,27 +67,6 @@ fn it_sends_within_what_the_far_end_announces() {
 }
 
 #[test]
-fn a_message_that_this_end_cannot_take_does_not_come_back_for_ever() {
-    let far = FarEnd::new();
-    let gateway = Weir::start(&format!("max_packet_size 1000\n{}", far.plain_bridge("topic # in 1")));
-    let mut reader = gateway.client("", 5).subscribed("#", 0);
-    let invalid = message("not/#/valid", "", 1);
-    let mut link = far.accept();
-    link.packet();
-    link.post(&invalid);
-    assert_eq!(link.packet(), None);
-
-    let mut link = far.accept();
-    link.packet();
-    for message in [invalid.repeated(), numbered("large", 1, 300_000, 1), message("good", "", 1)] {
-        link.publish(&message);
-    }
-    assert_eq!(reader.message().topic, "good");
-    gateway.expect_drops("too-large", 1);
-    gateway.logged(&["a message from the far end is set aside", "oversize packet"]);
-}
-
-#[test]
 fn a_far_end_that_hangs_up_on_the_notification_is_spared_it() {
     let far = FarEnd::new();
     let gateway = Weir::start(&bridge_to(far.port, "topic a out 1"));
@@ -147,5 +85,23 @@ fn a_subscription_that_is_refused_is_logged() {
     let (_, body) = link.packet().unwrap();
     link.send(&packet(0x90, &[&body[..2], &[0x80]]));
     gateway.logged(&["the far end refuses its subscription to secret/#"]);
+    link.expect_nothing();
+}
+
+#[test]
+fn identifiers_are_released_even_if_it_restarts_before_its_first_connection() {
+    let port = free_port();
+    let gateway =
+        Weir::stored(&bridge_to(port, "notifications false\nbridge_attempt_unsubscribe false\ntopic a out 2"));
+    fill(&gateway, "a", 0..1, 10, 2);
+    let (gateway, far) = (gateway.restart(SIGKILL), FarEnd::on(port));
+    let mut link = far.accept_with(true, &[]);
+    link.expect(&ack(PUBREL, 1));
+    link.take_upstream();
+    link.packet();
+
+    let _gateway = gateway.restart(SIGKILL);
+    let mut link = far.accept_with(true, &[]);
+    assert_eq!(link.packet().unwrap().0, PUBREL);
     link.expect_nothing();
 }

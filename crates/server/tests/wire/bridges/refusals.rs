@@ -1,0 +1,171 @@
+//! Messages that one end cannot take, for now or for ever.
+
+use super::*;
+
+#[test]
+fn what_the_far_ends_acl_refuses_is_counted_and_logged() {
+    let cloud = Weir::with_files("acl_file {dir}/acl", &[("acl", "topic good")]);
+    let mut reader = cloud.client("", 5).subscribed("good", 1);
+    let gateway = Weir::start(&bridge_to(cloud.port, "bridge_protocol_version mqttv50\ntopic # out 2"));
+    [1, 2].into_iter().for_each(|qos| fill(&gateway, "bad", 0..1, 10, qos));
+    fill(&gateway, "good", 0..1, 10, 1);
+    reader.take();
+    gateway.expect_drops("rejected", 2);
+    gateway.logged(&["bridge up: a message of 10 bytes to 'bad' is set aside: the far end says not authorised (0x87)"]);
+    assert!(!gateway.log().contains("lost its connection"));
+}
+
+#[test]
+fn a_message_that_is_too_large_for_the_far_end_does_not_block_the_rest() {
+    for (version, reason, store) in
+        [("mqttv311", "rejected", STORED), ("mqttv311", "rejected", ""), ("mqttv50", "too-large", "")]
+    {
+        let cloud = Weir::start("max_packet_size 1000");
+        let (mut reader, relay) = (cloud.client("", 5).subscribed("a", 1), Relay::to(cloud.port, Weather::Down));
+        let bridge = bridge_to(relay.port, &format!("bridge_protocol_version {version}\ntopic a out 1"));
+        let gateway = Weir::start(&format!("{store}{bridge}"));
+        fill(&gateway, "a", 0..5, 100, 1);
+        fill(&gateway, "a", 99..100, 5000, 1);
+        fill(&gateway, "a", 5..50, 100, 1);
+        relay.set(Weather::Clear);
+        expect_numbers(&mut reader, 0..50);
+        gateway.expect_drops(reason, 1);
+        gateway.logged(&["a message of 5000 bytes to 'a' is set aside"]);
+        gateway.bridge_shows("backlog/messages", 0);
+    }
+}
+
+#[test]
+fn a_far_end_that_hangs_up_on_every_message_for_a_while_gets_them_all_in_order() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("topic a out 1"));
+    fill(&gateway, "a", 0..50, 100, 1);
+    (0..7).for_each(|_| assert_eq!(far.accept().next_upstream().unwrap().number(), 0));
+    let mut link = far.accept();
+    (0..50).for_each(|number| assert_eq!(link.take_upstream().number(), number));
+}
+
+#[test]
+fn a_message_that_this_end_cannot_take_does_not_come_back_for_ever() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&format!("max_packet_size 1000\n{}", far.plain_bridge("topic # in 1")));
+    let mut reader = gateway.client("", 5).subscribed("#", 0);
+    let invalid = message("not/#/valid", "", 1);
+    let mut link = far.accept();
+    link.packet();
+    link.post(&invalid);
+    assert_eq!(link.packet(), None);
+
+    let mut link = far.accept();
+    link.packet();
+    for message in [invalid.repeated(), numbered("large", 1, 300_000, 1), message("good", "", 1)] {
+        link.publish(&message);
+    }
+    assert_eq!(reader.message().topic, "good");
+    gateway.expect_drops("too-large", 1);
+    gateway.logged(&["a message from the far end is set aside", "oversize packet"]);
+}
+
+#[test]
+fn a_retained_message_that_is_too_large_for_the_far_end_is_set_aside_for_good() {
+    for qos in [0, 1] {
+        let cloud = Weir::start("max_packet_size 1000");
+        let relay = Relay::to(cloud.port, Weather::Down);
+        let gateway = Weir::start(&bridge_to(relay.port, &format!("topic a/# out {qos}")));
+        let mut publisher = gateway.client("", 5);
+        publisher.publish(&numbered("a/large", 0, 5000, qos).retained());
+        publisher.publish(&numbered("a/small", 1, 10, qos).retained());
+        relay.set(Weather::Clear);
+        (0..12).find(|_| {
+            sleep_ms(2000);
+            gateway.log().contains("set aside")
+        });
+        gateway.logged(&["to 'a/large' is set aside: the far end hangs up on it"]);
+        let mut reader = cloud.client("", 5).subscribed("a/small", 0x20);
+        relay.cut();
+        gateway.logged(&["to 'a/large' is set aside: the far end has hung up on it before"]);
+        reader.message();
+        gateway.bridge_shows("state", "connected");
+    }
+}
+
+#[test]
+fn a_far_end_that_is_full_gets_everything_later() {
+    for version in ["mqttv311", "mqttv50"] {
+        let cloud = Weir::start("memory_limit 4MiB\noverflow_policy refuse");
+        cloud.leave_session("reader", "a/#", 1);
+        let mut filler = cloud.client("", 5);
+        while filler.offer(&numbered("a/filler", 0, 1000, 1)) == Some(0) {}
+        let mut beats = cloud.client("", 5).subscribed("beat", 0);
+        let gateway = Weir::start(&bridge_to(cloud.port, &format!("bridge_protocol_version {version}\ntopic # out 1")));
+        fill(&gateway, "a/reading", 0..1, 2000, 1);
+        for _ in 0..10 {
+            fill(&gateway, "beat", 0..1, 10, 1);
+            sleep_ms(1000);
+        }
+        beats.message();
+        gateway.logged(&["the far end has no room for a message"]);
+        let mut reader = cloud.connect(&hello("reader", 5).lasting());
+        while reader.take().topic != "a/reading" {}
+        assert!(!gateway.log().contains("set aside"));
+    }
+}
+
+#[test]
+fn a_message_that_needs_longer_than_a_contact_lasts_is_kept_while_others_pass() {
+    let far = FarEnd::new();
+    let gateway = Weir::start(&far.plain_bridge("topic # out 1"));
+    fill(&gateway, "long", 0..1, 5000, 1);
+    fill(&gateway, "short", 0..30, 10, 1);
+    for contact in 0..12 {
+        let mut link = far.accept();
+        let socket = link.socket().try_clone().unwrap();
+        std::thread::spawn(move || {
+            sleep_ms(600);
+            socket.shutdown(std::net::Shutdown::Read)
+        });
+        let mut is_crossing = false;
+        while let Some(message) = link.next_upstream() {
+            is_crossing |= message.topic == "long";
+            if !is_crossing && contact > 1 {
+                link.send(&ack(PUBACK, message.id));
+            }
+        }
+    }
+    gateway.bridge_shows("backlog/messages", 1);
+    assert_eq!(far.accept().take_upstream().topic, "long");
+}
+
+#[test]
+fn a_full_gateway_drains_over_a_long_link_though_it_must_refuse_a_command() {
+    let far = FarEnd::new();
+    let bridge = far.plain_bridge("topic a out 1\ntopic command in 1");
+    let gateway = Weir::start(&format!("memory_limit 4MiB\noverflow_policy refuse\n{bridge}"));
+    gateway.leave_session("actuator", "command", 1);
+    let mut filler = gateway.client("", 5);
+    while filler.offer(&numbered("a", 0, 1000, 1)) == Some(0) {}
+    let mut link = far.accept();
+    link.post(&numbered("command", 0, 2000, 1));
+    link.packet();
+    let first = link.message();
+    sleep_ms(2500);
+    assert!(!gateway.log().contains("lost its connection"));
+    link.send(&ack(PUBACK, first.id));
+    gateway.logged(&["lost its connection", "its message was refused"]);
+}
+
+#[test]
+fn what_this_end_skips_leaves_the_connection_in_order() {
+    let far = FarEnd::new();
+    let bridge = far.plain_bridge("bridge_protocol_version mqttv50\ntopic # in 1 \"\" site/");
+    let gateway = Weir::start(&format!("max_packet_size 1000\nmessage_size_limit 100\n{bridge}"));
+    let (mut reader, mut link) = (gateway.client("", 5).subscribed("#", 0), far.accept());
+    link.packet();
+    link.publish(&message("site/", "has no name here", 1));
+    link.publish(&message("site/#", "is invalid", 1).retained());
+    assert_eq!(link.offer(&numbered("site/b", 0, 500, 1)), Some(0x83));
+    link.publish(&numbered("site/a", 0, 5000, 1).with(u16_property(0x23, 1)));
+    link.publish(&message("", "by its alias", 1).with(u16_property(0x23, 1)));
+    assert_eq!(reader.message().topic, "a");
+    gateway.logged(&["set aside: it is above message_size_limit"]);
+}
