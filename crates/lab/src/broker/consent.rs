@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use crate::scenario::{Plan, Publishers, Rate};
 use crate::units::show;
 
-pub const FLAG: &str = "--i-own-this-broker";
+const FLAG: &str = "--i-own-this-broker";
 
 const MOST_CLIENTS: f64 = 10.0;
 const MOST_SUBSCRIPTIONS: f64 = 100.0;
@@ -20,6 +20,28 @@ fn peak_rate(plan: &Plan, publishers: &Publishers) -> f64 {
     let Rate::PerSecond(rate) = publishers.rate else { return f64::INFINITY };
     let phases = plan.phases.iter().flat_map(|phase| &phase.rates).filter(|(name, _)| *name == publishers.group.name);
     phases.map(|(_, rate)| *rate).fold(rate, f64::max) * publishers.group.clients as f64
+}
+
+pub fn refusal(url: &crate::net::Url, why: &str) -> anyhow::Error {
+    let remedy = format!("If the broker is yours to test, say so with {FLAG}");
+    anyhow::anyhow!("{url} is not on loopback, and this load is not gentle: {why}. {remedy}")
+}
+
+fn excess<const N: usize>(figures: [(f64, f64, &str); N]) -> Option<String> {
+    let (figure, most, what) = figures.into_iter().find(|(figure, most, _)| figure > most)?;
+    Some(format!("it has {} {what}, and a gentle load has {} at most", show(figure), show(most)))
+}
+
+pub fn objection_to_clients(clients: usize) -> Option<String> {
+    excess([(clients as f64, MOST_CLIENTS, "clients")])
+}
+
+/// Each is for a second.
+pub fn objection_to_rate(messages: f64, bytes: f64) -> Option<String> {
+    match messages.is_finite() {
+        true => excess([(messages, MOST_MESSAGES, "messages a second"), (bytes, MOST_BYTES, "bytes a second")]),
+        false => Some("it publishes as fast as the broker allows".to_owned()),
+    }
 }
 
 /// Why this load on this address needs the user's word that the broker is theirs, if it does.
@@ -57,10 +79,7 @@ pub fn objection(address: IpAddr, prefix: &str, plan: &Plan) -> Option<String> {
         (connects, MOST_CONNECTS, "connections a second"),
         (retained, MOST_RETAINED, "retained messages"),
     ];
-    let excess = figures.into_iter().find(|(figure, most, _)| figure > most);
-    excess.map(|(figure, most, what)| {
-        format!("it has {} {what}, and a gentle load has {} at most", show(figure), show(most))
-    })
+    excess(figures)
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use clap::Args;
 
 use crate::broker::{Broker, Launch, Place, Remote};
 use crate::net::{Credentials, Secret, TlsFiles, Url};
-use crate::scenario::{password_from, values};
+use crate::scenario::{listed_in, password_from, values};
 
 #[derive(Args)]
 #[command(next_help_heading = "Brokers")]
@@ -21,6 +21,9 @@ pub struct Brokers {
     /// The same for any shell command. {port}, {dir} and {config} are filled in
     #[arg(long, value_name = "COMMAND")]
     spawn_cmd: Vec<String>,
+    /// A file of [[broker]] tables as in a scenario, each with its own login and prefix
+    #[arg(long, value_name = "FILE.toml")]
+    brokers: Option<PathBuf>,
     /// One more line for a spawned broker's config
     #[arg(long, value_name = "LINE")]
     config: Vec<String>,
@@ -87,6 +90,7 @@ impl Brokers {
         let broker = |place| {
             Broker::new(None, place, credentials.clone(), self.prefix.clone().unwrap_or_default(), self.config.clone())
         };
-        places.into_iter().map(broker).collect::<Result<_, _>>().map_err(Error::msg)
+        let named: Vec<Broker> = places.into_iter().map(broker).collect::<Result<_, _>>().map_err(Error::msg)?;
+        Ok([named, self.brokers.as_deref().map(listed_in).transpose()?.unwrap_or_default()].concat())
     }
 }

@@ -3,7 +3,9 @@
 mod bench;
 mod brokers;
 mod helpers;
+mod roles;
 mod run;
+mod study;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -33,6 +35,10 @@ enum Command {
     Bench(Box<bench::Bench>),
     /// Runs a scenario file, and writes a folder of results with a report
     Run(Box<run::Run>),
+    /// Repeats a published study, and reports whether its findings hold
+    Study(Box<study::StudyArgs>),
+    /// Records the handshakes of QoS 0, 1 and 2, as a capture for Wireshark and as diagrams
+    Trace(Box<study::TraceArgs>),
     /// Says what differs between two results, and by how much
     Compare(Compare),
     /// Draws a folder's report and tables again
@@ -42,6 +48,8 @@ enum Command {
     },
     #[command(flatten)]
     Helper(helpers::Helper),
+    #[command(flatten)]
+    Role(roles::Role),
 }
 
 #[derive(Args)]
@@ -78,6 +86,9 @@ fn compare(Compare { a, b, mut figures, json }: Compare) -> Result<()> {
 }
 
 fn redraw(folder: &Folder) -> Result<()> {
+    if crate::study::Record::is_in(folder) {
+        return print(&crate::study::write_report(folder)?);
+    }
     let results = folder.load()?;
     report::write(folder, &results)?;
     print(&format!("{}\n{}\n", report::summary(&results), folder.path.join("report.html").display()))
@@ -87,6 +98,9 @@ pub fn main() -> ExitCode {
     let status = match Command::parse() {
         Command::Bench(bench) => bench.execute(),
         Command::Run(run) => run.execute(),
+        Command::Study(study) => study.execute(),
+        Command::Trace(trace) => trace.execute(),
+        Command::Role(role) => role.execute(),
         Command::Compare(arguments) => compare(arguments).map(|()| 0),
         Command::Report { folder } => redraw(&Folder::at(&folder)).map(|()| 0),
         Command::Helper(helper) => helper.execute().map(|()| 0),

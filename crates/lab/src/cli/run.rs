@@ -31,7 +31,7 @@ pub struct Run {
     brokers: Brokers,
 }
 
-fn outline(scenario: &Scenario, run: &results::Run) -> Result<String> {
+pub fn outline(scenario: &Scenario, run: &results::Run) -> Result<String> {
     let mut text = String::new();
     for (cell, name) in scenario.cells.iter().zip(&run.cells) {
         crate::load::Layout::new(&cell.heaviest_plan(), &cell.broker.prefix, "000000")?;
@@ -79,17 +79,23 @@ pub fn conclude(results: &Results, folder: Option<&Folder>) -> u8 {
     if let Some(folder) = folder {
         remark(&format!("Report: {}", folder.path.join("report.html").display()));
     }
+    status_of(results)
+}
+
+pub fn status_of(results: &Results) -> u8 {
     results.failures().map(|trial| if trial.valid { THRESHOLD_MISSED } else { TRIAL_INVALID }).max().unwrap_or(0)
+}
+
+/// Stands in for a broker in a dry run.
+pub fn any_broker() -> Result<Broker> {
+    let any = Place::Spawned(Launch::Program("any broker".into()));
+    Broker::new(None, any, Credentials::default(), String::new(), Vec::new()).map_err(anyhow::Error::msg)
 }
 
 impl Run {
     pub fn execute(&self) -> Result<u8> {
         let scenario = match Scenario::read(&self.scenario, &self.brokers.read()?) {
-            Err(error) if self.dry_run && error.is::<NoBroker>() => {
-                let any = Place::Spawned(Launch::Program("any broker".into()));
-                let any = Broker::new(None, any, Credentials::default(), String::new(), Vec::new());
-                Scenario::read(&self.scenario, &[any.map_err(anyhow::Error::msg)?])?
-            }
+            Err(error) if self.dry_run && error.is::<NoBroker>() => Scenario::read(&self.scenario, &[any_broker()?])?,
             scenario => scenario?,
         };
         let run = session::describe(&scenario);

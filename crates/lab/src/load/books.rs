@@ -20,6 +20,8 @@ pub struct Books<'t> {
     pub all_streams: usize,
     /// A wildcard may bring these, which are neither the load's nor a stranger's.
     pub probe_topic: &'t str,
+    pub prefix: &'t str,
+    pub is_strained: &'t std::sync::atomic::AtomicBool,
     pub random: fastrand::Rng,
     /// Packets for the client that is being served.
     pub out: Vec<u8>,

@@ -54,4 +54,7 @@ counts! {
     stalled_windows,
     bytes_to_broker,
     bytes_from_broker,
+    held_back,
+    malformed,
+    traced,
 }

@@ -63,6 +63,11 @@ impl Flow {
         Self { subscriber: subscriber as u32, account: account as u32, ..Self::default() }
     }
 
+    /// The share that is missing below the highest number, which cannot see a lost tail.
+    pub fn formula_loss(&self) -> Option<f64> {
+        (self.end > 0).then(|| self.end.saturating_sub(self.received) as f64 / self.end as f64)
+    }
+
     /// For a message that is new. A share's member gets only some, so for it any later message is the next.
     #[inline]
     pub fn note(&mut self, sequence: u64, now: Nanos, latency: Nanos, is_shared: bool, is_measured: bool) {

@@ -13,6 +13,7 @@ pub struct Quantiles {
     pub count: u64,
     pub min: f64,
     pub mean: f64,
+    pub sd: Option<f64>,
     pub p50: f64,
     pub p90: f64,
     pub p95: f64,
@@ -50,7 +51,18 @@ impl Spread {
     pub fn quantiles_ms(&self) -> Option<Quantiles> {
         let [min, p50, p90, p95, p99, p999, max] = [0.0, 0.5, 0.9, 0.95, 0.99, 0.999, 1.0].map(|share| self.at(share));
         let (count, mean) = (self.0.len(), self.0.mean() / 1e6);
-        (count > 0).then_some(Quantiles { count, min, mean, p50, p90, p95, p99, p999, max })
+        (count > 0).then_some(Quantiles {
+            count,
+            min,
+            mean,
+            sd: Some(self.0.stdev() / 1e6),
+            p50,
+            p90,
+            p95,
+            p99,
+            p999,
+            max,
+        })
     }
 
     /// Percentiles with their latency, ten for each nine, as far as the count bears.

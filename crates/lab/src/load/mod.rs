@@ -24,10 +24,11 @@ mod timetable;
 mod worker;
 
 pub use counts::Counts;
-pub use flow::Intervals;
+pub use flow::{Flow, Intervals};
 pub use latency::{Quantiles, Sample, Spread};
 pub use layout::Layout;
 pub use outcome::{ListedFlow, Outcome};
+pub use ranges::Ranges;
 pub use stamp::STAMP_BYTES;
 pub use ticks::{Tick, Ticks};
 
@@ -67,6 +68,10 @@ pub struct Brief<'t> {
     /// One for each of the plan's links.
     pub linked: &'t [Endpoint],
     pub probe_topic: &'t str,
+    /// What the broker's topics start with.
+    pub prefix: &'t str,
+    /// Its status is not `ok`.
+    pub is_strained: &'t AtomicBool,
     pub threads: usize,
     /// Whether workers have cores to themselves.
     pub may_spin: bool,
@@ -100,7 +105,7 @@ impl<'t> Job<'t> {
             Rate::Max | Rate::Search => None,
         };
         Self {
-            payloads: Payloads::new(brief.tag, plan.largest_size()),
+            payloads: Payloads::new(brief.tag, plan.largest_size(), plan.filler),
             presences: plan.groups().map(|group| Presence::new(plan, group)).collect(),
             paces: plan.publishers.iter().map(pace).collect(),
             origin: AtomicU64::new(NEVER),

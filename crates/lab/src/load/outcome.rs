@@ -34,6 +34,8 @@ pub struct Outcome {
     pub groups: Vec<(Counts, Vec<Spread>)>,
     pub samples: Vec<Sample>,
     pub rhythm: Rhythm,
+    /// The sum of [`Flow::formula_loss`], and how many flows have one.
+    pub formula_loss: (f64, u64),
     pub faulty_flows: Vec<ListedFlow>,
     pub sound_flows: Vec<ListedFlow>,
     pub acknowledgements: Spread,
@@ -90,7 +92,8 @@ impl Outcome {
                 );
             }
         }
-        outcome.counts.unsent = outcome.counts.planned.saturating_sub(outcome.counts.written);
+        outcome.counts.unsent =
+            outcome.counts.planned.saturating_sub(outcome.counts.written + outcome.counts.held_back);
         outcome.groups.iter().for_each(|(counts, _)| outcome.counts.add(counts));
         outcome
     }
@@ -123,6 +126,9 @@ impl Outcome {
         };
         self.groups[subscriber.group].0.add(&counts);
         self.rhythm.add(&rhythm);
+        if let Some(share) = flow.formula_loss().filter(|_| subscriber.role.share.is_none()) {
+            self.formula_loss = (self.formula_loss.0 + share, self.formula_loss.1 + 1);
+        }
         let list = if lost + duplicated + out_of_order > 0 { &mut self.faulty_flows } else { &mut self.sound_flows };
         if list.len() < MOST_LISTED_FLOWS {
             let (publisher, subscriber) = (clients[stream.publisher].name(), client.name());
@@ -153,6 +159,7 @@ impl Outcome {
         thin(&mut self.samples);
         self.samples.sort_by_key(|sample| sample.planned);
         self.rhythm.add(&other.rhythm);
+        self.formula_loss = (self.formula_loss.0 + other.formula_loss.0, self.formula_loss.1 + other.formula_loss.1);
         for (list, more) in [(&mut self.faulty_flows, other.faulty_flows), (&mut self.sound_flows, other.sound_flows)] {
             list.extend(more);
             list.truncate(MOST_LISTED_FLOWS);

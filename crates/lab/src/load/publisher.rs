@@ -121,7 +121,13 @@ impl<'t> Publisher<'t> {
         if due_at > turn.now || allowed == 0 {
             return if allowed == 0 { NEVER } else { due_at };
         }
-        if !self.is_paced() {
+        if self.role.heeds_status && books.is_strained.load(std::sync::atomic::Ordering::Relaxed) {
+            while due_at <= turn.now {
+                (self.slot, books.counts.held_back) = (self.slot + 1, books.counts.held_back + 1);
+                due_at = self.due_at(turn);
+            }
+            return due_at;
+        } else if !self.is_paced() {
             allowed = allowed.min(self.window_room(turn, books));
         }
         let mut messages = 0;

@@ -1,6 +1,7 @@
 //! A payload: a stamp that says which message it is and when it was meant to leave, then filler that can be checked.
 
 use crate::clock::Nanos;
+use crate::scenario::Filler;
 
 pub const STAMP_BYTES: usize = 16;
 pub const MOST_STREAMS: usize = 1 << STREAM_BITS;
@@ -28,19 +29,37 @@ pub struct Stamp {
 pub struct Payloads {
     tag: u64,
     filler: Vec<u8>,
+    /// A power of two. Characters of several bytes have one, so that they stay whole.
+    variants: usize,
+}
+
+/// One round of a filler's characters.
+fn text(filler: Filler, random: &mut fastrand::Rng) -> Vec<u8> {
+    let mut letters = "Weir: é ß Ж 水 🛰\u{feff}".chars();
+    match filler {
+        Filler::Random | Filler::Hex => std::iter::repeat_with(|| random.digit(16) as u8).take(4096).collect(),
+        Filler::Latin1 => (0x20..0x7f).chain(0xa0..=0xff).collect(),
+        Filler::Utf8 => letters.as_str().into(),
+        Filler::Utf32 => letters.by_ref().flat_map(|letter| u32::from(letter).to_be_bytes()).collect(),
+    }
 }
 
 impl Payloads {
     /// `tag` sets a trial's messages apart from those of all others.
-    pub fn new(tag: u32, largest: usize) -> Self {
-        let mut filler = vec![0; largest + VARIANTS];
-        fastrand::Rng::with_seed(tag.into()).fill(&mut filler);
-        Self { tag: u64::from(tag) & mask(TAG_BITS), filler }
+    pub fn new(tag: u32, largest: usize, kind: Filler) -> Self {
+        let (mut filler, mut random) = (vec![0; largest + VARIANTS], fastrand::Rng::with_seed(tag.into()));
+        if kind == Filler::Random {
+            random.fill(&mut filler);
+        } else {
+            filler.iter_mut().zip(text(kind, &mut random).into_iter().cycle()).for_each(|(byte, own)| *byte = own);
+        }
+        let variants = if matches!(kind, Filler::Utf8 | Filler::Utf32) { 1 } else { VARIANTS };
+        Self { tag: u64::from(tag) & mask(TAG_BITS), filler, variants }
     }
 
     #[inline]
     fn filler(&self, sequence: u64, size: usize) -> &[u8] {
-        &self.filler[sequence as usize % VARIANTS..][..size - STAMP_BYTES]
+        &self.filler[sequence as usize & (self.variants - 1)..][..size - STAMP_BYTES]
     }
 
     #[inline]
@@ -77,12 +96,12 @@ mod tests {
 
     #[test]
     fn a_stamp_comes_back_whole_across_the_wrap_of_its_clock() {
-        let (payloads, mut out) = (Payloads::new(0xab_cdef, 40), Vec::new());
+        let (payloads, mut out) = (Payloads::new(0xab_cdef, 40, Filler::Random), Vec::new());
         let (sequence, planned) = (mask(SEQUENCE_BITS), (1 << (TIME_BITS + TIME_SHIFT)) - 160);
         payloads.put(&Stamp { stream: MOST_STREAMS - 1, sequence, planned }, 40, &mut out);
         let stamp = payloads.stamp(&out, planned + 1600).unwrap();
         assert_eq!((stamp.stream, stamp.sequence, stamp.planned), (MOST_STREAMS - 1, sequence, planned));
         assert!(payloads.is_intact(&out, sequence, 40) && !payloads.is_intact(&out, sequence - 1, 40));
-        assert!(Payloads::new(0xab_cdee, 40).stamp(&out, planned).is_none());
+        assert!(Payloads::new(0xab_cdee, 40, Filler::Random).stamp(&out, planned).is_none());
     }
 }

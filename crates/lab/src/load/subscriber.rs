@@ -94,7 +94,7 @@ impl<'t> Subscriber<'t> {
             return self.take_seats(books);
         }
         for (filter, id) in self.filters.iter().zip(0..) {
-            let filter = &format!("{}{filter}", self.role.remapped);
+            let filter = &format!("{}{}{}", books.prefix, self.role.remapped, &filter[books.prefix.len()..]);
             let shared = self.role.share.as_ref().map(|share| format!("$share/{share}/{filter}"));
             let (id, version) = (PacketId::MIN.saturating_add(id), self.role.group.version);
             put_subscribe(shared.as_ref().unwrap_or(filter), self.role.qos, id, version, &mut books.out);
@@ -209,8 +209,7 @@ impl<'t> Subscriber<'t> {
                 if stamp.sequence < stream.sent
                     && books.payloads.is_intact(publish.payload, stamp.sequence, stream.size) =>
             {
-                let own_name = topic.strip_prefix(self.role.remapped.as_bytes());
-                if own_name == Some(stream.topic_name.as_bytes()) && self.find_seat(stream) {
+                if self.is_named(topic, stream.topic_name, books.prefix) && self.find_seat(stream) {
                     books.counts.downgraded += u64::from(publish.qos < stream.qos.min(self.role.qos));
                     self.enter(Stamp { stream: number, ..stamp }, publish.retain, now, books);
                 } else {
@@ -220,6 +219,15 @@ impl<'t> Subscriber<'t> {
             _ => books.counts.damaged += 1,
         }
         Ok(())
+    }
+
+    #[inline]
+    fn is_named(&self, topic: &[u8], published: &str, prefix: &str) -> bool {
+        if self.role.remapped.is_empty() {
+            return topic == published.as_bytes();
+        }
+        let rest = topic.strip_prefix(prefix.as_bytes()).and_then(|it| it.strip_prefix(self.role.remapped.as_bytes()));
+        rest == Some(&published.as_bytes()[prefix.len()..])
     }
 
     #[inline]

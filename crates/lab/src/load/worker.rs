@@ -59,6 +59,8 @@ impl<'t> Worker<'t> {
             payloads: &job.payloads,
             all_streams: job.streams_of(0..job.layout.publishers.len()),
             probe_topic: job.probe_topic,
+            prefix: job.prefix,
+            is_strained: job.is_strained,
             random,
             out: Vec::new(),
             sent: 0,

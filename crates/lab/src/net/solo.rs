@@ -20,6 +20,8 @@ pub struct Solo {
     events: Events,
     buffer: Vec<u8>,
     ping_at: Nanos,
+    /// Each packet with its time, and whether it came from the broker.
+    tapped: Option<Vec<(Nanos, bool, Vec<u8>)>>,
 }
 
 impl Solo {
@@ -28,13 +30,23 @@ impl Solo {
 
     /// Starts a clean session.
     pub fn connect(endpoint: &Endpoint, version: Version, client_id: &str, clock: Clock) -> Result<Self> {
-        let poller = Poller::new()?;
+        Self::log_in(
+            endpoint,
+            &Login { version, client_id, keepalive_secs: KEEPALIVE_SECS, session_secs: None },
+            clock,
+            false,
+        )
+    }
+
+    /// With `is_tapped`, it keeps every packet for [`Self::take_tapped`].
+    pub fn log_in(endpoint: &Endpoint, login: &Login<'_>, clock: Clock, is_tapped: bool) -> Result<Self> {
+        let (poller, version, tapped) = (Poller::new()?, login.version, is_tapped.then(Vec::new));
         let connection = Connection::open(endpoint, poller.registry(), Token(0), Rc::default(), 0)?;
         let (endpoint, events, buffer) = (endpoint.clone(), Events::with_capacity(2), vec![0; 16 << 10]);
-        let mut solo = Self { connection, endpoint, version, clock, poller, events, buffer, ping_at: Nanos::MAX };
+        let mut solo =
+            Self { connection, endpoint, version, clock, poller, events, buffer, ping_at: Nanos::MAX, tapped };
         let mut out = Vec::new();
-        Login { version, client_id, keepalive_secs: KEEPALIVE_SECS, session_secs: None }
-            .encode(&solo.endpoint, &mut out);
+        login.encode(&solo.endpoint, &mut out);
         let endpoint = solo.endpoint.clone();
         let is_welcome = |packet: Packet<'_>, _| match packet {
             Packet::ConnAck(answer) if answer.reason.is_failure() => {
@@ -42,8 +54,7 @@ impl Solo {
             }
             packet => Ok(matches!(packet, Packet::ConnAck(_))),
         };
-        let answered =
-            solo.connection.send(&mut out).and_then(|()| solo.receive(clock.now() + Self::PATIENCE, is_welcome));
+        let answered = solo.write(out).and_then(|()| solo.receive(clock.now() + Self::PATIENCE, is_welcome));
         let answered = answered.map_err(|error| match error.to_string() {
             why if why.ends_with("closed the connection") || why.ends_with("was reset") => {
                 let schemes = "mqtt://, mqtts://, ws:// and wss://";
@@ -61,31 +72,61 @@ impl Solo {
         self.ping_at += Nanos::from(KEEPALIVE_SECS) * SECOND / 4;
     }
 
-    fn send(&mut self, packet: Packet<'_>) -> Result<()> {
-        let mut out = Vec::new();
-        packet.encode(self.version, &mut out);
+    fn write(&mut self, mut out: Vec<u8>) -> Result<()> {
+        self.tapped.iter_mut().for_each(|tapped| tapped.push((self.clock.now(), false, out.clone())));
         self.connection.send(&mut out)
+    }
+
+    pub fn take_tapped(&mut self) -> Vec<(Nanos, bool, Vec<u8>)> {
+        self.tapped.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub fn send(&mut self, packet: Packet<'_>) -> Result<()> {
+        self.send_all([packet])
+    }
+
+    pub fn send_all<'p>(&mut self, packets: impl IntoIterator<Item = Packet<'p>>) -> Result<()> {
+        let mut out = Vec::new();
+        packets.into_iter().for_each(|packet| packet.encode(self.version, &mut out));
+        if out.is_empty() { Ok(()) } else { self.write(out) }
     }
 
     /// At QoS 0. Retained messages may come before the answer, so it is left to [`Self::receive`].
     pub fn subscribe(&mut self, filter: &str) -> Result<()> {
+        self.subscribe_at(filter, QoS::AtMostOnce)
+    }
+
+    pub fn subscribe_at(&mut self, filter: &str, qos: QoS) -> Result<()> {
         let mut out = Vec::new();
-        put_subscribe(filter, QoS::AtMostOnce, PacketId::MIN, self.version, &mut out);
-        self.connection.send(&mut out)
+        weir_codec::SubscriptionFilter::parse(filter.as_bytes())?;
+        put_subscribe(filter, qos, PacketId::MIN, self.version, &mut out);
+        self.write(out)
     }
 
     /// At QoS 0.
     pub fn publish(&mut self, topic: &str, payload: &[u8], retain: bool) -> Result<()> {
-        let (topic, none) = (Some(TopicName::parse(topic.as_bytes())?), Properties::default());
-        let (qos, packet_id) = (QoS::AtMostOnce, None);
+        self.publish_at(topic, payload, None, retain)
+    }
+
+    /// The rest of an exchange is left to the caller.
+    pub fn publish_at(
+        &mut self,
+        topic: &str,
+        payload: &[u8],
+        exchange: Option<(QoS, PacketId)>,
+        retain: bool,
+    ) -> Result<()> {
+        let (topic, properties) = (Some(TopicName::parse(topic.as_bytes())?), Properties::default());
+        let (qos, packet_id) = (exchange.map_or(QoS::AtMostOnce, |(qos, _)| qos), exchange.map(|(_, id)| id));
+        let added_properties = properties;
         self.send(Packet::Publish(Publish {
             qos,
             dup: false,
             retain,
             topic,
             packet_id,
-            properties: none,
-            added_properties: none,
+            properties,
+            added_properties,
             payload,
         }))
     }
@@ -102,7 +143,13 @@ impl Solo {
             let (bytes, may_have_more) = self.connection.read(&mut self.buffer)?;
             let (now, mut is_done) = (self.clock.now(), false);
             self.connection.unpack(bytes, |header, body| {
-                match Packet::decode(header, body, self.version) {
+                let packet = Packet::decode(header, body, self.version);
+                if let (Some(tapped), Ok(packet)) = (&mut self.tapped, &packet) {
+                    let mut bytes = Vec::new();
+                    packet.encode(self.version, &mut bytes);
+                    tapped.push((now, true, bytes));
+                }
+                match packet {
                     Ok(Packet::Disconnect(notice)) => {
                         bail!(
                             "the broker ended the connection: {}",

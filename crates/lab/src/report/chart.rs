@@ -8,7 +8,7 @@ use crate::stats;
 use crate::units::show;
 
 /// Okabe and Ito's, which the colour-blind can tell apart.
-const COLOURS: [&str; 8] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"];
+pub const COLOURS: [&str; 8] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"];
 pub const MOST_SERIES: usize = COLOURS.len();
 const WIDTH: f64 = 540.0;
 const MOST_POINTS: usize = 600;
@@ -36,6 +36,8 @@ pub struct Series {
 pub enum Across {
     Time,
     Parameter,
+    /// Something that was measured, so the points are not joined.
+    Quantity,
     /// The value is the number of nines.
     Percentile,
 }
@@ -107,6 +109,10 @@ pub fn lines(
     let mut plots = Vec::new();
     for (series, colour) in all.iter().zip(COLOURS) {
         let points = thinned(&series.points);
+        if across == Across::Quantity {
+            plots.push(Plot::Scatter(ScatterPlot::new().with_data(points).with_color(colour).with_size(2.4)));
+            continue;
+        }
         let mut line = LinePlot::new().with_data(points.clone()).with_color(colour).with_stroke_width(1.8);
         if series.margins.len() == points.len() {
             let bars =
@@ -129,7 +135,7 @@ pub fn lines(
             layout.with_x_tick_format(TickFormat::Custom(Arc::new(percent)))
         }
         _ if log_x => layout.with_log_x(),
-        Across::Time => layout.with_x_axis_min((xs.0 - pad).min(0.0)).with_x_axis_max(xs.1 + pad),
+        Across::Time | Across::Quantity => layout.with_x_axis_min((xs.0 - pad).min(0.0)).with_x_axis_max(xs.1 + pad),
         Across::Parameter => {
             let layout = layout.with_x_axis_min(xs.0 - pad).with_x_axis_max(xs.1 + pad);
             if xs.1 - xs.0 <= 6.0 && points().all(|point| point.0.fract() == 0.0) {

@@ -50,7 +50,11 @@ pub fn map(
     values.iter().flatten().next()?;
     // Shades go by ratio, and at least a doubling spans them, so that noise does not look like a finding.
     let depth = |value: f64| {
-        if low > 0.0 { (value / low).ln() / (high / low).max(2.0).ln() } else { value / high.max(f64::MIN_POSITIVE) }
+        if low > 0.0 {
+            (value / low).ln() / (high / low).max(2.0).ln()
+        } else {
+            value.abs() / high.max(f64::MIN_POSITIVE)
+        }
     };
     let tile_width = (530 - LEFT) / across.1.len();
     let tile = |((column, row), value): ((usize, usize), Option<f64>)| Tile {

@@ -1,13 +1,14 @@
 //! `report.html`: one page that needs no network and runs no script.
 
 mod across_cells;
-mod chart;
+pub mod chart;
 mod findings;
-mod heat;
+pub mod heat;
 mod table;
 mod terminal;
 mod timelines;
 
+pub use findings::warnings as doubts;
 pub use table::Table;
 pub use terminal::summary;
 
@@ -64,15 +65,15 @@ fn measure(text: &str) -> Option<(f64, &'static str)> {
         .ok()
 }
 
-fn quantity(text: &str) -> Option<f64> {
+pub fn quantity(text: &str) -> Option<f64> {
     Some(measure(text)?.0)
 }
 
-fn quantity_unit(values: &[&str]) -> &'static str {
+pub fn quantity_unit(values: &[&str]) -> &'static str {
     values.iter().filter_map(|value| measure(value)).map(|(_, unit)| unit).max().unwrap_or_default()
 }
 
-fn capitalised(text: &str) -> String {
+pub fn capitalised(text: &str) -> String {
     text.chars().take(1).flat_map(char::to_uppercase).chain(text.chars().skip(1)).collect()
 }
 

@@ -87,6 +87,10 @@ impl Folder {
                 self.write(&format!("samples/{}-{kind}.csv", trial.id), &tables::encode(&rows)?)?;
             }
         }
+        if let Some(scores) = trial.scores.as_ref().filter(|scores| !scores.trace.is_empty()) {
+            let began = humantime::parse_rfc3339(&trial.started)?.duration_since(std::time::UNIX_EPOCH)?;
+            self.write(&format!("samples/{}.pcap", trial.id), &crate::sides::trace::capture(&scores.trace, began)?)?;
+        }
         self.write(&format!("trials/{}.json", trial.id), &serde_json::to_vec_pretty(trial)?)
     }
 

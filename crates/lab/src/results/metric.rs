@@ -34,6 +34,26 @@ pub struct Metric {
     read: Option<fn(&Trial, &Scores) -> Option<f64>>,
 }
 
+fn of_arrivals(count: u64, scores: &Scores) -> Option<f64> {
+    let arrivals = scores.counts.delivered + scores.counts.duplicated;
+    (arrivals > 0).then(|| 100.0 * count as f64 / arrivals as f64)
+}
+
+/// The counts include a warm-up and the CPU time does not, so it is for runs without one.
+fn cpu_for(count: f64, scores: &Scores) -> Option<f64> {
+    Some(1e3 * scores.broker_usage.as_ref()?.cpu_s / count).filter(|millis| millis.is_finite() && !scores.has_warmup)
+}
+
+fn sys(scores: &Scores, leaf: &str) -> Option<f64> {
+    scores.sys.get(leaf)?.parse().ok().filter(|number: &f64| number.is_finite())
+}
+
+/// A tenth is lost, or a queue is building: latency grows by a tenth of the time that passes, to over a second.
+fn has_collapsed(scores: &Scores) -> Option<bool> {
+    let is_queueing = scores.latency_growth_ms_per_s > Some(100.0) && scores.latency_ms.is_some_and(|it| it.max > 1e3);
+    (scores.counts.expected > 0).then_some(is_queueing || 10 * scores.counts.lost >= scores.counts.expected)
+}
+
 static ALL: LazyLock<Vec<Metric>> = LazyLock::new(|| {
     use {Better::*, Unit::*};
     let count = |name: &&'static str| Metric { name, title: name, unit: Count, better: Neither, read: None };
@@ -77,6 +97,29 @@ static ALL: LazyLock<Vec<Metric>> = LazyLock::new(|| {
         metric("lab_busy", "lab's busy time", Percent, Neither, |_, s| Some(s.lab.busy_percent)),
         metric("link_bytes", "bytes on links", Bytes, Lower, |_, s| Some(s.link_bytes? as f64)),
         metric("link_fill", "fill of the link", Percent, Higher, |_, s| s.link_fill_percent),
+        metric("min", "lowest latency", Millis, Lower, |_, s| Some(s.latency_ms?.min)),
+        metric("sd", "deviation of latency", Millis, Lower, |_, s| s.latency_ms?.sd),
+        metric("ping", "network round trip", Millis, Lower, |_, s| s.ping_ms),
+        metric("collapsed", "collapse", Count, Lower, |_, s| has_collapsed(s).map(f64::from)),
+        metric("formula_lost_percent", "loss by the highest counter", Percent, Lower, |_, s| s.formula_lost_percent),
+        metric("out_of_order_percent", "disorder", Percent, Lower, |_, s| of_arrivals(s.counts.out_of_order, s)),
+        metric("duplicated_percent", "repeats", Percent, Lower, |_, s| of_arrivals(s.counts.duplicated, s)),
+        metric("cpu_per_message", "CPU for each message", Millis, Lower, |_, s| cpu_for(s.counts.written as f64, s)),
+        metric("cpu_per_connect", "CPU for each connection", Millis, Lower, |_, s| {
+            cpu_for(s.counts.connects as f64, s)
+        }),
+        metric("host_idle", "host idle", Percent, Higher, |_, s| Some(s.host.as_ref()?.idle_percent)),
+        metric("host_runnable", "run queue", Count, Lower, |_, s| Some(s.host.as_ref()?.runnable)),
+        metric("host_interrupts", "interrupts", PerSecond, Neither, |_, s| Some(s.host.as_ref()?.interrupts_per_s)),
+        metric("host_switches", "host switches", PerSecond, Neither, |_, s| Some(s.host.as_ref()?.switches_per_s)),
+        metric("sys_received_1min", "$SYS received/1min", Count, Neither, |_, s| sys(s, "load/messages/received/1min")),
+        metric("sys_sent_1min", "$SYS sent/1min", Count, Neither, |_, s| sys(s, "load/messages/sent/1min")),
+        metric("sys_clients_active", "$SYS clients", Count, Neither, |_, s| sys(s, "clients/active")),
+        metric("sys_messages_stored", "$SYS stored", Count, Neither, |_, s| sys(s, "messages/stored")),
+        metric("sys_subscriptions", "$SYS subscriptions", Count, Neither, |_, s| sys(s, "subscriptions/count")),
+        metric("sys_received", "$SYS received", Count, Neither, |_, s| sys(s, "messages/received")),
+        metric("sys_publishes_sent", "$SYS publishes sent", Count, Neither, |_, s| sys(s, "publish/messages/sent")),
+        metric("sys_dropped", "$SYS dropped", Count, Lower, |_, s| sys(s, "publish/messages/dropped")),
     ];
     all.splice(1..1, Counts::NAMES.iter().map(count));
     all

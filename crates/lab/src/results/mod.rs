@@ -3,7 +3,7 @@
 mod folder;
 mod metric;
 mod record;
-mod tables;
+pub mod tables;
 mod threshold;
 mod timeline;
 

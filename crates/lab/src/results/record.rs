@@ -64,6 +64,8 @@ pub struct Scores {
     pub sent_per_s: f64,
     pub delivered_per_s: f64,
     pub kept_pace: bool,
+    #[serde(default)]
+    pub has_warmup: bool,
     pub latency_ms: Option<Quantiles>,
     pub latency_growth_ms_per_s: Option<f64>,
     pub jitter_ms: Option<f64>,
@@ -72,6 +74,10 @@ pub struct Scores {
     pub connect_ms: Option<Quantiles>,
     pub probe_ms: Option<Quantiles>,
     pub probes_unanswered: u64,
+    pub formula_lost_percent: Option<f64>,
+    pub ping_ms: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trace: Vec<crate::sides::trace::Traced>,
     pub link_bytes: Option<u64>,
     pub link_fill_percent: Option<f64>,
     pub broker_usage: Option<BrokerUsage>,
@@ -92,6 +98,8 @@ pub struct Share {
     pub name: String,
     pub expected: Option<u64>,
     pub lost: Option<u64>,
+    /// When a phase ends.
+    pub end_s: Option<f64>,
     pub latency_ms: Option<Quantiles>,
 }
 

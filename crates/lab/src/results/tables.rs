@@ -9,13 +9,13 @@ use crate::load::{ListedFlow, Sample};
 pub type Rows = Vec<Vec<String>>;
 
 /// A spreadsheet would run text that starts like a formula.
-fn text(text: &str) -> String {
+pub fn text(text: &str) -> String {
     let text = crate::text::tame(text);
     if text.starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }
 
 /// To a millionth, so that no sum's rounding shows.
-fn number(value: Option<f64>) -> String {
+pub fn number(value: Option<f64>) -> String {
     value.map_or(String::new(), |value| format!("{value:.6}").trim_end_matches('0').trim_end_matches('.').to_owned())
 }
 

@@ -24,7 +24,7 @@ const SIGNS: [(&str, &[Ordering]); 9] = [
 #[derive(Clone, Debug)]
 pub struct Threshold {
     pub text: String,
-    metric: &'static Metric,
+    pub metric: &'static Metric,
     allowed: &'static [Ordering],
     bound: f64,
 }

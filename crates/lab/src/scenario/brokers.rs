@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use super::Setup;
-use super::document::Table;
+use super::document::{Source, Table};
 use super::values::{self, boolean, within, words};
 use crate::broker::{Broker, Launch, Place, Remote};
 use crate::net::{Scheme, Secret, TlsFiles, Url};
 use crate::text;
 use crate::units::Parsed;
+
+pub const MOST: usize = 64;
 
 pub fn config(table: &Table<'_>) -> Result<Vec<String>> {
     let texts = table.list("config", words)?;
@@ -56,6 +58,17 @@ fn secret(text: &str) -> Parsed<Secret> {
         Secret::MASK => Err("this is a scenario as kept with results, without its secrets: put them back".to_owned()),
         _ => Ok(Secret::new(text)),
     }
+}
+
+/// A file with nothing but `[[broker]]`.
+pub fn listed_in(path: &Path) -> Result<Vec<Broker>> {
+    let source = Source::read(path)?;
+    let tree = source.parse()?;
+    let root = Table::open(&source, &tree, "")?;
+    let tables = root.tables("broker", MOST)?;
+    root.reject_unknown()?;
+    root.ensure(!tables.is_empty(), "broker", "the file lists none")?;
+    tables.iter().map(|table| read(table, path.parent().unwrap_or(Path::new("")))).collect()
 }
 
 /// Paths count from `folder`, the scenario's.

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt::Display;
+use std::path::Path;
 
 use anyhow::{Error, Result, anyhow};
 use toml::Spanned;
@@ -9,6 +10,8 @@ use toml::de::{DeTable, DeValue};
 
 use crate::text;
 use crate::units::Parsed;
+
+const MOST_FILE_BYTES: u64 = 1 << 20;
 
 pub struct Source {
     /// None for a scenario that was made from flags.
@@ -39,6 +42,10 @@ pub struct Entry {
 }
 
 impl Source {
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self { file: Some(path.display().to_string()), text: text::read_file(path, MOST_FILE_BYTES)? })
+    }
+
     pub fn error(&self, at: usize, message: impl Display) -> Error {
         let line = 1 + self.text.bytes().take(at).filter(|byte| *byte == b'\n').count();
         match &self.file {

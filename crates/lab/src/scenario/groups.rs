@@ -93,11 +93,14 @@ pub fn publishers(table: &Table<'_>, index: usize, around: &Surroundings<'_>) ->
         count: table.get("count", within(1..=MOST_MESSAGES))?,
         per_connection: table.get("per_connection", within(1..=MOST_MESSAGES))?,
         retain: table.get("retain", boolean)?.unwrap_or(false),
+        heeds_status: table.get("heed_status", boolean)?.unwrap_or(false),
         qos,
         group,
     };
     let group = &publishers.group;
     check(table, group)?;
+    let is_paced = matches!(publishers.rate, Rate::PerSecond(_)) && publishers.count.is_none();
+    table.ensure(is_paced || !publishers.heeds_status, "heed_status", "it needs a `rate` and no `count`")?;
     table.ensure(group.topics > 0, "topics", "a publisher needs at least one")?;
     TopicName::parse(group.topic_of("0", 0, 0).as_bytes()).map_err(|why| table.error("topic", why))?;
     Ok(publishers)

@@ -1,7 +1,7 @@
 //! Scenario files: from TOML to the cells that are to be run. Nothing here touches a network.
 
 mod brokers;
-mod document;
+pub mod document;
 mod groups;
 mod matrix;
 mod plan;
@@ -9,24 +9,23 @@ pub mod redact;
 pub mod values;
 mod workload;
 
-pub use brokers::password_from;
+pub use brokers::{listed_in, password_from};
 pub use document::Source;
-pub use plan::{Far, Group, Phase, Plan, Publishers, Rate, Setup, Subscribers};
+pub use plan::{Board, Far, Filler, Group, Phase, Plan, Publishers, Rate, Sensor, Setup, Sides, Subscribers};
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::broker::{Broker, Place};
+use crate::broker::Broker;
 use crate::results::Threshold;
 use crate::search::Search;
 use crate::{text, units};
-use document::Table;
+use document::{Node, Table};
 use matrix::{MOST_CELLS, Matrix};
 use values::within;
 
 const MOST_TRIALS: usize = 20_000;
-const MOST_FILE_BYTES: u64 = 1 << 20;
 
 pub struct Scenario {
     pub name: String,
@@ -71,25 +70,28 @@ fn search(table: &Table<'_>) -> Result<Search> {
 impl Scenario {
     /// Brokers that are given take the place of the file's.
     pub fn read(path: &Path, brokers: &[Broker]) -> Result<Self> {
-        let source = Source { file: Some(path.display().to_string()), text: text::read_file(path, MOST_FILE_BYTES)? };
-        Self::parse(&source, path, brokers)
+        Self::parse(&Source::read(path)?, path, brokers)
     }
 
     pub fn parse(source: &Source, path: &Path, given: &[Broker]) -> Result<Self> {
-        let (tree, folder) = (source.parse()?, path.parent().unwrap_or(Path::new("")));
-        let mut matrix = Matrix::read(source, &tree)?;
+        Self::of_tree(source, &source.parse()?, path, given)
+    }
+
+    /// `tree` may be a part of the source.
+    pub fn of_tree(source: &Source, tree: &Node, path: &Path, given: &[Broker]) -> Result<Self> {
+        let (mut matrix, folder) = (Matrix::read(source, tree)?, path.parent().unwrap_or(Path::new("")));
         let name = text::tame(&path.file_stem().unwrap_or_default().to_string_lossy());
         let text = redact::scenario(&source.text);
         let mut scenario = Self { name, description: String::new(), text, repeats: 1, seed: None, cells: Vec::new() };
         for choice in matrix.choices() {
-            let filled = matrix.fill(&tree, &choice)?;
+            let filled = matrix.fill(tree, &choice)?;
             let root = Table::open(source, &filled, "")?;
             root.node("matrix");
             scenario.name = root.get("name", values::name)?.unwrap_or(scenario.name);
             scenario.description = root.get("description", values::words)?.unwrap_or_default();
             scenario.repeats = root.get("repeats", within(1..=1000))?.unwrap_or(1);
             scenario.seed = root.get("seed", within(0..=u32::MAX.into()))?;
-            let (listed, setup) = (root.tables("broker", 64)?, brokers::setup(&root)?);
+            let (listed, setup) = (root.tables("broker", brokers::MOST)?, brokers::setup(&root)?);
             let thresholds = root.list("thresholds", Threshold::parse)?;
             let search = root.table("search")?.as_ref().map(search).transpose()?;
             let plan = workload::read(&root)?;
@@ -102,17 +104,13 @@ impl Scenario {
                 "mutual_tls",
                 "it needs a `transport` with TLS",
             )?;
+            let is_plain = setup.transport == crate::net::Scheme::Mqtt;
+            root.ensure(is_plain || plan.sides.malformed_per_s.is_none(), "malformed", "it needs the transport mqtt")?;
             let mut brokers = given.to_vec();
             if given.is_empty() {
                 brokers = listed.iter().map(|table| brokers::read(table, folder)).collect::<Result<_>>()?;
             }
             ensure!(!brokers.is_empty(), NoBroker);
-            let is_spawned = |broker: &Broker| matches!(broker.place, Place::Spawned(_));
-            root.ensure(
-                plan.far.is_none() || brokers.iter().all(is_spawned),
-                "far",
-                "it needs brokers that the lab starts",
-            )?;
             let has_far = plan.far.is_some() || !setup.config.iter().any(|line| line.contains("{far}"));
             root.ensure(has_far, "config", "{far} needs a [far] broker")?;
             Broker::number_namesakes(&mut brokers);
@@ -138,6 +136,15 @@ impl Scenario {
 }
 
 impl Cell {
+    /// Why it cannot be run on a broker that the lab has not started, if it cannot.
+    pub fn need_of_spawn(&self) -> Option<&'static str> {
+        let needs = [
+            (self.plan.far.is_some(), "a bridge needs brokers that the lab starts"),
+            (self.plan.sides.malformed_per_s.is_some(), "malformed packets go only to a broker that the lab starts"),
+        ];
+        needs.into_iter().find(|(applies, _)| *applies).map(|(_, need)| need)
+    }
+
     /// The plan at the most that it may ask of a broker.
     pub fn heaviest_plan(&self) -> Plan {
         self.plan.with_searched_rate(self.search.map_or(0.0, |search| search.to))

@@ -20,6 +20,42 @@ pub struct Plan {
     pub subscribers: Vec<Subscribers>,
     pub links: Vec<Faults>,
     pub far: Option<Far>,
+    /// After the last message that is owed, so that a repeat of it is seen.
+    pub linger: Duration,
+    pub filler: Filler,
+    pub sides: Sides,
+}
+
+/// What follows the stamp in a payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filler {
+    Random,
+    Hex,
+    Latin1,
+    Utf8,
+    Utf32,
+}
+
+/// What goes on beside the load.
+#[derive(Clone, Debug, Default)]
+pub struct Sides {
+    pub pings: u32,
+    pub board: Option<Board>,
+    pub sensor: Option<Sensor>,
+    pub malformed_per_s: Option<f64>,
+    pub has_trace: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Board {
+    Own,
+    External,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sensor {
+    pub interval: Duration,
+    pub count: u64,
 }
 
 /// A second broker of the same make, for the first to bridge to.
@@ -79,6 +115,8 @@ pub struct Publishers {
     pub count: Option<u64>,
     pub per_connection: Option<u64>,
     pub retain: bool,
+    /// It holds back while `$SYS/broker/status` says anything but `ok`.
+    pub heeds_status: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -86,7 +124,7 @@ pub struct Subscribers {
     pub group: Group,
     pub qos: QoS,
     pub share: Option<String>,
-    /// What a bridge has put before the topics by the time that they reach it.
+    /// What a bridge or a board has put between the broker's prefix and the topics by the time that they reach it.
     pub remapped: String,
 }
 

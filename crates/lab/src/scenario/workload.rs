@@ -8,7 +8,7 @@ use weir_codec::Version;
 use super::document::Table;
 use super::groups::{self, DEFAULT_TOPIC, Surroundings};
 use super::values::{self, at_least, within};
-use super::{Far, Group, Phase, Plan, Rate};
+use super::{Board, Far, Filler, Group, Phase, Plan, Rate, Sensor, Sides};
 use crate::link::{Contacts, Faults, Outage};
 use crate::text;
 use crate::units::{self, LONGEST};
@@ -17,6 +17,33 @@ const MOST_GROUPS: usize = 16;
 const MOST_PHASES: usize = 32;
 /// Longer runs are sampled less often.
 const MOST_SAMPLES: u32 = 3600;
+
+const FILLERS: [(&str, Filler); 5] = [
+    ("random", Filler::Random),
+    ("hex", Filler::Hex),
+    ("iso-8859-1", Filler::Latin1),
+    ("utf-8", Filler::Utf8),
+    ("utf-32", Filler::Utf32),
+];
+
+fn sensor(table: &Table<'_>) -> Result<Sensor> {
+    let interval = table.get("interval", at_least(Duration::from_millis(20), values::length))?;
+    let count = table.get("count", within(2..=100_000))?.unwrap_or(100);
+    table.reject_unknown()?;
+    Ok(Sensor { interval: interval.unwrap_or(Duration::from_secs(1)), count })
+}
+
+fn sides(root: &Table<'_>) -> Result<Sides> {
+    let sides = Sides {
+        pings: root.get("pings", within(0..=100))?.unwrap_or(0),
+        board: root.get("board", |text| text::choice(text, &[("own", Board::Own), ("external", Board::External)]))?,
+        sensor: root.table("sensor")?.as_ref().map(sensor).transpose()?,
+        malformed_per_s: root.get("malformed", values::paced_rate)?.filter(|rate| *rate > 0.0),
+        has_trace: root.get("trace", values::boolean)?.unwrap_or(false),
+    };
+    root.ensure(sides.sensor.is_none() || sides.board.is_some(), "sensor", "it needs a `board`")?;
+    Ok(sides)
+}
 
 fn link(table: &Table<'_>) -> Result<(String, Faults)> {
     let name = table.get("name", values::name)?.unwrap_or("link".to_owned());
@@ -76,6 +103,9 @@ pub fn read(root: &Table<'_>) -> Result<Plan> {
         subscribers: Vec::new(),
         links: Vec::new(),
         far: None,
+        linger: root.get("linger", units::duration)?.unwrap_or(Duration::from_millis(300)),
+        filler: root.get("filler", |text| text::choice(text, &FILLERS))?.unwrap_or(Filler::Random),
+        sides: sides(root)?,
     };
     let far = root.table("far")?;
     root.reject_unknown()?;
@@ -97,7 +127,8 @@ pub fn read(root: &Table<'_>) -> Result<Plan> {
         plan.subscribers.push(groups::subscribers(table, index, &around, qos)?);
     }
     plan.phases = phases.iter().enumerate().map(|(index, table)| phase(table, index, &plan)).collect::<Result<_>>()?;
-    if let Some(duration) = duration {
+    let of_sensor = plan.sides.sensor.filter(|_| phases.is_empty()).map(|sensor| sensor.interval * sensor.count as u32);
+    if let Some(duration) = duration.or(of_sensor) {
         root.ensure(phases.is_empty(), "duration", "the phases give the duration already")?;
         plan.phases.push(Phase { name: "run".to_owned(), duration, rates: Vec::new(), offline: Vec::new() });
     }

@@ -29,7 +29,7 @@ fn local_ports() -> Option<usize> {
     (high + 1).checked_sub(low)
 }
 
-fn check_machine(cell: &Cell, plan: &Plan, most_files: u64) -> Result<()> {
+pub fn check_machine(cell: &Cell, plan: &Plan, most_files: u64) -> Result<()> {
     let (clients, threads) =
         (plural(plan.clients(), "client"), plan.threads.or(std::thread::available_parallelism().ok().map(usize::from)));
     let linked: usize = plan.groups().filter(|group| group.link.is_some()).map(|group| group.clients).sum();
@@ -54,10 +54,10 @@ fn check_machine(cell: &Cell, plan: &Plan, most_files: u64) -> Result<()> {
 }
 
 /// The first address that lets the lab in. Of several failures, one that says more than "refused" is reported.
-fn reach(endpoints: &[Endpoint], plan: &Plan) -> Result<Endpoint> {
+pub fn reach(endpoints: &[Endpoint], version: weir_codec::Version) -> Result<Endpoint> {
     let mut errors = Vec::new();
     for endpoint in endpoints {
-        match trial::greet(endpoint, plan) {
+        match trial::greet(endpoint, version) {
             Ok(()) => return Ok(endpoint.clone()),
             Err(error) => errors.push(error),
         }
@@ -66,12 +66,16 @@ fn reach(endpoints: &[Endpoint], plan: &Plan) -> Result<Endpoint> {
     Err(most_telling.context("the host has no address")?)
 }
 
-/// Returns where each cell's broker is, if it runs already. No broker is contacted unless all cells are allowed.
-pub fn check(scenario: &Scenario, is_owner: bool) -> Result<Vec<Option<Endpoint>>> {
-    let key = |cell: &Cell| {
-        let password = cell.broker.credentials.password.as_ref().map(Secret::reveal).map(str::to_owned);
-        (format!("{:?} {:?}", cell.broker, trial::version_of(&cell.plan)), password)
-    };
+/// Tells one way to a broker from another.
+type Key = (String, Option<String>);
+
+fn key(cell: &Cell) -> Key {
+    let password = cell.broker.credentials.password.as_ref().map(Secret::reveal).map(str::to_owned);
+    (format!("{:?} {:?}", cell.broker, trial::version_of(&cell.plan)), password)
+}
+
+/// Contacts no broker, and returns the addresses of those that run already.
+pub fn allow(scenario: &Scenario, is_owner: bool) -> Result<HashMap<Key, Vec<Endpoint>>> {
     let (most_files, mut addresses) = (raise_file_limit()?, HashMap::new());
     for cell in &scenario.cells {
         interrupt::check()?;
@@ -80,27 +84,31 @@ pub fn check(scenario: &Scenario, is_owner: bool) -> Result<Vec<Option<Endpoint>
             Place::Spawned(Launch::Program(program)) => drop(broker::find(program)?),
             Place::Spawned(Launch::Command(_)) => {}
             Place::Remote(remote) => {
+                cell.need_of_spawn().map_or(Ok(()), |need| Err(anyhow::anyhow!("{}: {need}", remote.url)))?;
                 if let Entry::Vacant(unknown) = addresses.entry(key(cell)) {
                     unknown.insert(cell.broker.endpoints(remote)?);
                 }
                 let objection =
                     |endpoint: &Endpoint| consent::objection(endpoint.address.ip(), &cell.broker.prefix, &plan);
                 if let Some(why) = addresses[&key(cell)].iter().find_map(objection).filter(|_| !is_owner) {
-                    let (url, flag) = (&remote.url, consent::FLAG);
-                    bail!(
-                        "{url} is not on loopback, and this load is not gentle: {why}. If the broker is yours to test, say so with {flag}"
-                    );
+                    return Err(consent::refusal(&remote.url, &why));
                 }
             }
         }
         check_machine(cell, &plan, most_files)?;
     }
+    Ok(addresses)
+}
+
+/// Returns where each cell's broker is, if it runs already. No broker is contacted unless all cells are allowed.
+pub fn check(scenario: &Scenario, is_owner: bool) -> Result<Vec<Option<Endpoint>>> {
+    let addresses = allow(scenario, is_owner)?;
     let (mut reached, mut endpoints) = (HashMap::new(), Vec::new());
     for cell in &scenario.cells {
         if let Place::Remote(remote) = &cell.broker.place
             && !reached.contains_key(&key(cell))
         {
-            let endpoint = reach(&addresses[&key(cell)], &cell.plan)
+            let endpoint = reach(&addresses[&key(cell)], trial::version_of(&cell.plan))
                 .with_context(|| format!("cannot connect to {}", remote.url))?;
             trial::watcher(cell, &Running::at(endpoint.clone()))?.read()?;
             reached.insert(key(cell), endpoint);

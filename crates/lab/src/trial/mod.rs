@@ -19,14 +19,13 @@ use crate::link::Link;
 use crate::load::{Brief, Job, Layout, ListedFlow, Load, Outcome, Progress, Sample};
 use crate::net::{Endpoint, Solo};
 use crate::results::{Scores, Settings, Timeline};
-use crate::scenario::{Cell, Plan};
+use crate::scenario::{Board, Cell, Plan};
+use crate::sides::{self, Venue};
 use crate::units::nanos;
 use crate::watch::{Listeners, Watcher, remote};
 use observer::Observer;
 use stage::Stage;
 
-/// After the last message that is owed, so that a repeat of it is seen.
-const LINGER: Nanos = 300 * MILLISECOND;
 const REPORT_EVERY: Nanos = 250 * MILLISECOND;
 
 /// What is kept in files of its own.
@@ -56,9 +55,14 @@ pub fn version_of(plan: &Plan) -> Version {
     plan.groups().next().map_or(Version::V311, |group| group.version)
 }
 
+/// What the topics of a board that is not the lab's own start with. It cannot know a trial's tag.
+pub fn board_base(prefix: &str) -> String {
+    format!("{prefix}weir-lab/")
+}
+
 /// Logs in and out.
-pub fn greet(endpoint: &Endpoint, plan: &Plan) -> Result<()> {
-    Solo::connect(endpoint, version_of(plan), &format!("lab{}hello", new_tag().1), Clock::start()).map(Solo::disconnect)
+pub fn greet(endpoint: &Endpoint, version: Version) -> Result<()> {
+    Solo::connect(endpoint, version, &format!("lab{}hello", new_tag().1), Clock::start()).map(Solo::disconnect)
 }
 
 pub fn watcher(cell: &Cell, broker: &Running) -> Result<Watcher> {
@@ -79,8 +83,13 @@ pub fn run(order: &Order<'_>, on_progress: &mut dyn FnMut(Progress)) -> Result<(
     let cores = Cores::share(order.endpoint.is_none() && cell.setup.pin)?;
     let (tag, run) = new_tag();
     let mut stage = Stage::set(order, &cores, &run)?;
-    let layout = Layout::new(plan, &cell.broker.prefix, &run)?;
-    let measured = measure(order, &mut stage, &cores, &layout, (tag, &run), on_progress);
+    let own_base = format!("{}lab/{run}/", cell.broker.prefix);
+    let base = &if plan.sides.board == Some(Board::External) { board_base(&cell.broker.prefix) } else { own_base };
+    let prefix = if plan.sides.board.is_some() { base } else { &cell.broker.prefix };
+    let (layout, endpoint) = (Layout::new(plan, prefix, &run)?, &stage.broker.endpoint.clone());
+    let venue = Venue { endpoint, version: version_of(plan), clock: stage.clock, run: &run, base, seed: order.seed };
+    let load = || measure(order, &mut stage, &cores, &layout, (tag, &run, prefix), on_progress);
+    let measured = sides::around(&plan.sides, venue, load);
     if !measured.as_ref().is_err_and(|error| error.is::<Interrupted>()) {
         if measured.is_err() {
             // A broker's sockets close a moment before it is seen to have ended.
@@ -111,17 +120,32 @@ fn measure(
     Stage { broker, far, links, linked, clock }: &mut Stage,
     cores: &Cores,
     layout: &Layout,
-    (tag, run): (u32, &str),
+    (tag, run, prefix): (u32, &str, &str),
     on_progress: &mut dyn FnMut(Progress),
 ) -> Result<(Scores, Raw)> {
     let (Order { cell, plan, seed, .. }, direct, clock) = (*order, &broker.endpoint, *clock);
     let far = far.as_ref().map_or(direct, |far| &far.endpoint);
     let probe_topic = &format!("{}lab-probe/{run}", cell.broker.prefix);
     let listeners = Listeners::start(direct, version_of(plan), clock, run, probe_topic, nanos(plan.sample))?;
+    let is_strained = &*listeners.strain();
     let mut observer = Observer::new(watcher(cell, broker)?, listeners, plan, clock);
     let (threads, may_spin) = threads(plan, cores, direct);
-    let job =
-        Job::new(Brief { plan, layout, run, tag, seed, clock, direct, far, linked, probe_topic, threads, may_spin });
+    let job = Job::new(Brief {
+        plan,
+        layout,
+        run,
+        tag,
+        seed,
+        clock,
+        direct,
+        far,
+        linked,
+        probe_topic,
+        prefix,
+        is_strained,
+        threads,
+        may_spin,
+    });
 
     let outcome = thread::scope(|scope| conduct(Load::start(scope, &job)?, &job, links, &mut observer, on_progress))?;
     let link_usage = links.iter_mut().map(Link::close).collect::<Result<Vec<_>, _>>().context("a link failed")?;
@@ -130,7 +154,7 @@ fn measure(
     if counts.lost + counts.unacknowledged + counts.unsent > 0 {
         let frozen = "the broker was not answering when the drain gave up, so what is missing may not be lost";
         ensure!(!scoring::has_gone_silent(&observed, nanos(plan.drain)), frozen);
-        greet(direct, plan).context("the broker stopped answering")?;
+        greet(direct, version_of(plan)).context("the broker stopped answering")?;
     }
     ensure!(counts.written > 0 || counts.planned == 0, "no message could be sent");
     let settings = Settings {
@@ -182,7 +206,7 @@ fn conduct<'scope, 't: 'scope>(
         }
         if reached < Progress::Drained && progress == Progress::Drained {
             observer.mark()?;
-            close_at = clock.now() + LINGER + nanos(plan.links.iter().map(|link| link.round_trip(0)).sum());
+            close_at = clock.now() + nanos(plan.linger) + nanos(plan.links.iter().map(|link| link.round_trip(0)).sum());
         }
         reached = progress;
     }

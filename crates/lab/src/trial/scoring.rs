@@ -147,12 +147,14 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, links: &[Usage]
         name: role.group.name.clone(),
         expected: Some(counts.expected),
         lost: Some(counts.lost),
+        end_s: None,
         latency_ms: merged(spreads.iter()).quantiles_ms(),
     });
     let phases = plan.phases.iter().enumerate().map(|(at, phase)| Share {
         name: phase.name.clone(),
         expected: None,
         lost: None,
+        end_s: Some(plan.phases[..=at].iter().map(|phase| phase.duration.as_secs_f64()).sum()),
         latency_ms: merged(outcome.groups.iter().map(|(_, spreads)| &spreads[at])).quantiles_ms(),
     });
     let is_late = |allowed: Nanos| sending_end - zero > allowed + (allowed / 20).max(50 * MILLISECOND);
@@ -162,6 +164,7 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, links: &[Usage]
         sent_per_s: outcome.sent as f64 / seconds(sending_end - zero),
         delivered_per_s: outcome.arrivals as f64 / seconds(end - zero),
         kept_pace: outcome.counts.unsent == 0 && !allowed.is_some_and(is_late),
+        has_warmup: !plan.warmup.is_zero(),
         latency_ms,
         latency_growth_ms_per_s: stats::slope(&times, &latencies),
         jitter_ms: outcome.rhythm.jitter_ms(),
@@ -170,6 +173,10 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, links: &[Usage]
         connect_ms: outcome.connect_times.quantiles_ms(),
         probe_ms: round_trips.quantiles_ms(),
         probes_unanswered: probes.filter(|probe| probe.round_trip.is_none()).count() as u64,
+        formula_lost_percent: Some(100.0 * outcome.formula_loss.0 / outcome.formula_loss.1 as f64)
+            .filter(|it| it.is_finite()),
+        ping_ms: None,
+        trace: Vec::new(),
         link_bytes: (!links.is_empty()).then(|| links.iter().map(|link| link.bytes).sum()),
         link_fill_percent: links.iter().filter_map(|link| link.fill).reduce(f64::max).map(|fill| 100.0 * fill),
         broker_usage: broker_usage(scored, outcome.arrivals),

@@ -17,7 +17,7 @@ use crate::net::{Endpoint, Solo};
 
 const MOST_SYS_TOPICS: usize = 300;
 /// How soon a thread notices that it is to stop.
-const SLICE: Nanos = 100 * MILLISECOND;
+const SLICE: Nanos = 25 * MILLISECOND;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
@@ -37,6 +37,7 @@ struct Shared {
     version: Version,
     clock: Clock,
     is_over: AtomicBool,
+    is_strained: Arc<AtomicBool>,
     heard: Mutex<Heard>,
 }
 
@@ -73,6 +74,9 @@ impl Shared {
             let note = |packet: Packet<'_>, _| {
                 let Packet::Publish(publish) = packet else { return Ok(false) };
                 let topic = publish.topic.map(|topic| topic.to_string()).unwrap_or_default();
+                if topic == "$SYS/broker/status" {
+                    self.is_strained.store(publish.payload != b"ok", Relaxed);
+                }
                 // The log names clients and their users.
                 if let Some(name) = topic.strip_prefix("$SYS/broker/").filter(|name| !name.starts_with("log/")) {
                     let (name, sys) = (self.endpoint.quote(name), &mut self.heard().sys);
@@ -128,6 +132,7 @@ impl Listeners {
             version,
             clock,
             is_over: AtomicBool::new(false),
+            is_strained: Arc::default(),
             heard: Mutex::default(),
         };
         let mut listeners = Self { shared: Arc::new(shared), threads: Vec::new() };
@@ -145,6 +150,11 @@ impl Listeners {
         let heard = self.shared.heard();
         let number = |topic: &&str| heard.sys.get(*topic)?.parse().ok().filter(|number: &f64| number.is_finite());
         topics.iter().map(number).collect()
+    }
+
+    /// It is set while the broker's status is not `ok`.
+    pub fn strain(&self) -> Arc<AtomicBool> {
+        Arc::clone(&self.shared.is_strained)
     }
 
     pub fn heard(&self) -> Heard {

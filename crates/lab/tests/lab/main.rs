@@ -5,4 +5,5 @@ mod bad_input;
 mod link;
 mod results;
 mod runs;
+mod studies;
 mod support;

@@ -6,4 +6,5 @@ mod support;
 
 mod brokers;
 mod scipy;
+mod studies;
 mod transports;

@@ -113,8 +113,9 @@ impl Arrival {
 impl Hub {
     /// Returns whether to acknowledge.
     fn take(&mut self, message: Message, publisher: &Writer) -> bool {
-        let matches =
-            |filter: &str| filter.strip_suffix('#').map_or(filter == message.topic, |at| message.topic.starts_with(at));
+        let matches = |filter: &str| {
+            filter.strip_suffix(['#', '+']).map_or(filter == message.topic, |at| message.topic.starts_with(at))
+        };
         let readers = self.subscriptions.iter().filter(|(filter, _)| matches(filter));
         let (readers, publisher) = (readers.map(|(_, reader)| reader.clone()).collect(), publisher.clone());
         let mut arrival = Arrival { number: self.arrivals, message, is_acknowledged: true, readers, publisher };

@@ -89,11 +89,8 @@ impl Lab {
         finish(&mut self.command(arguments))
     }
 
-    /// For `link` and `watch`. Returns the address that it listens on.
     pub fn serve(&self, arguments: &str) -> (Background, String) {
-        let mut server = Background(self.command(arguments).stdout(Stdio::piped()).spawn().unwrap());
-        let line = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        (server, line.split(' ').next().unwrap().to_owned())
+        serve(&mut self.command(arguments))
     }
 
     /// Its results are in `out`.
@@ -109,6 +106,13 @@ impl Lab {
     pub fn rows(&self, name: &str) -> Vec<HashMap<String, String>> {
         csv::Reader::from_path(self.path(name)).unwrap().deserialize().map(Result::unwrap).collect()
     }
+}
+
+/// Waits for its first line, and returns the first word, which for `link` and `watch` is where they listen.
+pub fn serve(command: &mut Command) -> (Background, String) {
+    let mut server = Background(command.stdout(Stdio::piped()).spawn().unwrap());
+    let line = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    (server, line.split(' ').next().unwrap().to_owned())
 }
 
 pub fn finish(command: &mut Command) -> Ended {

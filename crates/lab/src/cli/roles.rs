@@ -1,0 +1,214 @@
+//! `weir-lab publisher`, `analyzer` and `device`: parts of a study that run as processes of their own.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand};
+use weir_codec::{QoS, Version};
+
+use super::brokers::Brokers;
+use super::{TRIAL_INVALID, print, remark};
+use crate::broker::{Place, consent};
+use crate::clock::Clock;
+use crate::counter::{self, Dialect, Pattern, Request};
+use crate::interrupt;
+use crate::net::{Endpoint, Solo};
+use crate::results::tables;
+use crate::scenario::values::{self, within};
+use crate::session::preflight;
+use crate::sides::device::Device;
+
+#[derive(Subcommand)]
+pub enum Role {
+    /// The matrix study's publishers, which obey request/# and count on counter/#
+    Publisher(Box<PublisherArgs>),
+    /// The matrix study's analyzer, which directs such publishers and writes a CSV row for each cell
+    #[command(alias = "analyser")]
+    Analyzer(Box<AnalyzerArgs>),
+    /// The cloud study's board, which sends readings and echoes
+    Device(Box<DeviceArgs>),
+}
+
+#[derive(Args)]
+struct Meeting {
+    #[arg(long, default_value = "3.1.1", value_parser = values::version)]
+    mqtt: Version,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+#[derive(Args)]
+struct Layout {
+    /// With {instance}, and any of {qos}, {delay} and {size}
+    #[arg(long, default_value = "counter/{instance}/{qos}/{delay}/{size}", value_parser = Pattern::topic)]
+    topic: Pattern,
+    /// With {counter}, and any of {millis}, {micros} and {padding}
+    #[arg(long, default_value = "{counter}:{millis}:{padding}", value_parser = Pattern::payload)]
+    payload: Pattern,
+}
+
+#[derive(Args)]
+pub struct PublisherArgs {
+    /// Runs pub-01 up to this one
+    #[arg(long, default_value = "10", value_parser = within::<u64>(1..=1000))]
+    instances: u64,
+    /// Runs only this one
+    #[arg(long, conflicts_with = "instances", value_parser = within::<u64>(1..=1000))]
+    instance: Option<u64>,
+    /// How long it counts if no `stop` comes
+    #[arg(long, default_value = "30s", value_parser = values::length)]
+    burst: Duration,
+    #[arg(long, default_value = "24h", value_parser = values::length)]
+    duration: Duration,
+    #[command(flatten)]
+    layout: Layout,
+    #[command(flatten)]
+    meeting: Meeting,
+}
+
+#[derive(Args)]
+pub struct AnalyzerArgs {
+    #[arg(long, value_delimiter = ',', default_value = "0,1,2", value_parser = values::qos)]
+    subscriber_qos: Vec<QoS>,
+    #[arg(long, value_delimiter = ',', default_value = "0,1,2", value_parser = values::qos)]
+    publisher_qos: Vec<QoS>,
+    /// In milliseconds
+    #[arg(long, value_delimiter = ',', default_value = "0,100", value_parser = within::<u64>(0..=3_600_000))]
+    delay: Vec<u64>,
+    /// Bytes of padding
+    #[arg(long, value_delimiter = ',', default_value = "0,1000,4000", value_parser = within::<u64>(0..=1_000_000))]
+    size: Vec<u64>,
+    #[arg(long, value_delimiter = ',', default_value = "1,5,10", value_parser = within::<u64>(1..=1000))]
+    instances: Vec<u64>,
+    /// Of each cell
+    #[arg(long, default_value = "30s", value_parser = values::length)]
+    duration: Duration,
+    /// The silence after `stop` that ends a cell
+    #[arg(long, default_value = "2s", value_parser = values::length)]
+    drain: Duration,
+    /// A new file for the rows, which are also printed
+    #[arg(long, value_name = "FILE.csv")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    layout: Layout,
+    #[command(flatten)]
+    meeting: Meeting,
+}
+
+#[derive(Args)]
+pub struct DeviceArgs {
+    #[arg(long, default_value = "24h", value_parser = values::length)]
+    duration: Duration,
+    #[command(flatten)]
+    meeting: Meeting,
+}
+
+struct Met {
+    endpoint: Endpoint,
+    prefix: String,
+    must_be_gentle: bool,
+}
+
+impl Meeting {
+    /// `objection` is why the load would not be gentle. Nothing is sent if that stands.
+    fn reach(&self, objection: Option<String>) -> Result<Met> {
+        let brokers = self.brokers.read()?;
+        let [broker @ crate::broker::Broker { place: Place::Remote(remote), .. }] = &brokers[..] else {
+            bail!("give one --broker URL, which the other side connects to as well");
+        };
+        let endpoints = broker.endpoints(remote)?;
+        let is_far = endpoints.iter().any(|endpoint| !endpoint.address.ip().to_canonical().is_loopback());
+        let must_be_gentle = is_far && !self.brokers.i_own_this_broker;
+        objection.filter(|_| must_be_gentle).map_or(Ok(()), |why| Err(consent::refusal(&remote.url, &why)))?;
+        let endpoint =
+            preflight::reach(&endpoints, self.mqtt).with_context(|| format!("cannot connect to {}", remote.url))?;
+        Ok(Met { endpoint, prefix: broker.prefix.clone(), must_be_gentle })
+    }
+}
+
+fn end_after(duration: Duration) -> impl Fn() -> bool + Sync {
+    let end = Instant::now() + duration;
+    move || interrupt::check().is_err() || Instant::now() >= end
+}
+
+fn publish(PublisherArgs { instances, instance, burst, duration, layout, meeting }: PublisherArgs) -> Result<u8> {
+    let numbers = instance.map_or(1..=instances, |only| only..=only);
+    let Met { endpoint, prefix, must_be_gentle } =
+        &meeting.reach(consent::objection_to_clients(numbers.clone().count()))?;
+    let (dialect, is_over) =
+        (&Dialect { prefix: prefix.clone(), topic: layout.topic, payload: layout.payload }, &end_after(duration));
+    let (unready, all_ready) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        for (instance, unready) in numbers.clone().zip(std::iter::repeat(unready)) {
+            let (version, is_gentle, remark) = (meeting.mqtt, *must_be_gentle, &remark);
+            let publisher = counter::Publisher { instance, endpoint, version, dialect, burst, is_gentle, remark };
+            scope.spawn(move || publisher.serve(unready, is_over));
+        }
+        _ = all_ready.recv();
+        print(&format!("pub-{:02} to pub-{:02} wait for {prefix}request/#\n", numbers.start(), numbers.end()))
+    })?;
+    Ok(0)
+}
+
+fn analyze(arguments: AnalyzerArgs) -> Result<u8> {
+    let mut requests = Vec::new();
+    for (qos, delay_ms) in
+        arguments.publisher_qos.iter().flat_map(|qos| arguments.delay.iter().map(|it| (*qos as u64, *it)))
+    {
+        for size in arguments.size.iter().copied() {
+            requests.extend(arguments.instances.iter().map(|it| Request { qos, delay_ms, size, instances: *it }));
+        }
+    }
+    let AnalyzerArgs { subscriber_qos, duration, drain, out, layout, meeting, .. } = arguments;
+    let Met { endpoint, prefix, .. } = meeting.reach(requests.iter().find_map(Request::objection))?;
+    let dialect = &Dialect { prefix, topic: layout.topic, payload: layout.payload };
+    let analyzer = counter::Analyzer { endpoint: &endpoint, version: meeting.mqtt, dialect, duration, drain };
+    let create =
+        |path: PathBuf| std::fs::File::create_new(&path).with_context(|| format!("cannot make {}", path.display()));
+    let (mut file, mut status) = (out.map(create).transpose()?, 0);
+    let mut put = |row: Vec<String>| {
+        let line = tables::encode(&vec![row])?;
+        file.iter_mut().try_for_each(|file| std::io::Write::write_all(file, &line))?;
+        print(&String::from_utf8_lossy(&line))
+    };
+    put(counter::HEADER.split(' ').map(str::to_owned).collect())?;
+    for (qos, request) in subscriber_qos.iter().flat_map(|qos| requests.iter().map(|request| (*qos, *request))) {
+        let row = analyzer.run(qos, request)?;
+        // How many were asked for, and how many were heard.
+        if row[4] != row[5] {
+            remark(&format!("{} of {} publishers were heard: check them, and --topic and --payload", row[5], row[4]));
+            status = TRIAL_INVALID;
+        }
+        put(row)?;
+    }
+    Ok(status)
+}
+
+fn play_device(DeviceArgs { duration, meeting }: DeviceArgs) -> Result<u8> {
+    let (Met { endpoint, prefix, .. }, clock) = (meeting.reach(None)?, Clock::start());
+    let (base, is_over) = (crate::trial::board_base(&prefix), end_after(duration));
+    let connect = || Solo::connect(&endpoint, meeting.mqtt, &format!("lab{}board", crate::trial::new_tag().1), clock);
+    let mut device = Device::new(connect()?, &base);
+    ensure!(device.is_ok(), "the broker refuses its subscriptions under {base}");
+    print(&format!("The board listens under {base}\n"))?;
+    while let Err(error) = device.and_then(|mut device| device.serve(clock, &is_over))
+        && !is_over()
+    {
+        remark(&format!("{error:#}; connecting again"));
+        std::thread::sleep(Duration::from_secs(2));
+        device = connect().and_then(|solo| Device::new(solo, &base));
+    }
+    Ok(0)
+}
+
+impl Role {
+    pub fn execute(self) -> Result<u8> {
+        interrupt::catch()?;
+        match self {
+            Self::Publisher(arguments) => publish(*arguments),
+            Self::Analyzer(arguments) => analyze(*arguments),
+            Self::Device(arguments) => play_device(*arguments),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! `weir-lab study`, and `weir-lab trace`, which is one of its experiments.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use clap::Args;
+
+use super::brokers::Brokers;
+use super::run::{any_broker, conduct, outline, status_of};
+use super::{print, remark};
+use crate::results::Folder;
+use crate::scenario::Scenario;
+use crate::session::{self, preflight};
+use crate::study::{self, BUILT_IN, Record, Study, Terms};
+use crate::units::{plural, show_duration};
+
+#[derive(Args)]
+pub struct StudyArgs {
+    /// gateway, matrix, cloud, stress, minimal, all, or a file
+    #[arg(value_name = "NAME")]
+    name: String,
+    /// An unfinished study there is resumed [default: a new folder under results/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Keeps every experiment and cell, and shortens them to three minutes a study and broker
+    #[arg(long)]
+    quick: bool,
+    /// Only these experiments, such as G1,G7
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Prints the cells and how long they take. It contacts no broker
+    #[arg(long)]
+    dry_run: bool,
+    /// Prints the study's file, to copy and change
+    #[arg(long, conflicts_with = "dry_run")]
+    print: bool,
+    /// For `cloud`: a real board or `weir-lab device` answers, in place of the lab's own
+    #[arg(long)]
+    external_board: bool,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+#[derive(Args)]
+pub struct TraceArgs {
+    /// [default: a new folder under results/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+/// A study's scenarios, each with the cells that are left out of it.
+type Prepared = Vec<(Scenario, Vec<String>)>;
+
+fn load_time(scenario: &Scenario) -> Duration {
+    scenario.cells.iter().map(|cell| session::planned_time(cell) * scenario.repeats).sum()
+}
+
+fn print_plan(study: &Study, prepared: &Prepared) -> Result<()> {
+    for (experiment, (scenario, left_out)) in study.experiments.iter().zip(prepared) {
+        let left_out: String = left_out.iter().map(|cell| format!("not run on {cell}\n")).collect();
+        let cells = outline(scenario, &session::describe(scenario))?;
+        print(&format!("== {} {}\n{cells}{left_out}", experiment.id, experiment.title))?;
+    }
+    let trials = plural(prepared.iter().map(|(scenario, _)| scenario.trials()).sum::<usize>(), "trial");
+    let time = show_duration(prepared.iter().map(|(scenario, _)| load_time(scenario)).sum());
+    print(&format!("{}: {trials}, {time} of load, and the time to start brokers and to drain\n\n", study.name))
+}
+
+impl StudyArgs {
+    /// What is finished gets its report even if the rest is interrupted.
+    fn conduct(&self, study: &Study, prepared: &Prepared, path: &Path) -> Result<u8> {
+        let folder = Folder::at(path);
+        let (_lock, mut record, mut status) = (folder.lock()?, Record::open(&folder, study, self.quick)?, 0);
+        let ended = study.experiments.iter().zip(prepared).try_for_each(|(experiment, (scenario, left_out))| {
+            record.not_run.insert(experiment.id.clone(), left_out.clone());
+            record.save(&folder)?;
+            if !scenario.cells.is_empty() {
+                remark(&format!("{} {}: {}", study.name, experiment.id, experiment.title));
+                let (own, is_owner) = (Folder::at(&path.join(&experiment.id)), self.brokers.i_own_this_broker);
+                status = status.max(status_of(&conduct(scenario, session::describe(scenario), Some(&own), is_owner)?));
+            }
+            anyhow::Ok(())
+        });
+        let findings = study::write_report(&folder);
+        print(&ended.and(findings)?)?;
+        remark(&format!("Report: {}", path.join("report.html").display()));
+        Ok(status)
+    }
+
+    pub fn execute(&self) -> Result<u8> {
+        let names = if self.name == "all" { BUILT_IN.map(|(name, _)| name).to_vec() } else { vec![self.name.as_str()] };
+        let mut studies =
+            names.iter().map(|name| Study::parse(Study::source(name)?, self.quick)).collect::<Result<Vec<_>>>()?;
+        if self.print {
+            return studies.iter().try_for_each(|study| print(&study.source.text)).map(|()| 0);
+        }
+        Study::pick(&mut studies, &self.only)?;
+        let mut brokers = self.brokers.read()?;
+        if brokers.is_empty() && self.dry_run {
+            brokers.push(any_broker()?);
+        }
+        let terms = Terms { brokers: &brokers, has_external_board: self.external_board, is_quick: self.quick };
+        let prepare = |study: &Study| study.experiments.iter().map(|it| study.scenario(it, terms)).collect();
+        let prepared = studies.iter().map(prepare).collect::<Result<Vec<Prepared>>>()?;
+        if self.dry_run {
+            return studies.iter().zip(&prepared).try_for_each(|(study, it)| print_plan(study, it)).map(|()| 0);
+        }
+        // Hours into a study is too late to learn that its next experiment is not allowed.
+        let scenarios = prepared.iter().flatten().map(|(scenario, _)| scenario);
+        scenarios
+            .into_iter()
+            .try_for_each(|scenario| preflight::allow(scenario, self.brokers.i_own_this_broker).map(drop))?;
+        let began = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let name = if names.len() > 1 { "all" } else { &studies[0].name };
+        let root = self.out.clone().unwrap_or_else(|| Path::new("results").join(format!("{name}-{began}")));
+        let path_of = |study: &Study| if names.len() > 1 { root.join(&study.name) } else { root.clone() };
+        let mut all = studies.iter().zip(&prepared);
+        all.try_fold(0, |status, (study, prepared)| Ok(self.conduct(study, prepared, &path_of(study))?.max(status)))
+    }
+}
+
+impl TraceArgs {
+    pub fn execute(self) -> Result<u8> {
+        let (name, only, Self { out, brokers }) = ("matrix".to_owned(), vec!["M3".to_owned()], self);
+        StudyArgs { name, out, only, brokers, quick: false, dry_run: false, print: false, external_board: false }
+            .execute()
+    }
+}

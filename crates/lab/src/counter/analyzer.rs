@@ -1,0 +1,157 @@
+//! Directs the publishers through one cell, and makes its row.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use weir_codec::{Ack, AckKind, Packet, PacketId, Publish, QoS, Reason, Version};
+
+use super::tally::Tally;
+use super::{Dialect, GO_TOPIC, REQUEST_TOPICS, Request, TOTAL_TOPIC};
+use crate::clock::{Clock, MILLISECOND, Nanos, SECOND};
+use crate::net::{Endpoint, Solo};
+use crate::results::tables::number;
+use crate::units::nanos;
+use crate::{interrupt, stats};
+
+pub const HEADER: &str = "subscriber_qos publisher_qos delay_ms size_bytes publishers publishers_heard received \
+    rate_per_s formula_lost_percent lost_percent out_of_order_percent duplicated_percent gap_mean_ms gap_sd_ms foreign \
+    sys_received_1min sys_sent_1min sys_clients_active sys_messages_stored sys_subscriptions";
+const SYS_TOPICS: [&str; 5] = [
+    "load/messages/received/1min",
+    "load/messages/sent/1min",
+    "clients/active",
+    "messages/stored",
+    "subscriptions/count",
+];
+const MOST_HOLES: usize = 1_000_000;
+/// A publisher that ignores `stop` must not keep a cell going.
+const LONGEST_DRAIN: Nanos = 120 * SECOND;
+
+pub struct Analyzer<'a> {
+    pub endpoint: &'a Endpoint,
+    pub version: Version,
+    pub dialect: &'a Dialect,
+    pub duration: Duration,
+    /// The silence after `stop` that ends a cell.
+    pub drain: Duration,
+}
+
+struct Count<'a> {
+    dialect: &'a Dialect,
+    request: Request,
+    tallies: Vec<Tally>,
+    foreign: u64,
+    sys: [Option<f64>; 5],
+    unreleased: HashSet<PacketId>,
+    heard_at: Nanos,
+}
+
+impl Count<'_> {
+    fn take(&mut self, publish: &Publish<'_>, now: Nanos) {
+        let topic = publish.topic.map_or(&[][..], |topic| topic.as_bytes());
+        let text = || str::from_utf8(publish.payload).ok().map(str::trim);
+        if let Some(leaf) = topic.strip_prefix(b"$SYS/broker/") {
+            let at = SYS_TOPICS.iter().position(|known| known.as_bytes() == leaf);
+            return at.into_iter().for_each(|at| self.sys[at] = text().and_then(|text| text.parse().ok()));
+        }
+        let topic = topic.strip_prefix(self.dialect.prefix.as_bytes()).unwrap_or(topic);
+        if let Some(instance) = topic.strip_prefix(TOTAL_TOPIC.as_bytes()) {
+            let instance = str::from_utf8(instance).ok().and_then(|text| text.parse().ok());
+            return self.tally_of(instance).into_iter().for_each(|it| it.total = text().and_then(|it| it.parse().ok()));
+        }
+        let (Request { qos, delay_ms, size, .. }, mut instance) = (self.request, None);
+        // What is left over from another cell names other values.
+        let is_own = self.dialect.topic.read(topic).all(|(name, value)| match name {
+            "instance" => instance.replace(value).is_none(),
+            _ => [("qos", qos), ("delay", delay_ms), ("size", size)].contains(&(name, value)),
+        });
+        let counter = self.dialect.payload.read(publish.payload).find(|(name, _)| *name == "counter");
+        match (self.tally_of(instance.filter(|_| is_own && !publish.retain)), counter) {
+            (Some(tally), Some((_, counter))) if counter < u64::MAX => {
+                tally.note(counter, now);
+                self.heard_at = now;
+            }
+            _ => self.foreign += 1,
+        }
+    }
+
+    fn tally_of(&mut self, instance: Option<u64>) -> Option<&mut Tally> {
+        self.tallies.get_mut(usize::try_from(instance?).ok()?.checked_sub(1)?)
+    }
+
+    fn listen(&mut self, solo: &mut Solo, until: Nanos) -> Result<()> {
+        let mut answers = Vec::new();
+        solo.receive(until, |packet, now| {
+            match packet {
+                Packet::Publish(publish) => {
+                    let is_exact = publish.qos == QoS::ExactlyOnce;
+                    answers.extend(
+                        publish.packet_id.map(|id| (if is_exact { AckKind::PubRec } else { AckKind::PubAck }, id)),
+                    );
+                    if publish.packet_id.is_none_or(|id| !is_exact || self.unreleased.insert(id)) {
+                        self.take(&publish, now);
+                    }
+                }
+                Packet::Ack(ack) if ack.kind == AckKind::PubRel => {
+                    self.unreleased.remove(&ack.packet_id);
+                    answers.push((AckKind::PubComp, ack.packet_id));
+                }
+                _ => {}
+            }
+            Ok(true)
+        })?;
+        interrupt::check()?;
+        ensure!(self.tallies.iter().map(|it| it.holes).sum::<usize>() < MOST_HOLES, "there are over a million gaps");
+        solo.send_all(answers.into_iter().map(|(kind, id)| Packet::Ack(Ack::new(kind, id, Reason::SUCCESS))))
+    }
+
+    fn is_complete(&self) -> bool {
+        self.tallies.iter().all(|tally| tally.total == Some(tally.flow.received))
+    }
+}
+
+impl Analyzer<'_> {
+    /// Its row, under [`HEADER`].
+    pub fn run(&self, qos: QoS, request: Request) -> Result<Vec<String>> {
+        let (clock, dialect, topic) =
+            (Clock::start(), self.dialect, |name: &str| format!("{}{name}", self.dialect.prefix));
+        let mut solo = Solo::connect(self.endpoint, self.version, "analyzer", clock)?;
+        solo.subscribe_at(&topic(&dialect.topic.filter()), qos)?;
+        solo.subscribe(&topic(&format!("{TOTAL_TOPIC}+")))?;
+        solo.settle()?;
+        SYS_TOPICS.into_iter().try_for_each(|leaf| solo.subscribe(&format!("$SYS/broker/{leaf}")))?;
+        for (name, value) in
+            REQUEST_TOPICS.into_iter().zip([request.qos, request.delay_ms, request.size, request.instances])
+        {
+            solo.publish(&topic(name), value.to_string().as_bytes(), false)?;
+        }
+        let (tallies, (foreign, sys, unreleased, heard_at)) =
+            ((0..request.instances).map(|_| Tally::default()), Default::default());
+        let mut count = Count { dialect, request, tallies: tallies.collect(), foreign, sys, unreleased, heard_at };
+        solo.publish(&topic(GO_TOPIC), b"start", false)?;
+        let (end, slice) = (clock.now() + nanos(self.duration), || clock.now() + 50 * MILLISECOND);
+        let mut listened = Ok(());
+        while listened.is_ok() && clock.now() < end {
+            listened = count.listen(&mut solo, end.min(slice()));
+        }
+        listened.and(solo.publish(&topic(GO_TOPIC), b"stop", false))?;
+        let (patience, limit) = (nanos(self.drain) + request.delay_ms * MILLISECOND, end + LONGEST_DRAIN);
+        while !count.is_complete() && clock.now() < limit.min(count.heard_at.max(end) + patience) {
+            count.listen(&mut solo, slice())?;
+        }
+        solo.disconnect();
+        Ok(self.row(qos, &count))
+    }
+
+    /// A silent publisher has no loss by the study's formula, so the row says how many were heard.
+    fn row(&self, qos: QoS, Count { request, tallies, foreign, sys, .. }: &Count<'_>) -> Vec<String> {
+        let heard = tallies.iter().filter(|tally| tally.arrivals() > 0).count() as u64;
+        let received: u64 = tallies.iter().map(Tally::arrivals).sum();
+        let counts = [qos as u64, request.qos, request.delay_ms, request.size, request.instances, heard, received];
+        let mean = |at: usize| stats::mean(&tallies.iter().filter_map(|tally| tally.figures()[at]).collect::<Vec<_>>());
+        let figures = [Some(received as f64 / self.duration.as_secs_f64())].into_iter().chain((0..6).map(mean));
+        let all = counts.map(|count| Some(count as f64)).into_iter().chain(figures).chain([Some(*foreign as f64)]);
+        all.chain(*sys).map(number).collect()
+    }
+}

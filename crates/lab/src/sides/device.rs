@@ -1,0 +1,70 @@
+//! A sensor board that also echoes. `docs/studies.md` has its topics, for a real board to take its place.
+
+use anyhow::Result;
+use weir_codec::Packet;
+
+use crate::clock::{Clock, MILLISECOND, NEVER, Nanos};
+use crate::net::Solo;
+
+pub const INTERVAL: &str = "interval";
+pub const START: &str = "start";
+pub const TEMPERATURE: &str = "temperature";
+const PING: &str = "ping";
+const ECHO: &str = "echo/ping";
+/// Anyone who can publish can give it orders, so these keep its load gentle.
+const SHORTEST_INTERVAL: Nanos = 20 * MILLISECOND;
+const MOST_READINGS: u64 = 100_000;
+const SLICE: Nanos = 50 * MILLISECOND;
+
+pub struct Device {
+    solo: Solo,
+    base: String,
+    interval: Nanos,
+    readings: std::ops::Range<u64>,
+    due_at: Nanos,
+}
+
+impl Device {
+    /// It is subscribed by the time that this returns.
+    pub fn new(mut solo: Solo, base: &str) -> Result<Self> {
+        [INTERVAL, START, PING].into_iter().try_for_each(|topic| solo.subscribe(&format!("{base}{topic}")))?;
+        solo.settle()?;
+        Ok(Self { solo, base: base.to_owned(), interval: 1000 * MILLISECOND, readings: 0..0, due_at: NEVER })
+    }
+
+    pub fn serve(&mut self, clock: Clock, is_over: &dyn Fn() -> bool) -> Result<()> {
+        while !is_over() {
+            let mut heard = Vec::new();
+            self.solo.receive(self.due_at.min(clock.now() + SLICE), |packet, _| {
+                if let Packet::Publish(publish) = packet {
+                    heard.extend(publish.topic.map(|topic| (topic.to_string(), publish.payload.to_vec())));
+                }
+                Ok(!heard.is_empty())
+            })?;
+            heard.into_iter().try_for_each(|(topic, payload)| self.obey(&topic, &payload, clock.now()))?;
+            if clock.now() >= self.due_at {
+                self.report()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, topic: &str, payload: &[u8], now: Nanos) -> Result<()> {
+        let number = str::from_utf8(payload).ok().and_then(|text| text.trim().parse::<u64>().ok());
+        match (topic.strip_prefix(&self.base), number) {
+            (Some(PING), _) => return self.solo.publish(&format!("{}{ECHO}", self.base), payload, false),
+            (Some(INTERVAL), Some(millis)) => self.interval = millis.saturating_mul(MILLISECOND).max(SHORTEST_INTERVAL),
+            (Some(START), Some(count)) => (self.readings, self.due_at) = (0..count.min(MOST_READINGS), now),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn report(&mut self) -> Result<()> {
+        let number = self.readings.next();
+        self.due_at = number.map_or(NEVER, |_| self.due_at.saturating_add(self.interval));
+        let Some(number) = number else { return Ok(()) };
+        let reading = format!("{number} {:.1}", 21.0 + (number as f64 / 10.0).sin());
+        self.solo.publish(&format!("{}{TEMPERATURE}", self.base), reading.as_bytes(), false)
+    }
+}

@@ -1,0 +1,49 @@
+//! Asks a board for readings, and times their arrivals. A real board has no clock of the lab's, so there is no latency.
+
+use anyhow::Result;
+use weir_codec::Packet;
+
+use super::Venue;
+use super::device::{INTERVAL, START, TEMPERATURE};
+use crate::clock::{MILLISECOND, Nanos, SECOND};
+use crate::load::{Counts, Flow, Intervals};
+use crate::scenario::Sensor;
+use crate::units::nanos;
+
+/// Beyond its interval, how long the next reading may take.
+const PATIENCE: Nanos = 5 * SECOND;
+
+pub struct Readings {
+    pub counts: Counts,
+    pub intervals: Option<Intervals>,
+}
+
+pub fn listen(venue: &Venue<'_>, sensor: Sensor, is_over: &dyn Fn() -> bool) -> Result<Readings> {
+    let (mut solo, topic, clock) = (venue.connect("sensor")?, |name| format!("{}{name}", venue.base), venue.clock);
+    solo.subscribe(&topic(TEMPERATURE))?;
+    solo.settle()?;
+    solo.publish(&topic(INTERVAL), sensor.interval.as_millis().to_string().as_bytes(), false)?;
+    solo.publish(&topic(START), sensor.count.to_string().as_bytes(), false)?;
+    let (mut flow, mut is_seen, mut heard_at) = (Flow::default(), vec![false; sensor.count as usize], clock.now());
+    while flow.received < sensor.count && clock.now() < heard_at + nanos(sensor.interval) + PATIENCE && !is_over() {
+        solo.receive(clock.now() + 50 * MILLISECOND, |packet, now| {
+            let Packet::Publish(publish) = packet else { return Ok(false) };
+            let number = str::from_utf8(publish.payload).ok().and_then(|text| text.split(' ').next()?.parse().ok());
+            match number.filter(|number| *number < sensor.count) {
+                Some(number) if std::mem::replace(&mut is_seen[number as usize], true) => flow.duplicated += 1,
+                Some(number) => {
+                    flow.note(number, now, 0, false, true);
+                    heard_at = now;
+                }
+                None => {}
+            }
+            Ok(false)
+        })?;
+    }
+    solo.disconnect();
+    let (expected, Flow { received, duplicated, out_of_order, .. }) = (sensor.count, &flow);
+    let (delivered, duplicated, out_of_order) = (*received, *duplicated, *out_of_order);
+    let counts =
+        Counts { expected, delivered, lost: expected - delivered, duplicated, out_of_order, ..Counts::default() };
+    Ok(Readings { counts, intervals: flow.rhythm.intervals_ms() })
+}

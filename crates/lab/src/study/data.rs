@@ -1,0 +1,205 @@
+//! The numbers of an experiment that a figure or a finding asks for.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use crate::results::{Folder, Metric, Results, Scores, Tally, Timeline, Trial, Unit};
+use crate::units::Parsed;
+use crate::{stats, text};
+
+/// Ticks depend on their neighbours, so a single trial is tested by the means of this many stretches of them.
+const BATCHES: usize = 5;
+
+pub struct Column {
+    name: &'static str,
+    title: &'static str,
+    unit: Unit,
+}
+
+const fn column(name: &'static str, title: &'static str, unit: Unit) -> Column {
+    Column { name, title, unit }
+}
+
+/// Those of the timeline. Each is named with `ticks.` before it.
+static COLUMNS: [Column; 18] = [
+    column("sent_per_s", "sending rate", Unit::PerSecond),
+    column("delivered_per_s", "delivery rate", Unit::PerSecond),
+    column("probe_ms", "probe's round trip", Unit::Millis),
+    column("connected", "connected clients", Unit::Count),
+    column("bytes_to_broker_per_s", "bytes to the broker", Unit::PerSecond),
+    column("bytes_from_broker_per_s", "bytes from the broker", Unit::PerSecond),
+    column("broker_cpu_percent", "broker CPU", Unit::Percent),
+    column("broker_memory_bytes", "resident memory", Unit::Bytes),
+    column("host_user_percent", "host CPU in user code", Unit::Percent),
+    column("host_system_percent", "host CPU in the kernel", Unit::Percent),
+    column("host_idle_percent", "host idle", Unit::Percent),
+    column("host_runnable", "run queue", Unit::Count),
+    column("host_interrupts_per_s", "interrupts", Unit::PerSecond),
+    column("host_switches_per_s", "context switches", Unit::PerSecond),
+    column("sys/heap/current", "heap by $SYS", Unit::Bytes),
+    column("sys/clients/active", "clients by $SYS", Unit::Count),
+    column("sys/subscriptions/count", "subscriptions by $SYS", Unit::Count),
+    column("sys/publish/messages/dropped", "drops by $SYS", Unit::Count),
+];
+
+#[derive(Clone, Copy)]
+pub enum Quantity {
+    /// One value for each trial.
+    Figure(&'static Metric),
+    Ticks(&'static Column),
+    /// A fair sample of single messages' latencies.
+    Latencies,
+}
+
+impl Quantity {
+    pub fn parse(name: &str) -> Parsed<Self> {
+        let Some(own) = name.strip_prefix("ticks.") else {
+            return if name == "latencies" { Ok(Self::Latencies) } else { Metric::find(name).map(Self::Figure) };
+        };
+        let column = COLUMNS.iter().find(|column| column.name == own).map(Self::Ticks);
+        column.ok_or_else(|| text::unknown("column", own, COLUMNS.iter().map(|column| column.name)))
+    }
+
+    pub fn title(self) -> String {
+        match self {
+            Self::Figure(metric) => metric.title.replace('_', " "),
+            Self::Ticks(column) => column.title.to_owned(),
+            Self::Latencies => "latency".to_owned(),
+        }
+    }
+
+    pub fn unit(self) -> Unit {
+        match self {
+            Self::Figure(metric) => metric.unit,
+            Self::Ticks(column) => column.unit,
+            Self::Latencies => Unit::Millis,
+        }
+    }
+
+    /// A few long waits would drag a mean of latencies, which is why the studies use medians for them.
+    pub fn centre(self, values: &[f64]) -> Option<f64> {
+        match self {
+            Self::Ticks(Column { unit: Unit::Millis, .. }) | Self::Latencies => stats::quantile(values, 0.5),
+            _ => stats::mean(values),
+        }
+    }
+}
+
+/// Values of axes, and perhaps a `phase`.
+#[derive(Clone, Default)]
+pub struct Selection(pub Vec<(String, String)>);
+
+impl Selection {
+    pub fn and(&self, other: &Self) -> Self {
+        Self([&self.0[..], &other.0].concat())
+    }
+
+    pub fn with(&self, axis: &str, value: &str) -> Self {
+        self.and(&Self(vec![(axis.to_owned(), value.to_owned())]))
+    }
+
+    pub fn has(&self, axis: &str) -> bool {
+        self.0.iter().any(|(own, _)| own == axis)
+    }
+
+    pub fn label(&self) -> String {
+        // A value that is words speaks for itself.
+        let is_words = |value: &str| value.contains([' ', ',']) || value.starts_with(char::is_alphabetic);
+        let one = |(axis, value): &(String, String)| match axis.as_str() {
+            _ if axis == "broker" || (is_words(value) && !axis.ends_with("qos")) => value.clone(),
+            _ => format!("{} {value}", axis.replace('_', " ").replace("qos", "QoS")),
+        };
+        self.0.iter().map(one).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The scored time, or the phase's part of it. The drain is no part of either.
+    fn span(&self, scores: &Scores) -> Range<f64> {
+        let end_of = |at: usize| scores.phases.get(at).and_then(|phase| phase.end_s);
+        let phase = self.0.iter().rfind(|(axis, _)| axis == "phase");
+        match phase.and_then(|(_, name)| scores.phases.iter().position(|phase| phase.name == *name)) {
+            Some(at) => at.checked_sub(1).and_then(end_of).unwrap_or(0.0)..end_of(at).unwrap_or(f64::MAX),
+            None => 0.0..scores.phases.len().checked_sub(1).and_then(end_of).unwrap_or(f64::MAX),
+        }
+    }
+}
+
+pub struct Data<'r> {
+    pub results: &'r Results,
+    tallies: Vec<Tally<'r>>,
+    folder: &'r Folder,
+    timelines: RefCell<HashMap<&'r str, Rc<Timeline>>>,
+}
+
+impl<'r> Data<'r> {
+    pub fn new(folder: &'r Folder, results: &'r Results) -> Self {
+        Self { results, tallies: results.tallies(), folder, timelines: RefCell::default() }
+    }
+
+    pub fn cells(&self, among: &Selection) -> impl Iterator<Item = &Tally<'r>> {
+        let among = among.clone();
+        let fits =
+            move |tally: &&Tally<'r>| among.0.iter().all(|(axis, it)| axis == "phase" || tally.cell.value(axis) == it);
+        self.tallies.iter().filter(fits)
+    }
+
+    pub fn trials(&self, among: &Selection) -> impl Iterator<Item = (&'r Trial, &'r Scores)> {
+        self.cells(among).flat_map(|tally| tally.scored.iter().copied())
+    }
+
+    /// Each combination of these axes' values that some cell has.
+    pub fn split(&self, among: &Selection, axes: &[String]) -> Vec<Selection> {
+        let of =
+            |tally: &Tally<'_>| axes.iter().map(|axis| (axis.clone(), tally.cell.value(axis).to_owned())).collect();
+        crate::results::distinct(self.cells(among).map(of)).into_iter().map(Selection).collect()
+    }
+
+    /// With their times, and the drain's too. Samples that cannot be read are left out.
+    pub fn series(&self, trial: &'r Trial, quantity: Quantity) -> Vec<(f64, f64)> {
+        let read = |kind| self.folder.samples(trial, kind).unwrap_or_default();
+        match quantity {
+            Quantity::Figure(metric) => metric.of(trial).map(|value| (f64::MIN_POSITIVE, value)).into_iter().collect(),
+            Quantity::Latencies => read("latency").series("latency_ms"),
+            Quantity::Ticks(column) => self
+                .timelines
+                .borrow_mut()
+                .entry(&trial.id)
+                .or_insert_with(|| read("timeline").into())
+                .series(column.name),
+        }
+    }
+
+    /// Those within the selection's time. A tick is stamped with its end, and a message with its start.
+    pub fn points(
+        &self,
+        (trial, scores): (&'r Trial, &Scores),
+        quantity: Quantity,
+        among: &Selection,
+    ) -> Vec<(f64, f64)> {
+        let (span, mut points) = (among.span(scores), self.series(trial, quantity));
+        match quantity {
+            Quantity::Figure(_) => {}
+            Quantity::Ticks(_) => points.retain(|(at, _)| span.contains(&(at - 0.01))),
+            Quantity::Latencies => points.retain(|(at, _)| span.contains(at)),
+        }
+        points
+    }
+
+    pub fn values(&self, quantity: Quantity, among: &Selection) -> Vec<f64> {
+        self.trials(among).flat_map(|trial| self.points(trial, quantity, among)).map(|(_, value)| value).collect()
+    }
+
+    pub fn centre(&self, quantity: Quantity, among: &Selection) -> Option<f64> {
+        quantity.centre(&self.values(quantity, among))
+    }
+
+    /// Values that a test may take as independent: one for each trial, or for each stretch of the only one.
+    pub fn independent(&self, quantity: Quantity, among: &Selection) -> Vec<f64> {
+        let values_of = |trial| Vec::from_iter(self.points(trial, quantity, among).into_iter().map(|(_, value)| value));
+        match &self.trials(among).map(values_of).collect::<Vec<_>>()[..] {
+            [only] => only.chunks(only.len().div_ceil(BATCHES).max(1)).filter_map(|it| quantity.centre(it)).collect(),
+            several => several.iter().filter_map(|values| quantity.centre(values)).collect(),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! A study: a file of experiments, each a scenario with the published result, and the figures and findings to draw
+//! from it. The five that are built in are such files.
+
+mod data;
+mod drawing;
+mod figures;
+mod findings;
+mod overlay;
+mod page;
+mod spec;
+
+pub use page::{Record, write_report};
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::broker::{Broker, Place};
+use crate::scenario::document::{Node, Table};
+use crate::scenario::values::{boolean, name, words};
+use crate::scenario::{Board, Cell, Scenario, Source};
+use crate::session::preflight;
+use crate::text;
+use spec::{FigureSpec, FindingSpec};
+
+pub const BUILT_IN: [(&str, &str); 5] = [
+    ("gateway", include_str!("../../studies/gateway.toml")),
+    ("matrix", include_str!("../../studies/matrix.toml")),
+    ("cloud", include_str!("../../studies/cloud.toml")),
+    ("stress", include_str!("../../studies/stress.toml")),
+    ("minimal", include_str!("../../studies/minimal.toml")),
+];
+const MOST_EXPERIMENTS: usize = 64;
+/// The rest of an experiment's keys are its scenario's.
+const OWN_KEYS: [&str; 8] =
+    ["id", "title", "published", "published_table", "needs_spawn", "figure", "finding", "quick"];
+
+pub struct Study {
+    pub source: Source,
+    pub name: String,
+    title: String,
+    question: String,
+    /// What the published figures were measured on.
+    hardware: String,
+    pub experiments: Vec<Experiment>,
+}
+
+pub struct Experiment {
+    pub id: String,
+    pub title: String,
+    published: String,
+    /// Rows, with `|` between their fields.
+    published_table: Vec<String>,
+    needs_spawn: bool,
+    figures: Vec<FigureSpec>,
+    findings: Vec<FindingSpec>,
+    scenario: Node,
+}
+
+/// How a study is to be run.
+#[derive(Clone, Copy)]
+pub struct Terms<'t> {
+    pub brokers: &'t [Broker],
+    pub has_external_board: bool,
+    pub is_quick: bool,
+}
+
+fn folder_name(text: &str) -> Result<String, String> {
+    let is_plain =
+        (1..=40).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+    is_plain
+        .then(|| text.to_owned())
+        .ok_or_else(|| "it names a folder: use up to 40 letters, digits, - and _".to_owned())
+}
+
+impl Study {
+    /// One that is built in, or a file.
+    pub fn source(name: &str) -> Result<Source> {
+        let names = || BUILT_IN.iter().map(|(name, _)| *name);
+        match BUILT_IN.iter().find(|(known, _)| *known == name) {
+            Some((name, text)) => Ok(Source { file: Some(format!("{name}.toml")), text: (*text).to_owned() }),
+            None if !name.contains(['.', '/']) => bail!(text::unknown("study", name, names().chain(["all"]))),
+            None => Source::read(name.as_ref()),
+        }
+    }
+
+    pub fn parse(source: Source, is_quick: bool) -> Result<Self> {
+        let tree = source.parse()?;
+        let root = Table::open(&source, &tree, "")?;
+        let text = |key| root.get(key, words).map(Option::unwrap_or_default);
+        let (title, question, hardware) = (text("title")?, text("question")?, text("hardware")?);
+        let (name, shared) = (root.get("name", folder_name)?.unwrap_or("study".to_owned()), root.node("shared"));
+        let (tables, nodes) = (root.tables("experiment", MOST_EXPERIMENTS)?, root.node("experiment"));
+        root.reject_unknown()?;
+        root.ensure(!tables.is_empty(), "experiment", "a study needs at least one; a scenario is for `weir-lab run`")?;
+        let mut experiments: Vec<Experiment> = Vec::new();
+        for (table, node) in tables.iter().zip(nodes.map_or(&[][..], Node::items)) {
+            let layers = || shared.into_iter().chain([node]);
+            let quick = layers().filter_map(|layer| layer.field("quick")).filter(|_| is_quick);
+            let experiment = Experiment::read(table, overlay::of(layers().chain(quick), &OWN_KEYS))?;
+            let is_unique = experiments.iter().all(|other| !other.id.eq_ignore_ascii_case(&experiment.id));
+            table.ensure(is_unique, "id", "another experiment has it")?;
+            experiments.push(experiment);
+        }
+        Ok(Self { name, title, question, hardware, experiments, source })
+    }
+
+    /// Also returns, in words, the cells that are left out because they cannot be run.
+    pub fn scenario(&self, experiment: &Experiment, terms: Terms<'_>) -> Result<(Scenario, Vec<String>)> {
+        let path = Path::new(self.source.file.as_deref().unwrap_or_default());
+        let mut scenario = Scenario::of_tree(&self.source, &experiment.scenario, path, terms.brokers)?;
+        let length = if terms.is_quick { "quick" } else { "full length" };
+        (scenario.name, scenario.description) = (format!("{} {}", self.name, experiment.id), experiment.title.clone());
+        scenario.text = format!("# Experiment {} of this study, {length}.\n{}", experiment.id, scenario.text);
+        experiment.check_names(&self.source, &scenario)?;
+        let (most_files, mut left_out) = (preflight::raise_file_limit()?, Vec::new());
+        scenario.cells.retain_mut(|cell| {
+            if let Some(board) = cell.plan.sides.board.as_mut().filter(|_| terms.has_external_board) {
+                *board = Board::External;
+            }
+            let beyond =
+                || preflight::check_machine(cell, &cell.heaviest_plan(), most_files).err().map(|it| it.to_string());
+            let obstacle = experiment.need_of_spawn(cell).map(str::to_owned).or_else(beyond);
+            obstacle.map(|why| left_out.push((cell.broker.name.clone(), cell.parameters.clone(), why))).is_none()
+        });
+        let describe = |(broker, parameters, why): (String, Vec<(String, String)>, String)| {
+            let has_others = scenario.cells.iter().any(|cell| cell.broker.name == broker);
+            let values = parameters.iter().filter(|_| has_others).map(|(axis, value)| format!(", {axis} {value}"));
+            format!("{broker}{}: {why}", values.collect::<String>())
+        };
+        let left_out = crate::results::distinct(left_out.into_iter().map(describe));
+        Ok((scenario, left_out))
+    }
+
+    /// Keeps the experiments that `ids` names, in any of these studies.
+    pub fn pick(studies: &mut Vec<Self>, ids: &[String]) -> Result<()> {
+        let known = || studies.iter().flat_map(|study| &study.experiments).map(|experiment| experiment.id.as_str());
+        for id in ids {
+            ensure!(
+                known().any(|known| known.eq_ignore_ascii_case(id)),
+                "--only: {}",
+                text::unknown("experiment", id, known())
+            );
+        }
+        let is_picked = |experiment: &Experiment| ids.iter().any(|id| id.eq_ignore_ascii_case(&experiment.id));
+        studies.iter_mut().filter(|_| !ids.is_empty()).for_each(|study| study.experiments.retain(is_picked));
+        studies.retain(|study| !study.experiments.is_empty());
+        Ok(())
+    }
+}
+
+impl Experiment {
+    fn read(table: &Table<'_>, scenario: Node) -> Result<Self> {
+        Ok(Self {
+            id: table.get("id", folder_name)?.ok_or_else(|| table.error("id", "an experiment needs one"))?,
+            title: table.get("title", name)?.unwrap_or_default(),
+            published: table.get("published", words)?.unwrap_or_default(),
+            published_table: table.list("published_table", words)?,
+            needs_spawn: table.get("needs_spawn", boolean)?.unwrap_or(false),
+            figures: table.tables("figure", 32)?.iter().map(FigureSpec::read).collect::<Result<_>>()?,
+            findings: table.tables("finding", 32)?.iter().map(FindingSpec::read).collect::<Result<_>>()?,
+            scenario,
+        })
+    }
+
+    /// A slip in a figure must show before the run, not as an empty page after it.
+    fn check_names(&self, source: &Source, scenario: &Scenario) -> Result<()> {
+        let uses =
+            self.figures.iter().map(|figure| &figure.uses).chain(self.findings.iter().map(|finding| &finding.uses));
+        for spec::Use { at, axis, value } in uses.flatten() {
+            let of_cells =
+                scenario.cells.iter().flat_map(|cell| cell.parameters.iter().map(|(a, v)| (a.as_str(), v.as_str())));
+            let phases = scenario.cells.iter().flat_map(|cell| &cell.plan.phases).map(|it| ("phase", it.name.as_str()));
+            let known: Vec<(&str, &str)> = of_cells.chain(phases).chain([("broker", "")]).collect();
+            let values = || known.iter().filter(|(known, _)| known == axis).map(|(_, value)| *value);
+            match value {
+                _ if values().next().is_none() => {
+                    bail!(source.error(*at, text::unknown("axis", axis, known.iter().map(|it| it.0))))
+                }
+                Some(value) if values().all(|it| it != value) => {
+                    bail!(source.error(*at, text::unknown(axis, value, values())))
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn need_of_spawn(&self, cell: &Cell) -> Option<&'static str> {
+        let Place::Remote(remote) = &cell.broker.place else { return None };
+        let has_other_tls = (remote.url.scheme.is_tls(), remote.tls.cert.is_some())
+            != (cell.setup.transport.is_tls(), cell.setup.mutual_tls);
+        let needs = [
+            (self.needs_spawn, "it needs control of the broker's process"),
+            (has_other_tls && self.scenario.field("transport").is_some(), "it needs another transport than the URL's"),
+        ];
+        needs.into_iter().find(|(applies, _)| *applies).map(|(_, need)| need).or(cell.need_of_spawn())
+    }
+}

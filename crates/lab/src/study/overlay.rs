@@ -1,0 +1,42 @@
+//! Lays one table over another: an experiment over what a study shares, and `quick` over both.
+
+use crate::scenario::document::{Node, Value};
+
+fn is_table(node: &Node) -> bool {
+    matches!(node.value, Value::Table(_))
+}
+
+/// Tables merge by key, and lists of tables by place. Lines of `config` add up. All else is replaced.
+fn lay(under: &mut Node, over: &Node) {
+    match (&mut under.value, &over.value) {
+        (Value::Table(entries), Value::Table(more)) => {
+            for entry in more {
+                match entries.iter_mut().find(|known| known.key == entry.key) {
+                    Some(known) if entry.key == "config" => {
+                        known.node.value = Value::List([known.node.items(), entry.node.items()].concat())
+                    }
+                    Some(known) => lay(&mut known.node, &entry.node),
+                    None => entries.push(entry.clone()),
+                }
+            }
+        }
+        (Value::List(items), _)
+            if items.iter().chain(over.items()).all(is_table) && items.len() >= over.items().len() =>
+        {
+            items.iter_mut().zip(over.items()).for_each(|(item, more)| lay(item, more));
+        }
+        _ => *under = over.clone(),
+    }
+}
+
+pub fn of<'n>(layers: impl Iterator<Item = &'n Node>, without: &[&str]) -> Node {
+    let mut whole = Node { at: 0, value: Value::Table(Vec::new()) };
+    for layer in layers {
+        whole.at = whole.at.max(layer.at);
+        lay(&mut whole, layer);
+    }
+    if let Value::Table(entries) = &mut whole.value {
+        entries.retain(|entry| !without.contains(&entry.key.as_str()));
+    }
+    whole
+}

@@ -1,0 +1,204 @@
+//! Reads an experiment's `figure` and `finding` tables.
+
+use anyhow::Result;
+
+use super::data::{Quantity, Selection};
+use crate::results::Threshold;
+use crate::scenario::document::Table;
+use crate::scenario::values::words;
+use crate::{text, units};
+
+/// An axis or one of its values that is named, with its place in the file.
+pub struct Use {
+    pub at: usize,
+    pub axis: String,
+    pub value: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Boxes,
+    Lines,
+    Timeline,
+    Scatter,
+    Messages,
+    Ranges,
+    Table,
+    Correlation,
+    Handshakes,
+}
+
+pub struct FigureSpec {
+    pub kind: Kind,
+    pub caption: Option<String>,
+    pub of: Vec<Quantity>,
+    pub against: Option<Quantity>,
+    pub x: Option<String>,
+    /// Cells that differ only on other axes are pooled. `None` is every axis.
+    pub by: Option<Vec<String>>,
+    /// One figure for each combination of their values.
+    pub per: Vec<String>,
+    pub among: Selection,
+    /// A phase whose end is drawn.
+    pub mark: Option<String>,
+    pub uses: Vec<Use>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Relation {
+    More,
+    Same,
+    AtMost,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Linear,
+    Rising,
+    Falling,
+    Flattening,
+    Knee,
+}
+
+pub enum Margin {
+    Percent(f64),
+    Absolute(f64),
+}
+
+pub enum Test {
+    Compare { of: Quantity, sides: [Selection; 2], relation: Relation, margin: Margin },
+    Trend { of: Quantity, along: Along, shape: Shape },
+    Bound { threshold: Threshold, is_for_all: bool },
+    Rank(Quantity),
+}
+
+pub enum Along {
+    Axis(String),
+    Quantity(Quantity),
+}
+
+pub struct FindingSpec {
+    pub claim: String,
+    pub test: Test,
+    pub among: Selection,
+    pub uses: Vec<Use>,
+}
+
+struct Reader<'a> {
+    table: &'a Table<'a>,
+    uses: Vec<Use>,
+}
+
+impl Reader<'_> {
+    fn axes(&mut self, key: &'static str) -> Result<Vec<String>> {
+        let (axes, at) = (self.table.list(key, words)?, self.table.node(key).map_or(0, |node| node.at));
+        self.uses.extend(axes.iter().map(|axis| Use { at, axis: axis.clone(), value: None }));
+        Ok(axes)
+    }
+
+    fn selection(&mut self, key: &'static str) -> Result<Selection> {
+        let mut selection = Selection::default();
+        if let Some(table) = self.table.table(key)? {
+            for entry in table.entries {
+                let value = table.read(&entry.key, &entry.node, words)?;
+                self.uses.push(Use { at: entry.at, axis: entry.key.clone(), value: Some(value.clone()) });
+                selection.0.push((entry.key.clone(), value));
+            }
+        }
+        Ok(selection)
+    }
+}
+
+impl FigureSpec {
+    pub fn read<'a>(table: &'a Table<'a>) -> Result<Self> {
+        use Kind::*;
+        let kinds = [
+            ("boxes", Boxes),
+            ("lines", Lines),
+            ("timeline", Timeline),
+            ("scatter", Scatter),
+            ("messages", Messages),
+            ("ranges", Ranges),
+            ("table", Table),
+            ("correlation", Correlation),
+            ("handshakes", Handshakes),
+        ];
+        let mut reader = Reader { table, uses: Vec::new() };
+        let (kind, mark) =
+            (table.get("kind", |it| text::choice(it, &kinds))?.unwrap_or(Boxes), table.get("mark", words)?);
+        let at = table.node("mark").map_or(0, |node| node.at);
+        reader.uses.extend(mark.iter().map(|phase| Use { at, axis: "phase".into(), value: Some(phase.clone()) }));
+        let spec = Self {
+            kind,
+            caption: table.get("caption", words)?,
+            of: table.list("of", Quantity::parse)?,
+            against: table.get("against", Quantity::parse)?,
+            x: reader.axes("x")?.pop(),
+            by: Some(reader.axes("by")?).filter(|_| table.has("by")),
+            per: reader.axes("per")?,
+            among: reader.selection("where")?,
+            mark,
+            uses: reader.uses,
+        };
+        table.reject_unknown()?;
+        table.ensure(
+            !spec.of.is_empty() || matches!(kind, Messages | Ranges | Handshakes),
+            "of",
+            "this kind needs it",
+        )?;
+        table.ensure(spec.x.is_some() == (kind == Lines), "x", "lines need it, and no other kind takes it")?;
+        table.ensure(
+            spec.against.is_some() == (kind == Scatter),
+            "against",
+            "a scatter needs it, and no other kind",
+        )?;
+        let is_timed = |quantity: &Quantity| matches!(quantity, Quantity::Ticks(_));
+        table.ensure(kind != Timeline || spec.of.iter().all(is_timed), "of", "a timeline needs columns of one")?;
+        Ok(spec)
+    }
+}
+
+impl FindingSpec {
+    pub fn read<'a>(table: &'a Table<'a>) -> Result<Self> {
+        let relations = [("more", Relation::More), ("same", Relation::Same), ("at-most", Relation::AtMost)];
+        let shapes = [
+            ("linear", Shape::Linear),
+            ("rising", Shape::Rising),
+            ("falling", Shape::Falling),
+            ("flattening", Shape::Flattening),
+            ("knee", Shape::Knee),
+        ];
+        let mut reader = Reader { table, uses: Vec::new() };
+        let (claim, of, among) =
+            (table.get("claim", words)?, table.get("of", Quantity::parse)?, reader.selection("where")?);
+        let (relation, sides) =
+            (table.get("is", |it| text::choice(it, &relations))?, [reader.selection("a")?, reader.selection("b")?]);
+        let margin = table.get("margin", |text| match (of, text.trim_end_matches('s').strip_suffix("point")) {
+            (_, Some(points)) => units::number(points.trim()).map(Margin::Absolute),
+            (Some(of), _) if !text.contains('%') => of.unit().parse(text).map(Margin::Absolute),
+            _ => units::percent(text).map(Margin::Percent),
+        })?;
+        let (shape, x) =
+            (table.get("trend", |it| text::choice(it, &shapes))?, reader.axes("x")?.pop().map(Along::Axis));
+        let along = x.or(table.get("against", Quantity::parse)?.map(Along::Quantity));
+        let (all, any) = (table.get("all", Threshold::parse)?, table.get("any", Threshold::parse)?);
+        let (rank, margin) = (table.get("rank", Quantity::parse)?, margin.unwrap_or(Margin::Percent(10.0)));
+        table.reject_unknown()?;
+        let tests = [
+            of.zip(relation).map(|(of, relation)| Test::Compare { of, sides, relation, margin }),
+            of.zip(along).zip(shape).map(|((of, along), shape)| Test::Trend { of, along, shape }),
+            all.map(|threshold| Test::Bound { threshold, is_for_all: true }),
+            any.map(|threshold| Test::Bound { threshold, is_for_all: false }),
+            rank.map(Test::Rank),
+        ];
+        let ways = "it needs one test: `of` with `is`, `of` with `trend` and `x` or `against`, `all`, `any` or `rank`";
+        let [test] = <[Test; 1]>::try_from(Vec::from_iter(tests.into_iter().flatten()))
+            .map_err(|_| table.error("finding", ways))?;
+        Ok(Self {
+            claim: claim.ok_or_else(|| table.error("claim", "a finding needs one"))?,
+            test,
+            among,
+            uses: reader.uses,
+        })
+    }
+}

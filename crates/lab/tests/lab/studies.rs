@@ -1,0 +1,146 @@
+//! The study files, and what a study makes of a broker whose faults are known.
+
+use std::time::Duration;
+
+use crate::support::*;
+
+const NAMES: [&str; 5] = ["gateway", "matrix", "cloud", "stress", "minimal"];
+
+/// Each cell's label, and the time of the whole study's load.
+fn plan(arguments: &str) -> (Vec<String>, Duration) {
+    let text = Lab::new().call(&format!("study {arguments} --dry-run")).with_status(0).stdout;
+    let cells = text.lines().filter(|line| line.contains(" client")).filter_map(|line| line.split_once(": "));
+    let time = text.trim_end().lines().last().unwrap().split(", ").nth(1).unwrap().strip_suffix(" of load").unwrap();
+    (cells.map(|(label, _)| label.to_owned()).collect(), weir_lab::units::duration(time).unwrap())
+}
+
+#[test]
+fn a_quick_study_keeps_every_cell_and_is_short() {
+    for name in NAMES {
+        let ((cells, time), (quick_cells, quick_time)) = (plan(name), plan(&format!("{name} --quick")));
+        assert!(!cells.is_empty() && cells == quick_cells, "{name}");
+        assert!(quick_time < Duration::from_secs(if name == "minimal" { 20 } else { 180 }) && quick_time < time);
+    }
+    let (cells, time) = plan("matrix --only m1");
+    assert_eq!((cells.len(), time), (162, Duration::from_secs(162 * 30)));
+}
+
+#[test]
+fn a_printed_study_can_be_changed_and_run() {
+    let lab = Lab::new();
+    let printed = lab.call("study minimal --print").with_status(0).stdout;
+    lab.write("mine.toml", printed.replace("clients = 50", "clients = 2"));
+    lab.call("study mine.toml --only N2 --dry-run").with_status(0).says(&["4 clients"]);
+}
+
+#[test]
+fn a_slip_in_a_study_is_named_before_anything_runs() {
+    let lab = Lab::new();
+    lab.call("study gatway --dry-run").with_status(2).says(&["gatway", "gateway"]);
+    lab.call("study gateway --only G99 --dry-run").with_status(2).says(&["--only", "G99"]);
+    let start = "[[experiment]]\nid = 'A'\nduration = '1s'\nmatrix.qos = [0, 1]\npublishers.qos = '${qos}'\n";
+    for (line, says) in [
+        ("figure = { of = 'ticks.probe' }", "probe_ms"),
+        ("figure = { of = 'p50', per = 'qso' }", "qso"),
+        ("figure = { kind = 'lines', of = 'p50' }", "lines need it"),
+        ("finding = { claim = 'c', all = 'lost == 0', where.qos = 2 }", "qos"),
+        ("finding = { claim = 'c' }", "it needs one test"),
+        ("durtion = '1s'", "duration"),
+    ] {
+        lab.write("s.toml", format!("{start}{line}"))
+            .call("study s.toml --dry-run")
+            .with_status(2)
+            .says(&["s.toml:6", says]);
+    }
+    lab.write("s.toml", start.replace("'A'", "'../A'")).call("study s.toml --dry-run").with_status(2).says(&["folder"]);
+}
+
+#[test]
+fn what_needs_the_brokers_process_is_not_run_on_a_remote_one() {
+    let (lab, broker) = (Lab::new(), Double::sound());
+    let arguments = format!("study all --only G5,G7,S7 --out out --broker {}", broker.url());
+    lab.call(&arguments).with_status(0).says(&["control of the broker's process", "a bridge", "malformed packets"]);
+    assert!(broker.logins().is_empty());
+    assert_eq!(lab.read("out/gateway/report.html").matches("Not run on").count(), 2);
+}
+
+const OWN: &str = "title = '<b>Mine</b>'\n[[experiment]]\nid = 'A'\ndrain = '500ms'
+    publishers = { count = 100, rate = 1000 }\nsubscribers = {}\nfigure = { of = 'latencies' }
+    finding = [{ claim = 'Whole', all = 'lost == 0' }, { claim = 'Loss', rank = 'lost_percent' }]";
+
+#[test]
+fn findings_follow_the_data_and_a_lost_tail_escapes_only_the_studys_formula() {
+    let is_kept = |number| !(10..19).contains(&number) && number < 90;
+    let lossy = Double::routing(move |arrival| is_kept(arrival.number).then(|| arrival.pass()).unwrap_or(()));
+    let (lab, sound) = (Lab::new(), Double::sound());
+    let arguments = format!("study s.toml --out out --broker {} --broker {}", lossy.url(), sound.url());
+    let says = [(&lossy, "Does not hold"), (&sound, "Holds"), (&lossy, "Place 2"), (&sound, "Place 1")]
+        .map(|(broker, verdict)| format!("{}: {verdict}", broker.port));
+    lab.write("s.toml", OWN).call(&arguments).with_status(0).says(&says.each_ref().map(String::as_str));
+    let rows = lab.rows("out/results.csv");
+    let row = rows.iter().find(|row| row["lost"] != "0").unwrap();
+    assert_eq!([&row["formula_lost_percent"], &row["lost_percent"]], ["10", "19"]);
+
+    let report = lab.read("out/report.html");
+    assert!(report.contains("<svg") && report.contains("Mine") && !report.contains("<b>Mine"));
+    lab.call(&arguments).with_status(0).says(&["nothing is measured now"]);
+    lab.call(&format!("{arguments} --quick")).with_status(2).says(&["another length"]);
+    std::fs::remove_file(lab.path("out/report.html")).unwrap();
+    lab.call("report out").with_status(0);
+    assert_eq!(lab.read("out/report.html"), report);
+}
+
+#[test]
+fn a_queue_that_grows_is_a_collapse_and_a_steady_delay_is_not() {
+    let scenario = "publishers = { count = 15, rate = 10 }\nsubscribers = {}\nthresholds = ['collapsed == 0']";
+    for (delay, status) in [((|number| 100 * number) as fn(u64) -> u64, 1), (|_| 1400, 0)] {
+        let broker = Double::routing(move |arrival| arrival.pass_after(delay(arrival.number)));
+        Lab::new().run(scenario, &format!("--broker {}", broker.url())).with_status(status);
+    }
+}
+
+#[test]
+fn each_filler_is_text_in_its_encoding() {
+    let is_utf32 =
+        |bytes: &[u8]| bytes.as_chunks().0.iter().all(|it| char::from_u32(u32::from_be_bytes(*it)).is_some());
+    let checks: [(&str, &dyn Fn(&[u8]) -> bool); 4] = [
+        ("hex", &|bytes| bytes.iter().all(u8::is_ascii_hexdigit)),
+        ("iso-8859-1", &|bytes| str::from_utf8(bytes).is_err() && bytes.iter().all(|byte| byte & 0x7f >= 0x20)),
+        ("utf-8", &|bytes| str::from_utf8(bytes).is_ok_and(|text| !text.is_ascii())),
+        ("utf-32", &is_utf32),
+    ];
+    for (filler, is_right) in checks {
+        let (payloads, sent) = std::sync::mpsc::channel();
+        let broker = Double::routing(move |arrival| {
+            payloads.send(arrival.message.payload.clone()).unwrap();
+            arrival.pass();
+        });
+        let scenario = format!("filler = '{filler}'\npublishers = {{ count = 1, size = 1016 }}\nsubscribers = {{}}");
+        assert_counts(&trial(&scenario, &format!("--broker {}", broker.url())), "delivered 1");
+        assert!(is_right(&sent.recv().unwrap()[16..]), "{filler}");
+    }
+}
+
+#[test]
+fn the_analyzer_counts_known_faults_in_any_layout() {
+    let broker = Double::routing(|arrival| match &arrival.message.payload[..] {
+        _ if !arrival.message.topic.starts_with("counter/") => arrival.pass(),
+        b"3" => {}
+        b"5" => (0..2).for_each(|_| arrival.pass()),
+        _ => arrival.pass(),
+    });
+    let lab = Lab::new();
+    let both = format!(
+        "--broker {} --topic counter/{{qos}}/{{delay}}/{{size}}/{{instance}} --payload {{counter}}",
+        broker.url()
+    );
+    let _publisher = lab.serve(&format!("publisher --instance 1 --burst 950ms {both}"));
+    let cell = "--subscriber-qos 0 --publisher-qos 1 --delay 100 --size 0 --duration 2s --drain 200ms";
+    lab.call(&format!("analyzer {cell} --instances 2 --out rows.csv {both}"))
+        .with_status(3)
+        .says(&["1 of 2 publishers"]);
+    let row = &lab.rows("rows.csv")[0];
+    let columns = ["received", "formula_lost_percent", "lost_percent", "duplicated_percent", "out_of_order_percent"];
+    assert_eq!(columns.map(|column| &row[column]), ["10", "10", "10", "10", "0"]);
+    lab.call(&format!("analyzer --out rows.csv {both}")).with_status(2).says(&["cannot make rows.csv"]);
+}
