@@ -2,7 +2,7 @@
 #![no_main]
 
 use weir_framing::frames::Unframer;
-use weir_framing::{http, proxy};
+use weir_framing::{api, http, proxy};
 
 fn unframed(bytes: &[u8], piece: usize) -> Option<Vec<u8>> {
     let (mut unframer, mut payloads) = (Unframer::default(), Vec::new());
@@ -19,6 +19,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     if let Ok(Some((http::Request::File { path, .. }, _))) = http::parse(bytes) {
         assert!(!path.starts_with('/') && path.split('/').all(|part| part != ".."));
+    }
+    if let Ok(Some(request)) = api::Request::parse(bytes) {
+        assert!(request.parameters().count() <= bytes.len() && request.host_name().is_some() == request.host.is_some());
     }
     assert_eq!(unframed(bytes, 3), unframed(bytes, bytes.len().max(1)));
 });

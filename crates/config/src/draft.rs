@@ -12,7 +12,8 @@ use crate::security::{Files, SecurityOptions};
 use crate::text::trap_in;
 use crate::value::{Parsed, Value};
 use crate::{
-    Address, Config, DEFAULT_STORE, Destination, Host, Invocation, Logging, NamedFile, Place, Problems, Storage,
+    Address, Config, ControlSocket, DEFAULT_STORE, Destination, Host, Invocation, Logging, NamedFile, Place, Problems,
+    Storage,
 };
 
 const DEFAULT_PORT: u16 = 1883;
@@ -28,6 +29,8 @@ pub struct Draft {
     pub persistence_file: Option<String>,
     pub sync_interval: Option<Duration>,
     pub disk_limit: Option<u64>,
+    pub control_socket: Option<String>,
+    pub admin_password_file: Option<NamedFile>,
     /// The line being read, and its option.
     pub place: Option<Place>,
     pub option: &'static str,
@@ -60,6 +63,8 @@ impl Draft {
             log: Logging { destinations: Vec::new(), timestamps: true, timestamp_format: None, local_facility: None },
             user: None,
             pid_file: None,
+            control_socket: None,
+            administrators: None,
             tcp_nodelay: true,
             shards: None,
             is_local_only: false,
@@ -76,6 +81,8 @@ impl Draft {
             persistence_file: None,
             sync_interval: None,
             disk_limit: None,
+            control_socket: None,
+            admin_password_file: None,
             place: None,
             option: "",
             include: None,
@@ -202,6 +209,10 @@ impl Draft {
             disk_limit: self.disk_limit,
             sync_interval: self.sync_interval,
         });
+        config.control_socket = match self.control_socket {
+            Some(path) => (path != "none").then(|| ControlSocket { path: path.into(), is_asked_for: true }),
+            None => config.storage.as_ref().map(|storage| ControlSocket::beside(&storage.folder)),
+        };
         config.log.destinations = self.destinations.unwrap_or_else(|| vec![Destination::Stderr]);
         config.log.destinations.retain(|_| !invocation.is_quiet);
         config.settings.log_kinds = match self.log_kinds {
@@ -262,6 +273,7 @@ impl Draft {
     fn finish_listeners(&mut self) {
         let (config, mut files) = (&mut self.config, Files::default());
         files.reads = self.reads_files;
+        config.administrators = self.admin_password_file.as_ref().map(|it| files.passwords(it, &mut config.problems));
         for listener in self.listeners.drain(..) {
             let Listener { mut endpoint, mut settings, security, allow_anonymous, auto_id_prefix, .. } = listener;
             let (options, problems) =
@@ -271,11 +283,13 @@ impl Draft {
             settings.security.allow_anonymous = allow_anonymous.unwrap_or(settings.security.allow_anonymous);
             settings.auto_id_prefix =
                 auto_id_prefix.or(options.auto_id_prefix.clone()).unwrap_or(settings.auto_id_prefix);
+            let own = security.allow_anonymous.as_ref().filter(|_| config.is_per_listener).map(|(allows, _)| *allows);
+            endpoint.is_private = endpoint.is_http_api() && allow_anonymous.or(own) == Some(false);
             let tls = &mut endpoint.tls;
             tls.keys = files.keys(options, problems);
             settings.needs_vouched_name =
                 (tls.use_identity || tls.use_subject) && (tls.is_on() || tls.require_certificate);
-            listener::check(&endpoint, &settings, problems);
+            listener::check(&endpoint, &settings, config.administrators.is_some(), problems);
             if let Some(other) = config.endpoints.iter().find(|other| other.address.collides_with(&endpoint.address)) {
                 let other = other.place.as_ref().map(|place| format!(", from {place}")).unwrap_or_default();
                 problems.error(endpoint.place.as_ref(), format!("{} has a listener already{other}", endpoint.address));

@@ -1,6 +1,7 @@
 //! Where a listener binds, and what comes before MQTT on its connections.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,7 +13,9 @@ pub struct Endpoint {
     pub proxy: Option<ProxyVersion>,
     pub proxy_must_have_tls: bool,
     pub tls: Tls,
-    pub is_websocket: bool,
+    pub protocol: Protocol,
+    /// For the HTTP API: nobody reads without a login, even on loopback.
+    pub is_private: bool,
     /// Empty admits any.
     pub origins: Vec<String>,
     pub http_dir: Option<PathBuf>,
@@ -35,6 +38,13 @@ pub enum Host {
     Loopback,
     Named(String),
     Unix(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Mqtt,
+    WebSocket,
+    HttpApi,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +99,8 @@ impl Endpoint {
             proxy: None,
             proxy_must_have_tls: false,
             tls: Tls::default(),
-            is_websocket: false,
+            protocol: Protocol::Mqtt,
+            is_private: false,
             origins: Vec::new(),
             http_dir: None,
             place,
@@ -98,11 +109,33 @@ impl Endpoint {
 
     /// Whether its connections start with MQTT.
     pub fn is_plain(&self) -> bool {
-        self.proxy.is_none() && !self.tls.is_on() && !self.is_websocket
+        self.proxy.is_none() && !self.tls.is_on() && self.protocol == Protocol::Mqtt
+    }
+
+    pub fn is_websocket(&self) -> bool {
+        self.protocol == Protocol::WebSocket
+    }
+
+    /// Whether its HTTP API can be read without a login.
+    pub fn is_readable_freely(&self) -> bool {
+        self.address.is_local() && !self.is_private
+    }
+
+    pub fn is_http_api(&self) -> bool {
+        self.protocol == Protocol::HttpApi
     }
 }
 
 impl Address {
+    /// Whether only this machine can reach it. Another name for loopback does not count.
+    pub fn is_local(&self) -> bool {
+        match &self.host {
+            Host::Any => false,
+            Host::Loopback | Host::Unix(_) => true,
+            Host::Named(name) => is_loopback_name(name),
+        }
+    }
+
     /// Whether the two surely cannot both be bound.
     pub(crate) fn collides_with(&self, other: &Self) -> bool {
         let hosts = self.host == other.host || (self.port > 0 && [&self.host, &other.host].contains(&&Host::Any));
@@ -110,6 +143,10 @@ impl Address {
         let families = self.family == other.family || is_any(self) || is_any(other);
         self.port == other.port && self.interface == other.interface && hosts && families
     }
+}
+
+pub fn is_loopback_name(name: &str) -> bool {
+    name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
 }
 
 impl fmt::Display for Address {

@@ -20,16 +20,17 @@ mod text;
 mod value;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use weir_core::Settings;
+use weir_core::{Passwords, Settings};
 
 pub use acl::parse_acl;
 pub use bridge::Egress;
 use draft::Draft;
-pub use endpoint::{Address, Endpoint, Family, Host, ProxyVersion, Tls, TlsVersion};
+pub use endpoint::{Address, Endpoint, Family, Host, Protocol, ProxyVersion, Tls, TlsVersion, is_loopback_name};
 pub use hash::{Hash, Scheme};
-pub use options::reference;
+pub use options::{Entry, SECTIONS, reference};
 pub use problem::{Place, Problem, Problems};
 pub use secrets::{Keys, parse_keys, parse_passwords, split_entry};
 pub use text::NamedFile;
@@ -47,6 +48,8 @@ pub struct Config {
     /// Whom to run as, if started as root.
     pub user: Option<String>,
     pub pid_file: Option<PathBuf>,
+    pub control_socket: Option<ControlSocket>,
+    pub administrators: Option<Arc<Passwords>>,
     pub tcp_nodelay: bool,
     /// `None` is one for each usable core.
     pub shards: Option<usize>,
@@ -110,6 +113,21 @@ pub struct Storage {
     pub disk_limit: Option<u64>,
     /// `None` syncs before every acknowledgement.
     pub sync_interval: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ControlSocket {
+    pub path: PathBuf,
+    /// The broker starts without one that nobody asked for, if it cannot be made.
+    pub is_asked_for: bool,
+}
+
+impl ControlSocket {
+    fn beside(store: &Path) -> Self {
+        let mut path = store.as_os_str().to_owned();
+        path.push(".sock");
+        Self { path: path.into(), is_asked_for: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

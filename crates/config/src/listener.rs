@@ -30,11 +30,12 @@ impl Listener {
 }
 
 /// Where Mosquitto would silently be more open than the options read, this is an error.
-pub fn check(endpoint: &Endpoint, settings: &ListenerSettings, problems: &mut Problems) {
+pub fn check(endpoint: &Endpoint, settings: &ListenerSettings, has_administrators: bool, problems: &mut Problems) {
     let (tls, security) = (&endpoint.tls, &settings.security);
     let (has_ca, is_proxied) = (tls.cafile.is_some() || tls.capath.is_some(), endpoint.proxy == Some(ProxyVersion::V2));
     let (wants_name, has_psk) = (tls.use_identity || tls.use_subject, tls.psk_hint.is_some());
     let errors = [
+        (endpoint.is_http_api() && endpoint.proxy.is_some(), "is an http_api, which takes no enable_proxy_protocol"),
         (tls.certfile.is_some() != tls.keyfile.is_some(), "needs both certfile and keyfile"),
         (
             tls.require_certificate && !tls.is_on() && !is_proxied,
@@ -65,9 +66,21 @@ pub fn check(endpoint: &Endpoint, settings: &ListenerSettings, problems: &mut Pr
             settings.needs_vouched_name && !tls.require_certificate && !has_psk,
             "admits nobody: to take a name from a certificate, it needs require_certificate true",
         ),
-        (!has_login, "admits nobody: it needs password_file, use_identity_as_username or allow_anonymous true"),
         (
-            !endpoint.is_websocket && (endpoint.http_dir.is_some() || !endpoint.origins.is_empty()),
+            !has_login && !endpoint.is_http_api(),
+            "admits nobody: it needs password_file, use_identity_as_username or allow_anonymous true",
+        ),
+        (
+            endpoint.is_http_api() && !endpoint.is_readable_freely() && !has_administrators,
+            "admits nobody: an http_api needs admin_password_file, unless it is open to all on 127.0.0.1",
+        ),
+        (
+            endpoint.is_http_api() && !endpoint.address.is_local() && has_administrators && !tls.is_on(),
+            "has no TLS, so administrators' passwords cross the network in clear",
+        ),
+        (
+            !endpoint.is_websocket()
+                && ((endpoint.http_dir.is_some() && !endpoint.is_http_api()) || !endpoint.origins.is_empty()),
             "needs protocol websockets for http_dir and websockets_origin to have an effect",
         ),
     ];

@@ -16,6 +16,7 @@ impl Config {
             ("the store's options", keep(&mut self.storage, &running.storage)),
             ("user", keep(&mut self.user, &running.user)),
             ("pid_file", keep(&mut self.pid_file, &running.pid_file)),
+            ("control_socket", keep(&mut self.control_socket, &running.control_socket)),
             ("set_tcp_nodelay", keep(&mut self.tcp_nodelay, &running.tcp_nodelay)),
         ];
         for (name, _) in fixed.into_iter().filter(|(_, differs)| *differs) {
@@ -64,8 +65,9 @@ impl Config {
             // Going on without them could leave it more open than was asked.
             if keep(&mut settings.mount_point, &old_settings.mount_point)
                 || endpoint.is_plain() != old_endpoint.is_plain()
+                || endpoint.is_http_api() != old_endpoint.is_http_api()
             {
-                let what = "its mount_point, or whether it speaks plain MQTT, changes only at a restart";
+                let what = "its mount_point, or whether it speaks plain MQTT or HTTP, changes only at a restart";
                 self.problems.error(endpoint.place.as_ref(), format!("the listener on {address}: {what}"));
             }
             self.endpoints.push(endpoint);

@@ -49,18 +49,21 @@ impl Files {
         allows_by_default: bool,
         problems: &mut Problems,
     ) -> Security {
-        let passwords = |path: &Path, bytes: &[u8], problems: &mut Problems| {
-            let (passwords, scratch_bytes) = parse_passwords(path, bytes, problems);
-            self.scratch_bytes = self.scratch_bytes.max(scratch_bytes);
-            passwords
-        };
         let (password_file, acl_file) = (options.password_file.as_ref(), options.acl_file.as_ref());
         Security {
             allow_anonymous: options.allow_anonymous.as_ref().map_or(allows_by_default, |(allows, _)| *allows),
             allow_empty_client_id: options.allow_empty_client_id.unwrap_or(true),
-            passwords: password_file.map(|file| load(&mut self.passwords, (file, self.reads), problems, passwords)),
+            passwords: password_file.map(|file| self.passwords(file, problems)),
             acl: acl_file.map(|file| load(&mut self.acls, (file, self.reads), problems, parse_acl)),
         }
+    }
+
+    pub fn passwords(&mut self, file: &NamedFile, problems: &mut Problems) -> Arc<Passwords> {
+        load(&mut self.passwords, (file, self.reads), problems, |path, bytes, problems| {
+            let (passwords, scratch_bytes) = parse_passwords(path, bytes, problems);
+            self.scratch_bytes = self.scratch_bytes.max(scratch_bytes);
+            passwords
+        })
     }
 
     pub fn keys(&mut self, options: &SecurityOptions, problems: &mut Problems) -> Option<Arc<Keys>> {

@@ -72,6 +72,7 @@ pub struct Broker {
     pub(crate) congested: AtomicUsize,
     pub(crate) status: StatusBoard,
     contended_until: AtomicU64,
+    most_clients: AtomicU64,
     seed: u128,
 }
 
@@ -144,6 +145,7 @@ impl Broker {
             congested: AtomicUsize::new(0),
             status: StatusBoard::default(),
             contended_until: AtomicU64::new(0),
+            most_clients: AtomicU64::new(0),
             priorities: settings.priorities.clone(),
             settings: Mutex::new(Arc::new(settings)),
             budget,
@@ -196,12 +198,17 @@ impl Broker {
         self.connections.used()
     }
 
+    /// The most that it has been told of.
+    pub(crate) fn most_clients(&self, present: u64) -> u64 {
+        self.most_clients.fetch_max(present, Relaxed).max(present)
+    }
+
     /// Bytes charged to the budget.
     pub fn memory_used(&self) -> usize {
         self.budget.used()
     }
 
-    pub(crate) fn shard_ids(&self) -> impl Iterator<Item = ShardId> + use<> {
+    pub fn shard_ids(&self) -> impl Iterator<Item = ShardId> + use<> {
         (0..self.outposts.len() as u16).map(ShardId)
     }
 
@@ -217,7 +224,7 @@ impl Broker {
     }
 
     /// The shard that owns a client's session.
-    pub(crate) fn home_of(&self, client_id: &str) -> ShardId {
+    pub fn home_of(&self, client_id: &str) -> ShardId {
         ShardId((self.keyed_hash(client_id) % self.outposts.len() as u64) as u16)
     }
 

@@ -139,6 +139,10 @@ impl Drops {
         self.0.as_ref().map_or(0, |tally| tally.counts[reason as usize])
     }
 
+    pub fn losses(&self) -> u64 {
+        DropReason::ALL.into_iter().filter(|reason| reason.is_loss()).map(|reason| self.of(reason)).sum()
+    }
+
     pub fn on_timer(&mut self, owner: Owner<'_>, cx: &mut Context) {
         let Some(tally) = &mut self.0 else { return };
         cx.timers.clear(timer(owner), &mut tally.alarm);

@@ -58,6 +58,17 @@ impl<Id: From<Key> + Into<Key> + Copy, T> Slab<Id, T> {
         self.slots.iter().filter_map(|(_, value)| value.as_deref())
     }
 
+    pub fn slots(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// With their slots.
+    pub fn within(&self, slots: std::ops::Range<usize>) -> impl Iterator<Item = (usize, &T)> {
+        slots
+            .map_while(|slot| Some((slot, self.slots.get(slot)?)))
+            .filter_map(|(slot, it)| Some((slot, it.1.as_deref()?)))
+    }
+
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.slots.iter_mut().filter_map(|(_, value)| value.as_deref_mut())
     }

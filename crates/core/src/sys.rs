@@ -4,9 +4,6 @@ use std::collections::HashMap;
 
 use weir_codec::{TopicFilter, TopicName};
 
-use crate::broker::unpoisoned;
-use crate::drops::DropReason;
-use crate::journal::Figures;
 use crate::stats::{Stat, Stats};
 use crate::{Broker, Instant, LogKind, Priority};
 
@@ -75,87 +72,26 @@ struct Load {
 pub struct SysTree {
     published: HashMap<String, String>,
     loads: [Load; 9],
-    most_clients: usize,
     refreshed: Instant,
 }
 
 impl SysTree {
     /// The topics whose values have changed, with their payloads.
     pub fn refresh(&mut self, broker: &Broker, now: Instant) -> Vec<(String, String)> {
-        let mut stats = Stats::default();
-        broker.outposts.iter().for_each(|outpost| stats.add(*unpoisoned(outpost.stats.lock())));
-
-        let journal = broker.journal.as_ref().map(|journal| (journal, journal.figures()));
-        if let Some((_, figures)) = journal {
-            stats[Stat::MessagesEverStored] += figures.loaded.0;
-            stats[Stat::PayloadBytesEverStored] += figures.loaded.1;
-        }
+        let overview = broker.overview(now);
         let mut values = vec![
             ("version".to_owned(), format!("weir version {}", env!("CARGO_PKG_VERSION"))),
-            ("uptime".to_owned(), format!("{} seconds", (now - broker.started).as_secs())),
+            ("uptime".to_owned(), format!("{} seconds", overview.uptime_secs)),
         ];
-        values.extend(self.counts(broker, &stats).map(|(leaf, count)| (leaf.to_owned(), count.to_string())));
-        for (reason, count) in DropReason::ALL.iter().zip(stats.drops) {
-            values.push((format!("publish/messages/dropped/{}", reason.name()), count.to_string()));
-        }
-        if let Some((journal, Figures { counters, .. })) = journal {
-            let disk = [
-                ("limit", journal.disk_limit()),
-                ("used", journal.disk_used()),
-                ("queued", stats[Stat::QueuedOnDisk]),
-                ("written", counters.bytes_written),
-                ("syncs", counters.syncs),
-                ("damaged", counters.damaged_ranges),
-            ];
-            values.extend(disk.map(|(leaf, count)| (format!("disk/{leaf}"), count.to_string())));
+        values.extend(overview.counts.iter().map(|(leaf, count)| ((*leaf).to_owned(), count.to_string())));
+        for (reason, count, _) in overview.drops() {
+            values.push((format!("publish/messages/dropped/{reason}"), count.to_string()));
         }
         self.refreshed = self.refreshed.max(broker.started);
-        self.add_loads(&stats, now, &mut values);
+        self.add_loads(&overview.stats, now, &mut values);
 
         values.retain(|(leaf, value)| self.published.insert(leaf.clone(), value.clone()).as_ref() != Some(value));
         values.into_iter().map(|(leaf, value)| (format!("$SYS/broker/{leaf}"), value)).collect()
-    }
-
-    fn counts(&mut self, broker: &Broker, stats: &Stats) -> impl Iterator<Item = (&'static str, u64)> + use<> {
-        self.most_clients = self.most_clients.max(broker.clients.used());
-        let (clients, connected) = (broker.clients.used() as u64, stats[Stat::SessionsConnected]);
-        let freed = || broker.outposts.iter().map(|outpost| outpost.ledger.freed());
-        let stored = stats[Stat::MessagesEverStored].saturating_sub(freed().map(|(count, _)| count).sum());
-        let stored_bytes = stats[Stat::PayloadBytesEverStored].saturating_sub(freed().map(|(_, bytes)| bytes).sum());
-        let budget = &broker.budget;
-        [
-            ("clients/total", clients),
-            ("clients/maximum", self.most_clients as u64),
-            ("clients/connected", connected),
-            ("clients/active", connected),
-            ("clients/disconnected", clients.saturating_sub(connected)),
-            ("clients/inactive", clients.saturating_sub(connected)),
-            ("clients/expired", stats[Stat::SessionsExpired]),
-            ("connections/socket/count", stats[Stat::SocketsAccepted]),
-            ("messages/received", stats[Stat::PacketsReceived]),
-            ("messages/sent", stats[Stat::PacketsSent]),
-            ("messages/stored", stored),
-            ("bytes/received", stats[Stat::BytesReceived]),
-            ("bytes/sent", stats[Stat::BytesSent]),
-            ("publish/messages/received", stats[Stat::PublishesReceived]),
-            ("publish/messages/sent", stats[Stat::PublishesSent]),
-            ("publish/messages/dropped", stats.losses()),
-            ("publish/bytes/received", stats[Stat::PayloadBytesReceived]),
-            ("publish/bytes/sent", stats[Stat::PayloadBytesSent]),
-            ("packet/out/count", stats[Stat::PacketsUnsent]),
-            ("packet/out/bytes", stats[Stat::BytesUnsent]),
-            ("store/messages/count", stored),
-            ("store/messages/bytes", stored_bytes),
-            ("subscriptions/count", stats[Stat::Subscriptions]),
-            ("shared_subscriptions/count", stats[Stat::SharedSubscriptions]),
-            ("retained messages/count", broker.retained().len() as u64),
-            ("heap/current", budget.used() as u64),
-            ("heap/maximum", budget.peak() as u64),
-            ("memory/limit", budget.limit() as u64),
-            ("memory/used", budget.used() as u64),
-            ("memory/retained", broker.retained_bytes() as u64),
-        ]
-        .into_iter()
     }
 
     fn add_loads(&mut self, stats: &Stats, now: Instant, values: &mut Vec<(String, String)>) {

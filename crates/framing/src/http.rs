@@ -73,15 +73,15 @@ pub fn parse(bytes: &[u8]) -> Result<Option<(Request, usize)>, Fault> {
     Ok(Some((request, len)))
 }
 
-fn file_path(target: &str) -> Option<String> {
+/// Relative, and leading nowhere but down.
+pub fn file_path(target: &str) -> Option<String> {
     let path = percent_encoding::percent_decode_str(target.split('?').next()?.strip_prefix('/')?).decode_utf8().ok()?;
     let parts: Vec<&str> = path.split('/').filter(|part| !part.is_empty()).collect();
     (!parts.contains(&"..") && !path.contains('\0')).then(|| parts.join("/"))
 }
 
-/// The head of an answer after which the connection closes. `name` is that of the file that follows.
-pub fn answer(status: &str, name: &str, len: u64) -> String {
-    let kind = match name.rsplit_once('.').map_or("", |(_, extension)| extension) {
+pub fn media_type(name: &str) -> &'static str {
+    match name.rsplit_once('.').map_or("", |(_, extension)| extension) {
         "html" | "htm" => "text/html",
         "css" => "text/css",
         "js" | "mjs" => "text/javascript",
@@ -94,6 +94,11 @@ pub fn answer(status: &str, name: &str, len: u64) -> String {
         "gif" => "image/gif",
         "ico" => "image/x-icon",
         _ => "application/octet-stream",
-    };
+    }
+}
+
+/// The head of an answer after which the connection closes. `name` is that of the file that follows.
+pub fn answer(status: &str, name: &str, len: u64) -> String {
+    let kind = media_type(name);
     format!("HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {len}\r\nConnection: close\r\n\r\n")
 }

@@ -4,6 +4,7 @@
 
 #![deny(clippy::print_stderr, clippy::print_stdout, clippy::dbg_macro)]
 
+pub mod api;
 pub mod frames;
 pub mod http;
 pub mod proxy;

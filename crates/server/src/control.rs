@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
@@ -13,8 +13,8 @@ use weir_core::LogKind;
 
 use crate::fleet::Fleet;
 use crate::logger::Writer;
-use crate::platform;
 use crate::setup::{Setup, sentence};
+use crate::{UNPOISONED, platform};
 
 /// Before any thread starts, so that each inherits the mask.
 pub fn block_signals() -> Result<SignalFd, String> {
@@ -31,24 +31,25 @@ pub struct Control {
     pub running: Config,
 }
 
-impl Control {
-    pub fn obey(mut self, signals: &SignalFd) {
-        loop {
-            self.fleet.set_obeying(false);
-            _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
-            self.fleet.set_obeying(true);
-            let Ok(Some(info)) = signals.read_signal() else { continue };
-            match info.ssi_signo as i32 {
-                libc::SIGTERM | libc::SIGINT => return self.fleet.stop(),
-                libc::SIGHUP => self.reload(),
-                libc::SIGUSR1 => self.fleet.broker.save(),
-                libc::SIGUSR2 => self.fleet.broker.log_subscriptions(),
-                _ => self.reopen_log(),
-            }
-            self.fleet.wake_all();
+pub fn obey(control: &Mutex<Control>, fleet: &Fleet, signals: &SignalFd) {
+    let control = || control.lock().expect(UNPOISONED);
+    loop {
+        fleet.set_obeying(false);
+        _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+        fleet.set_obeying(true);
+        let Ok(Some(info)) = signals.read_signal() else { continue };
+        match info.ssi_signo as i32 {
+            libc::SIGTERM | libc::SIGINT => return fleet.stop(),
+            libc::SIGHUP => _ = control().reload(),
+            libc::SIGUSR1 => fleet.broker.save(),
+            libc::SIGUSR2 => fleet.broker.log_subscriptions(),
+            _ => control().reopen_log(),
         }
+        fleet.wake_all();
     }
+}
 
+impl Control {
     /// After the file has been rotated. One that cannot be opened again is kept, and told why.
     fn reopen_log(&self) {
         match Writer::open(&self.running.log) {
@@ -57,8 +58,8 @@ impl Control {
         }
     }
 
-    /// Everything that can fail comes before anything that takes effect.
-    fn reload(&mut self) {
+    /// Everything that can fail comes before anything that takes effect. Returns the warnings, or the errors.
+    pub fn reload(&mut self) -> Result<Vec<String>, Vec<String>> {
         // Log rotation sends this signal, and must not depend on the rest.
         self.reopen_log();
         let (fleet, logger) = (&self.fleet, &self.fleet.logger);
@@ -69,18 +70,22 @@ impl Control {
         };
         let prepared = setup.config.problems.errors.is_empty().then(prepare);
         let Some(Ok(writer)) = prepared.map(|it| it.map_err(|cause| setup.config.problems.error(None, cause))) else {
-            setup.config.problems.errors.iter().for_each(|error| logger.log(LogKind::Error, &sentence("Error", error)));
-            let line = "Error: the reload is refused, and the previous configuration stays in force.";
-            return logger.log(LogKind::Error, line);
+            let errors = setup.config.problems.errors.iter().map(|error| sentence("Error", error));
+            let refusal = "the reload is refused, and the previous configuration stays in force.";
+            let mut errors: Vec<_> = errors.inspect(|line| logger.log(LogKind::Error, line)).collect();
+            logger.log(LogKind::Error, &format!("Error: {refusal}"));
+            errors.insert(0, refusal.into());
+            return Err(errors);
         };
         logger.switch(writer, setup.config.settings.log_kinds);
         logger.log(LogKind::Information, "Reloading config.");
-        setup.report().for_each(|line| logger.log(LogKind::Warning, &line));
+        let warnings = setup.report().inspect(|line| logger.log(LogKind::Warning, line)).collect();
         fleet.set_ways(setup.doors, setup.exits);
         fleet.broker.reconfigure(setup.config.settings.clone());
         self.running = setup.config;
         logger.log(LogKind::Information, "Config reloaded.");
         platform::release_program_pages();
+        Ok(warnings)
     }
 }
 

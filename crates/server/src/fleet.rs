@@ -7,12 +7,14 @@ use std::sync::{Arc, Barrier, Mutex, OnceLock};
 use std::time::Duration;
 
 use mio::Waker;
-use weir_core::{Broker, Dial, Instant, Newcomer, PasswordCheck, Peer};
+use weir_core::{Broker, Dial, Instant, Newcomer, PasswordCheck, Peer, Scribe, Shard};
+use weir_store::Folder;
 
 use crate::dialler::{Dialled, Exit};
 use crate::logger::Logger;
 use crate::setup::Door;
 use crate::transport::Stream;
+use crate::visit::Bell;
 use crate::{UNPOISONED, hasher, platform};
 
 const LONGEST_WAIT_FOR_RELOAD: Duration = Duration::from_secs(1);
@@ -27,7 +29,7 @@ pub enum Arrival {
 }
 
 /// Each channel is bounded by the budget, which all that it carries is charged to.
-pub type Inbox = (Waker, Sender<Arrival>);
+pub type Inbox = (Arc<Waker>, Sender<Arrival>);
 
 #[derive(Default)]
 struct Ways {
@@ -40,6 +42,9 @@ pub struct Fleet {
     pub broker: Arc<Broker>,
     pub logger: Arc<Logger>,
     pub scribe: OnceLock<std::thread::Thread>,
+    pub shards: Vec<Bell<Shard>>,
+    pub journal: OnceLock<Bell<Scribe<Folder>>>,
+    pub gatehouse: OnceLock<Bell<()>>,
     pub tcp_nodelay: bool,
     pub wills_published: Barrier,
     /// By shard.
@@ -53,13 +58,17 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn new(broker: Arc<Broker>, logger: Arc<Logger>, inboxes: Vec<Inbox>, tcp_nodelay: bool) -> Self {
-        let (scribe, ways, hasher, signalled, is_stopping) = Default::default();
+    pub fn new(broker: Arc<Broker>, logger: Arc<Logger>, loops: Vec<(Inbox, Bell<Shard>)>, tcp_nodelay: bool) -> Self {
+        let (inboxes, shards): (Vec<_>, Vec<_>) = loops.into_iter().unzip();
+        let (scribe, journal, gatehouse, ways, hasher, signalled, is_stopping) = Default::default();
         let (wills_published, started) = (Barrier::new(inboxes.len()), std::time::Instant::now());
         Self {
             broker,
             logger,
             scribe,
+            shards,
+            journal,
+            gatehouse,
             tcp_nodelay,
             wills_published,
             inboxes,
@@ -98,6 +107,22 @@ impl Fleet {
 
     pub fn wake_all(&self) {
         (0..self.inboxes.len()).for_each(|shard| self.wake(shard));
+    }
+
+    /// Has every loop and the journal take a turn, and each shard do `task`. Returns who did not.
+    pub fn roll_call(&self, patience: Duration, task: fn(&mut Shard)) -> Vec<String> {
+        let others = [self.journal.get().map(|it| it.ring(|_| {})), self.gatehouse.get().map(|it| it.ring(|()| {}))];
+        let answers: Vec<_> =
+            self.shards.iter().map(|bell| bell.ring(task)).chain(others.into_iter().flatten()).collect();
+        answers.into_iter().filter_map(|answer| answer.wait(patience).err()).collect()
+    }
+
+    /// Waits until the scribe has worked on all that this shard had for it.
+    pub fn await_journal(&self, shard: &Bell<Shard>) -> Result<(), String> {
+        // A shard hands its business in at the end of a turn, and the scribe may have an earlier group to write first.
+        self.journal
+            .get()
+            .map_or(Ok(()), |scribe| shard.ask(|_| {}).and_then(|()| (0..2).try_for_each(|_| scribe.ask(|_| {}))))
     }
 
     pub fn send(&self, shard: usize, arrival: Arrival) {

@@ -1,15 +1,15 @@
-//! The thread that hashes passwords. There is one, so that one hash's memory is enough, and it yields to the loops.
+//! The thread that hashes passwords. It yields to the loops.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use weir_config::Hash;
 use weir_core::PasswordCheck;
 
 use crate::fleet::Fleet;
-use crate::{platform, process};
+use crate::{UNPOISONED, platform, process};
 
 /// Once checks wait this long, the newest goes first. Otherwise each client of a storm could give up just before its
 /// turn, and none would ever get in.
@@ -18,6 +18,13 @@ const OVERDUE: Duration = Duration::from_secs(3);
 pub fn start(fleet: &Arc<Fleet>) -> Result<Sender<PasswordCheck>, String> {
     let ((sender, checks), fleet) = (mpsc::channel(), Arc::clone(fleet));
     process::spawn("passwords".into(), move || work(&checks, &fleet)).map(|_| sender)
+}
+
+/// One at a time, since the budget has room for one hash.
+pub fn verify(hash: &str, password: &[u8]) -> bool {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().expect(UNPOISONED);
+    Hash::parse(hash).is_some_and(|hash| hash.fits(password))
 }
 
 fn work(checks: &Receiver<PasswordCheck>, fleet: &Fleet) {
@@ -32,7 +39,6 @@ fn work(checks: &Receiver<PasswordCheck>, fleet: &Fleet) {
         }
         let is_overdue = queue.front().is_some_and(|(since, _)| since.elapsed() > OVERDUE);
         let next = if is_overdue { queue.pop_back() } else { queue.pop_front() };
-        let verify = |hash: &str, password: &[u8]| Hash::parse(hash).is_some_and(|hash| hash.fits(password));
         next.and_then(|(_, check)| check.settle(&fleet.broker, verify)).inspect(|shard| fleet.wake(shard.index()));
         live = live.min(queue.len());
         queue.shrink_to(4 * queue.len());

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, lchown};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -55,6 +55,12 @@ impl Listener {
     }
 }
 
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
 pub fn peek(socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
     Ok(recv(socket.as_raw_fd(), buffer, MsgFlags::MSG_PEEK)?)
 }
@@ -66,7 +72,8 @@ pub fn bind_all(endpoints: &[Endpoint], owner: Option<(u32, u32)>) -> Result<(Ve
         let place = endpoint.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default();
         if let Host::Unix(path) = &endpoint.address.host {
             let shown = path.display();
-            let socket = bind_unix(path, owner).map_err(|error| format!("{place}cannot listen on {shown}: {error}"))?;
+            let socket = bind_unix(path, owner, Mode::S_IRWXO)
+                .map_err(|error| format!("{place}cannot listen on {shown}: {error}"))?;
             listeners.push(Listener { socket, name: format!("unix listen socket on path {shown}"), index });
             files.push(Litter(path.clone()));
         } else {
@@ -76,14 +83,20 @@ pub fn bind_all(endpoints: &[Endpoint], owner: Option<(u32, u32)>) -> Result<(Ve
     Ok((listeners, files))
 }
 
+pub fn bind_control(path: &Path, owner: Option<(u32, u32)>) -> Result<(Listener, Litter), String> {
+    let (socket, shown) = (bind_unix(path, owner, Mode::S_IXUSR | Mode::S_IRWXG | Mode::S_IRWXO), path.display());
+    let socket = socket.map_err(|error| format!("control_socket: cannot listen on {shown}: {error}"))?;
+    Ok((Listener { socket, name: format!("control socket on path {shown}"), index: u16::MAX }, Litter(path.into())))
+}
+
 /// It replaces only a socket that nothing listens on. No other thread may be running, since it changes the umask.
-fn bind_unix(path: &Path, owner: Option<(u32, u32)>) -> io::Result<Socket> {
+fn bind_unix(path: &Path, owner: Option<(u32, u32)>, withheld: Mode) -> io::Result<Socket> {
     let is_stale = || UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
     if path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()) && is_stale() {
         fs::remove_file(path)?;
     }
     let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, SockAddr::unix(path)?);
-    let mask = umask(Mode::S_IRWXO);
+    let mask = umask(withheld);
     let bound = socket.bind(&address);
     umask(mask);
     bound?;

@@ -1,6 +1,8 @@
 //! `weir`: the command line.
 
+mod admin;
 mod control;
+mod ctl;
 mod dialler;
 mod event_loop;
 mod fleet;
@@ -9,6 +11,7 @@ mod hasher;
 mod import;
 mod listen;
 mod logger;
+mod manual;
 mod memory;
 mod passwd;
 mod platform;
@@ -19,6 +22,8 @@ mod setup;
 mod storage;
 mod tls;
 mod transport;
+mod visit;
+mod watchdog;
 
 use std::fs::File;
 use std::io::Write;
@@ -27,11 +32,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use weir_config::Invocation;
 
 use setup::{Setup, sentence};
 
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 const UNPOISONED: &str = "a panic ends the process, so no lock is ever poisoned";
 /// Mosquitto's exit status for a bad command line or configuration.
 const BAD_CONFIG: u8 = 3;
@@ -73,11 +79,15 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Look at a running broker, or act on it
+    Ctl(ctl::Ctl),
     /// Manage a password file, as mosquitto_passwd does
     Passwd(passwd::Passwd),
     /// Work on a store that no broker is using
     #[command(subcommand)]
     Store(StoreCommand),
+    /// Write manual pages and shell completions under a folder such as /usr/local/share
+    Manual { dir: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -97,6 +107,13 @@ fn main() -> ExitCode {
     match arguments.command {
         Some(Command::Store(StoreCommand::Check { dir })) => storage::check(&dir).map(|is_whole| u8::from(!is_whole)),
         Some(Command::Passwd(passwd)) => passwd.run().map(|()| 0),
+        Some(Command::Ctl(mut ctl)) => {
+            (ctl.config_file, ctl.data) = (ctl.config_file.or(arguments.config_file), ctl.data.or(arguments.data));
+            ctl.run()
+        }
+        Some(Command::Manual { dir }) => manual::write(Arguments::command(), &dir)
+            .map(|()| 0)
+            .map_err(|error| format!("cannot write under {}: {error}", dir.display())),
         // A reload needs them for as long as the broker runs.
         None => run_broker(Box::leak(Box::new(arguments))),
     }

@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZero;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use sd_notify::NotifyState;
-use weir_config::{Config, Destination, Invocation, Logging, Storage};
+use weir_config::{Config, ControlSocket, Destination, Invocation, Logging, Storage};
 use weir_core::{Broker, LogKind, Scribe, Shard};
 use weir_store::Folder;
 
@@ -19,9 +19,7 @@ use crate::logger::{Logger, Writer};
 use crate::process::{self, Owner};
 use crate::setup::Setup;
 use crate::storage::{self, ScribeThread};
-use crate::{memory, platform};
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+use crate::{VERSION, admin, memory, platform, watchdog};
 
 pub fn run(
     setup: Setup,
@@ -42,27 +40,39 @@ pub fn run(
         folder.map(|folder| (folder, OldFile::beside(&storage.folder)))
     };
     let folder = config.storage.as_ref().map(open).transpose()?;
+    let bind = |own: &ControlSocket| match listen::bind_control(&own.path, ids) {
+        Err(cause) if own.is_asked_for => Err(cause),
+        bound => Ok(bound),
+    };
+    let control_socket = config.control_socket.as_ref().map(bind).transpose()?;
     let _pid_file = config.pid_file.as_deref().map(|path| process::write_pid_file(path, owner.as_ref())).transpose()?;
     owner.iter().try_for_each(Owner::assume)?;
 
     let logger = start_logger(config)?;
     let (broker, shards, scribe) = start_broker(config, folder, &logger)?;
     announce(&setup, &listeners, &logger);
+    let warn = |cause| logger.log(LogKind::Warning, &format!("Warning: {cause}; weir ctl cannot reach this broker."));
+    let (control_socket, _socket_file) = control_socket.and_then(|bound| bound.map_err(warn).ok()).unzip();
+    control_socket.iter().for_each(|socket| logger.log(LogKind::Information, &format!("Opening {}.", socket.name)));
     let (count, limit) = (shards.len(), config.settings.memory_limit);
     let user = owner.map(|owner| format!(", user {}", owner.name)).unwrap_or_default();
     logger.log(LogKind::Information, &format!("Shards {count}, memory_limit {limit}, open files {open_files}{user}."));
     warn_of_unreadable_files(config, &invocation, &logger);
 
-    let is_plain = |listener: &Listener| config.endpoints[usize::from(listener.index)].is_plain();
-    let (plain, gated): (Vec<_>, Vec<_>) = listeners.into_iter().partition(is_plain);
+    let endpoint = |listener: &Listener| &config.endpoints[usize::from(listener.index)];
+    let (http, mqtt): (Vec<_>, Vec<_>) = listeners.into_iter().partition(|it| endpoint(it).is_http_api());
+    let (plain, gated): (Vec<_>, Vec<_>) = mqtt.into_iter().partition(|it| endpoint(it).is_plain());
     let (fleet, loops) = event_loop::prepare(broker, shards, Acceptor::new(plain), &logger, config.tcp_nodelay)
         .map_err(|error| format!("cannot set up the event loops: {error}"))?;
     let scribe = scribe.map(|scribe| ScribeThread::start(scribe, &fleet)).transpose()?;
     setup.has_passwords().then(|| fleet.start_hasher()).transpose()?;
     fleet.set_ways(setup.doors, setup.exits);
     (!gated.is_empty()).then(|| Gatehouse::start(gated, &fleet)).transpose()?;
-    let control = Control { fleet, invocation, keylog, running: setup.config };
-    process::spawn("control".into(), move || control.obey(&signals))?;
+    let control =
+        Arc::new(Mutex::new(Control { fleet: Arc::clone(&fleet), invocation, keylog, running: setup.config }));
+    admin::start(http, control_socket, &fleet, &control)?;
+    watchdog::start(&fleet)?;
+    process::spawn("control".into(), move || control::obey(&control, &fleet, &signals))?;
 
     // Most of the code that has run so far never runs again.
     platform::release_program_pages();

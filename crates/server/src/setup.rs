@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use weir_config::{Config, Endpoint, Invocation};
+use weir_core::Passwords;
 
 use crate::dialler::{self, Exit};
 use crate::tls;
@@ -12,6 +13,7 @@ use crate::tls;
 pub struct Door {
     pub endpoint: Endpoint,
     pub tls: Option<tls::Contexts>,
+    pub administrators: Option<Arc<Passwords>>,
 }
 
 pub struct Setup {
@@ -26,7 +28,8 @@ impl Setup {
         let mut config = Config::read(invocation);
         running.inspect(|running| config.follow(running));
         let door = |endpoint: &Endpoint| {
-            Arc::new(Door { tls: tls::contexts(endpoint, keylog, &mut config.problems), endpoint: endpoint.clone() })
+            let tls = tls::contexts(endpoint, keylog, &mut config.problems);
+            Arc::new(Door { tls, endpoint: endpoint.clone(), administrators: config.administrators.clone() })
         };
         let doors = config.endpoints.iter().map(door).collect();
         let exits = config.settings.bridges.iter().zip(&config.egresses).map(|(bridge, egress)| {
@@ -51,5 +54,5 @@ impl Setup {
 
 pub fn sentence(kind: &str, text: impl std::fmt::Display) -> String {
     let text = text.to_string();
-    format!("{kind}: {text}{}", if text.ends_with('?') { "" } else { "." })
+    format!("{kind}: {text}{}", if text.ends_with(['?', '.']) { "" } else { "." })
 }

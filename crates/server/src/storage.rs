@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, Thread};
 use std::time::SystemTime;
 
 use weir_config::{DEFAULT_STORE, MIN_DISK_LIMIT, Storage};
@@ -14,7 +14,7 @@ use weir_store::{Disk, Folder, Lane, Options, Store};
 
 use crate::fleet::Fleet;
 use crate::logger::Logger;
-use crate::process;
+use crate::{process, visit};
 
 pub fn wall_millis() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
@@ -83,9 +83,16 @@ impl ScribeThread {
     pub fn start(mut scribe: Scribe<Folder>, fleet: &Arc<Fleet>) -> Result<Self, String> {
         let is_stopping = Arc::new(AtomicBool::new(false));
         let (must_stop, mut effects) = (Arc::clone(&is_stopping), Effects(Arc::clone(fleet)));
+        let own = Arc::downgrade(fleet);
+        let wake = move || own.upgrade().iter().filter_map(|fleet| fleet.scribe.get()).for_each(Thread::unpark);
+        let (bell, visits) = visit::bell("the journal".into(), wake);
         let handle = process::spawn("scribe".into(), move || {
             while !must_stop.load(Acquire) {
-                match scribe.work(effects.0.now(), wall_millis(), &mut effects) {
+                // Taken first, so that a visit follows a whole round.
+                let visits = visits.take();
+                let due = scribe.work(effects.0.now(), wall_millis(), &mut effects);
+                visits.into_iter().for_each(|visit| visit(&mut scribe));
+                match due {
                     Some(due) => thread::park_timeout(due - effects.0.now()),
                     None => thread::park(),
                 }
@@ -93,6 +100,7 @@ impl ScribeThread {
             scribe.finish(effects.0.now(), wall_millis())
         })?;
         _ = fleet.scribe.set(handle.thread().clone());
+        _ = fleet.journal.set(bell);
         Ok(Self { handle, is_stopping })
     }
 
@@ -112,7 +120,7 @@ pub fn check(path: &Path) -> Result<bool, String> {
     inspect(path, &mut std::io::stdout()).map_err(|error| complaint(path, error))
 }
 
-fn inspect(path: &Path, out: &mut impl Write) -> Result<bool, Box<dyn std::error::Error>> {
+pub fn inspect(path: &Path, out: &mut impl Write) -> Result<bool, Box<dyn std::error::Error>> {
     let mut folder = Folder::open_read_only(path)?;
     if folder.list()?.is_empty() {
         return Err("there is no store there".into());

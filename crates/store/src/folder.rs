@@ -11,11 +11,11 @@ use std::path::Path;
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, FallocateFlags, Flock, FlockArg, OFlag, fallocate, openat, renameat};
-use nix::sys::stat::{Mode, fstatat};
+use nix::sys::stat::Mode;
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
-use crate::{Disk, Name};
+use crate::{Disk, Name, Store};
 
 const OPEN_FILES: usize = 6;
 const FILES_SET_ASIDE: usize = 4;
@@ -98,11 +98,24 @@ impl Folder {
     }
 }
 
+impl Store<Folder> {
+    /// Files that make up the store as it is now, each with the length that counts. A file is only ever added to or
+    /// replaced, so these stay as they are however the store goes on.
+    pub fn snapshot(&mut self) -> io::Result<Vec<(Name, File, u64)>> {
+        let mut files = self.disk.list()?;
+        files.retain(|(name, _)| matches!(name, Name::Checkpoint(_) | Name::Spare(_)));
+        files.extend(self.segments.iter().map(|segment| (segment.name(), segment.len)));
+        // Not by `open_file`, whose spare descriptors are for the store's own work.
+        let open = |name: Name| openat(&*self.disk.folder, &*name.to_string(), OFlag::O_CLOEXEC, Mode::empty());
+        files.into_iter().map(|(name, len)| Ok((name, open(name)?.into(), len))).collect()
+    }
+}
+
 impl Disk for Folder {
     fn list(&mut self) -> io::Result<Vec<(Name, u64)>> {
         let names = self.names()?;
-        let len =
-            |name: Name| fstatat(&*self.folder, &*name.to_string(), AtFlags::empty()).map(|stat| stat.st_size as u64);
+        // A plain `stat` fails on 32 bits where inodes have large numbers.
+        let mut len = |name: Name| self.open_file(&name.to_string(), OFlag::O_PATH)?.metadata().map(|it| it.len());
         names.iter().filter_map(|name| Name::parse(name)).map(|name| Ok((name, len(name)?))).collect()
     }
 

@@ -6,7 +6,7 @@ use super::once;
 use super::security::id_prefix;
 use crate::draft::Draft;
 use crate::value::{Parsed, Value, quoted};
-use crate::{Family, Host, ProxyVersion};
+use crate::{Family, Host, Protocol, ProxyVersion};
 
 options! {
     "listener" "PORT [HOST]" ["loopback only, on 1883"]
@@ -31,16 +31,17 @@ options! {
     "Listens on one address family only."
     => |draft, value| draft.listener().endpoint.address.family = Some(value.choice(&[("ipv4", Family::V4), ("ipv6", Family::V6)])?);
 
-    "protocol" "mqtt|websockets" ["`mqtt`"]
-    "With `http_api`, the listener is not opened, and a warning says so."
-    => |draft, value| protocol(draft, value)?;
+    "protocol" "mqtt|websockets|http_api" ["`mqtt`"]
+    "`http_api` serves the status page, the metrics and the API. See [Operations](operations.md#http)."
+    => |draft, value| draft.listener().endpoint.protocol = protocol(value)?;
 
     "websockets_origin" "ORIGIN" ["any"]
     "Each line admits pages of one origin, such as `https://example.org`. A client that sends none is no page."
     => |draft, value| { let origin = draft.text(value)?; draft.listener().endpoint.origins.push(origin) };
 
     "http_dir" "DIR" [""]
-    "A WebSocket listener also serves these files to anyone, each within `connect_timeout`."
+    "A WebSocket listener also serves these files to anyone, each within `connect_timeout`. An `http_api` \
+     listener serves them in place of the status page."
     => |draft, value| once(draft.text(value)?.into(), &mut draft.listener().endpoint.http_dir)?;
 
     "enable_proxy_protocol" "1|2" [""]
@@ -61,7 +62,7 @@ options! {
     => |draft, value| draft.listener().settings.versions = versions(value)?;
 
     "listener_allow_anonymous" "true|false" ["`allow_anonymous`"]
-    "Overrides `allow_anonymous`."
+    "Overrides `allow_anonymous`. On an `http_api` listener, `false` asks for a login on loopback too."
     => |draft, value| draft.listener().allow_anonymous = Some(value.boolean()?);
 
     "listener_auto_id_prefix" "TEXT" ["`auto_id_prefix`"]
@@ -107,15 +108,8 @@ fn address(value: &mut Value<'_>) -> Parsed<(u16, Host)> {
     }
 }
 
-fn protocol(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<()> {
-    match value.choice(&[("mqtt", Some(false)), ("websockets", Some(true)), ("http_api", None)])? {
-        Some(is_websocket) => draft.listener().endpoint.is_websocket = is_websocket,
-        None => {
-            draft.listener().is_opened = false;
-            draft.warn("there is no HTTP API, so this listener is not opened");
-        }
-    }
-    Ok(())
+fn protocol(value: &mut Value<'_>) -> Parsed<Protocol> {
+    value.choice(&[("mqtt", Protocol::Mqtt), ("websockets", Protocol::WebSocket), ("http_api", Protocol::HttpApi)])
 }
 
 fn mount_point(draft: &mut Draft, value: &mut Value<'_>) -> Parsed<Arc<str>> {

@@ -33,13 +33,13 @@ use crate::value::{Parsed, Value, quoted};
 
 pub struct Entry {
     pub name: &'static str,
-    form: &'static str,
-    default: &'static str,
-    help: &'static str,
-    pub apply: fn(&mut Draft, &mut Value<'_>) -> Parsed<()>,
+    pub form: &'static str,
+    pub default: &'static str,
+    pub help: &'static str,
+    pub(crate) apply: fn(&mut Draft, &mut Value<'_>) -> Parsed<()>,
 }
 
-const SECTIONS: [(&str, &[Entry]); 10] = [
+pub const SECTIONS: [(&str, &[Entry]); 10] = [
     ("Process", process::OPTIONS),
     ("Listeners", listeners::OPTIONS),
     ("TLS", tls::OPTIONS),

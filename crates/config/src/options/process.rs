@@ -15,6 +15,10 @@ options! {
     "Holds the process id while the broker runs."
     => |draft, value| once(draft.text(value)?.into(), &mut draft.config.pid_file)?;
 
+    "control_socket" "PATH|none" ["beside the store, as `mosquitto.db.weir.sock`"]
+    "Where `weir ctl` reaches the broker. Only its user and root can open it. Weir only."
+    => |draft, value| once(draft.text(value)?, &mut draft.control_socket)?;
+
     "shards" "COUNT" ["one for each usable core"]
     "Event loops, each on its own thread. Each needs 2 MiB of `memory_limit`. Weir only."
     => |draft, value| draft.config.shards = value.limit(1024)?;

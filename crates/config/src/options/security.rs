@@ -33,6 +33,10 @@ options! {
     "Starts the id given to a client that sends none."
     => |draft, value| once(id_prefix(draft, value)?, &mut draft.security().auto_id_prefix)?;
 
+    "admin_password_file" "FILE" [""]
+    "The administrators of every `http_api` listener, in the format of `password_file`. Weir only."
+    => |draft, value| once(draft.file(value)?, &mut draft.admin_password_file)?;
+
     "clientid_prefixes" "TEXT" [""]
     "Admits only clients whose id starts with this."
     => |draft, value| once(draft.text(value)?, &mut draft.settings().client_id_prefix)?;

@@ -50,7 +50,7 @@ impl Passwords {
     }
 
     /// An unknown user's password is hashed against this, so that the time taken does not tell who exists.
-    pub(crate) fn decoy(&self) -> Option<&Arc<str>> {
+    pub fn decoy(&self) -> Option<&Arc<str>> {
         self.decoy.as_ref()
     }
 

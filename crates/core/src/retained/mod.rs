@@ -1,6 +1,7 @@
 //! Retained messages, in topic order so that a replay can stop and resume anywhere.
 
 mod past;
+mod survey;
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use crate::Instant;
 use crate::budget::{Account, Charge};
 use crate::message::Message;
 use past::Past;
+pub use survey::RetainedView;
 
 const UNPOISONED: &str = "a panic ends the process";
 

@@ -209,6 +209,10 @@ impl Session {
         }
     }
 
+    pub fn offline_since(&self) -> Option<Instant> {
+        self.connection.is_none().then_some(self.disconnected)
+    }
+
     /// When an offline session ends.
     pub fn expires(&self) -> Instant {
         match self.expiry_secs {

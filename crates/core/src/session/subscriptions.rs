@@ -140,6 +140,10 @@ impl Session {
         self.login.clone().filter(|login| !login.covers(filter.filter))
     }
 
+    pub fn subscription_count(&self) -> usize {
+        self.subscriptions.filters.len()
+    }
+
     pub fn filters(&self) -> impl Iterator<Item = SubscriptionFilter<'_>> {
         self.subscriptions
             .filters

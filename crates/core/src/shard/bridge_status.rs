@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use weir_codec::{Properties, QoS, TopicName};
 
-use super::Shard;
 use super::bridges::State;
+use super::{BridgeView, Shard};
 use crate::message::{Content, Envelope};
 
 const LEAVES: [&str; 5] = ["state", "error", "backlog/messages", "backlog/bytes", "backlog/age"];
@@ -51,14 +51,31 @@ impl Shard {
         }
     }
 
+    pub(super) fn bridge_view(&mut self, at: usize) -> BridgeView {
+        let last_error = Some(self.uplink_of(at).last_error.to_string()).filter(|error| !error.is_empty());
+        let (bridge, session) = (&self.bridges[at], &self.sessions[self.bridges[at].session]);
+        let (addresses, backlog) = (&bridge.settings.addresses, session.backlog());
+        BridgeView {
+            name: bridge.settings.name.clone(),
+            address: addresses[bridge.redial.address % addresses.len()].to_string(),
+            state: bridge.state.as_str(),
+            last_error,
+            backlog_messages: backlog.messages,
+            backlog_bytes: backlog.payload_bytes,
+            backlog_age_secs: backlog.since.map_or(0, |since| (self.cx.now - since).as_secs()),
+            losses: session.drops.losses(),
+        }
+    }
+
     pub(super) fn show_bridge(&mut self, at: usize) {
         if self.cx.settings().sys_interval.is_some() {
-            let (state, backlog) = (self.bridges[at].state, self.sessions[self.bridges[at].session].backlog());
-            let age = backlog.since.map_or(0, |since| (self.cx.now - since).as_secs());
-            let [messages, bytes, age] = [backlog.messages, backlog.payload_bytes, age].map(|count| count.to_string());
-            let error =
-                Some(&*self.uplink_of(at).last_error).filter(|error| !error.is_empty()).unwrap_or("none").into();
-            self.put_leaves(at, vec![state.as_str().into(), error, messages, bytes, age]);
+            let view = self.bridge_view(at);
+            let [messages, bytes, age] =
+                [view.backlog_messages, view.backlog_bytes, view.backlog_age_secs].map(|count| count.to_string());
+            self.put_leaves(
+                at,
+                vec![view.state.into(), view.last_error.unwrap_or("none".into()), messages, bytes, age],
+            );
         }
     }
 

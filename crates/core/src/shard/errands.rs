@@ -55,7 +55,8 @@ impl Shard {
         self.post_bridges();
     }
 
-    fn save(&mut self) {
+    /// Hands in all that waits to be written, and asks for a sync.
+    pub fn save(&mut self) {
         self.write_retained(false);
         if let Some(journal) = &self.cx.broker.journal {
             self.cx.pen.hand_in(journal, &mut journal.open(), None);

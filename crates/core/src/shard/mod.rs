@@ -17,6 +17,7 @@ mod intake;
 mod login;
 mod mount;
 mod neighbours;
+mod operator;
 mod post;
 mod publish;
 mod reception;
@@ -36,6 +37,7 @@ use hashbrown::HashTable;
 
 use bridges::Bridge;
 use intake::Paused;
+pub use operator::{BridgeView, SessionView, Untouched};
 use post::Post;
 pub use reception::Newcomer;
 pub(crate) use restore::restore;

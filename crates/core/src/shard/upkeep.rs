@@ -59,10 +59,20 @@ impl Shard {
         is_outdated
     }
 
-    fn share_stats(&mut self) {
+    /// Its counters, without the figures that take a walk over its clients.
+    pub fn share_stats(&mut self) {
         (self.cx.stats[Stat::MessagesEverStored], self.cx.stats[Stat::PayloadBytesEverStored]) =
             self.cx.account.stored();
         *unpoisoned(self.cx.broker.outpost(self.cx.shard).stats.lock()) = self.cx.stats;
+    }
+
+    /// Brings its part of the [`crate::Overview`] up to date.
+    pub fn take_stock(&mut self) {
+        let (stats, outputs) = (&mut self.cx.stats, || self.connections.values().map(|connection| &connection.output));
+        stats[Stat::PacketsUnsent] = outputs().map(|output| output.unwritten_packets().count() as u64).sum();
+        stats[Stat::BytesUnsent] = outputs().map(|output| output.unwritten() as u64).sum();
+        stats[Stat::QueuedOnDisk] = self.sessions.values().map(|session| session.queued_on_disk()).sum();
+        self.share_stats();
     }
 
     pub(super) fn review_status(&mut self) {
@@ -91,13 +101,9 @@ impl Shard {
         if let Some(interval) = cx.settings().sys_interval {
             cx.timers.set(Timer::Sys, &mut self.upkeep.sys_alarm, cx.now + interval);
         }
-        let outputs = || self.connections.values().map(|connection| &connection.output);
-        cx.stats[Stat::PacketsUnsent] = outputs().map(|output| output.unwritten_packets().count() as u64).sum();
-        cx.stats[Stat::BytesUnsent] = outputs().map(|output| output.unwritten() as u64).sum();
-        cx.stats[Stat::QueuedOnDisk] = self.sessions.values().map(|session| session.queued_on_disk()).sum();
         cx.spares.clear();
         cx.account.settle();
-        self.share_stats();
+        self.take_stock();
         if self.cx.shard == ShardId::FIRST {
             for (topic, value) in self.upkeep.tree.refresh(&self.cx.broker, self.cx.now) {
                 self.publish_own(&topic, &value, true);

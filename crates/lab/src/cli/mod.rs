@@ -11,8 +11,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
-use clap::{Args, Parser};
+use anyhow::{Context, Result};
+use clap::{Args, CommandFactory, Parser};
 
 use crate::compare::{self, Comparison, Side};
 use crate::interrupt::{self, Interrupted};
@@ -46,6 +46,8 @@ enum Command {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
+    /// Writes manual pages and shell completions under a folder such as /usr/local/share
+    Manual { dir: PathBuf },
     #[command(flatten)]
     Helper(helpers::Helper),
     #[command(flatten)]
@@ -103,6 +105,10 @@ pub fn main() -> ExitCode {
         Command::Role(role) => role.execute(),
         Command::Compare(arguments) => compare(arguments).map(|()| 0),
         Command::Report { folder } => redraw(&Folder::at(&folder)).map(|()| 0),
+        Command::Manual { dir } => {
+            let written = weir_manual::write(Command::command(), &dir);
+            written.map(|()| 0).with_context(|| format!("cannot write under {}", dir.display()))
+        }
         Command::Helper(helper) => helper.execute().map(|()| 0),
     };
     ExitCode::from(status.unwrap_or_else(|error| {

@@ -45,7 +45,7 @@ fn cpu_for(count: f64, scores: &Scores) -> Option<f64> {
 }
 
 fn sys(scores: &Scores, leaf: &str) -> Option<f64> {
-    scores.sys.get(leaf)?.parse().ok().filter(|number: &f64| number.is_finite())
+    scores.sys.get(leaf)?.parse().ok().filter(|number: &f64| number.is_finite() && !scores.is_sys_stale)
 }
 
 /// A tenth is lost, or a queue is building: latency grows by a tenth of the time that passes, to over a second.

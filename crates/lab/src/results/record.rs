@@ -88,6 +88,9 @@ pub struct Scores {
     pub phases: Vec<Share>,
     pub settings: Settings,
     pub sys: BTreeMap<String, String>,
+    /// The broker did not refresh it while the trial lasted.
+    #[serde(default)]
+    pub is_sys_stale: bool,
     /// Percentiles, each with its latency.
     pub latency_curve_ms: Vec<(f64, f64)>,
 }

@@ -4,6 +4,10 @@ use toml::{Table, Value};
 
 use crate::net::Secret;
 
+/// These keys are for people to read, and a "pass" or a "key" in them announces nothing.
+const PROSE: [&str; 9] =
+    ["name", "description", "title", "question", "hardware", "published", "published_table", "claim", "caption"];
+
 pub fn is_secret(key: &str) -> bool {
     matches!(key, "username" | "password")
 }
@@ -44,7 +48,7 @@ fn mask(key: &str, value: &mut Value) {
         Value::Table(table) => table.iter_mut().for_each(|(key, value)| mask(key, value)),
         Value::Array(items) => items.iter_mut().for_each(|item| mask(key, item)),
         Value::String(text) if key == "url" => *text = url(text),
-        Value::String(text) if !matches!(key, "name" | "description") => {
+        Value::String(text) if !PROSE.contains(&key) => {
             *text = text.split('\n').map(line).collect::<Vec<_>>().join("\n");
         }
         _ => {}
@@ -89,5 +93,6 @@ mod tests {
     fn a_scenario_without_secrets_keeps_its_comments() {
         let text = "# A token-bucket test\nconfig = ['password_file users']\n";
         assert_eq!(scenario(text), text);
+        crate::study::BUILT_IN.into_iter().for_each(|(_, text)| assert_eq!(scenario(text), text));
     }
 }

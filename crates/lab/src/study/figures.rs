@@ -73,7 +73,12 @@ impl Frame<'_> {
 
     /// The mean of the repeats at each tick, with their deviation.
     fn over_time(&self, of: Quantity, name: String, among: &Selection) -> Series {
-        let runs: Vec<_> = self.data.trials(among).map(|(trial, _)| self.data.series(trial, of)).collect();
+        let mut runs: Vec<_> = self.data.trials(among).map(|(trial, _)| self.data.series(trial, of)).collect();
+        for run in &mut runs {
+            // A last, short tick shows only that the load has ended.
+            let is_short = run.last_chunk().is_some_and(|[a, b, c]| c.0 - b.0 < (b.0 - a.0) / 2.0);
+            run.truncate(run.len() - usize::from(is_short));
+        }
         let (mut series, divisor) = (Series { name, ..Series::default() }, of.unit().axis().1);
         for (at, (time, _)) in runs.iter().max_by_key(|run| run.len()).into_iter().flatten().enumerate() {
             let values: Vec<f64> = runs.iter().filter_map(|run| Some(run.get(at)?.1 / divisor)).collect();

@@ -73,7 +73,7 @@ fn compare(
     let welch = stats::welch(&a, &b);
     let bounds = welch.as_ref().map_or((mean_a - mean_b, mean_a - mean_b), |welch| (welch.low, welch.high));
     let ratio = Some(mean_a / mean_b).filter(|ratio| ratio.is_finite()).map(|ratio| format!(", {} times", show(ratio)));
-    let test = welch.map_or("no test of single values".to_owned(), |welch| match welch.p {
+    let test = welch.map_or("no spread to test".to_owned(), |welch| match welch.p {
         ..0.001 => "p < 0.001".to_owned(),
         p => format!("p = {p:.3}"),
     });

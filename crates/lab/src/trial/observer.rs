@@ -2,11 +2,15 @@
 
 use anyhow::Result;
 
-use crate::clock::{Clock, NEVER, Nanos};
+use crate::clock::{Clock, MILLISECOND, NEVER, Nanos};
 use crate::load::Ticks;
 use crate::scenario::Plan;
 use crate::units::nanos;
 use crate::watch::{Heard, Listeners, Machine, Reading, Watcher};
+
+/// A reading takes a core from the load for a moment, and messages are due at the same round times as ticks. So each is
+/// taken this much before the time that it stands for.
+const LEAD: Nanos = 3 * MILLISECOND;
 
 /// Those that are on the timeline. The others' last values are kept too.
 pub const SYS_TOPICS: [&str; 12] = [
@@ -74,14 +78,13 @@ impl Observer {
     }
 
     pub fn next_at(&self) -> Nanos {
-        self.tick_at.min(self.zero_at)
+        self.tick_at.min(self.zero_at) - LEAD
     }
 
     pub fn catch_up(&mut self) -> Result<()> {
-        while let at = self.next_at()
-            && at <= self.clock.now()
-        {
-            self.snap(at == self.tick_at)?;
+        while self.next_at() <= self.clock.now() {
+            let at = self.next_at() + LEAD;
+            self.snap(at == self.tick_at, LEAD)?;
             if at == self.tick_at {
                 self.tick_at = if self.snapshots.len() > Ticks::MOST { NEVER } else { at + self.step };
             }
@@ -93,18 +96,19 @@ impl Observer {
     }
 
     pub fn mark(&mut self) -> Result<()> {
-        self.snap(false)
+        self.snap(false, 0)
     }
 
     /// Ends the last, short tick, and takes `$SYS` as it stands before the clients leave.
     pub fn close(&mut self) -> Result<()> {
         self.catch_up()?;
         self.heard = self.listeners.heard();
-        self.snap(self.tick_at < NEVER)
+        self.snap(self.tick_at < NEVER, 0)
     }
 
-    fn snap(&mut self, is_tick: bool) -> Result<()> {
-        let (at, reading) = (self.clock.now(), self.watcher.read()?);
+    fn snap(&mut self, is_tick: bool, lead: Nanos) -> Result<()> {
+        let at = (self.clock.now() + lead).max(self.snapshots.last().map_or(0, |last| last.at));
+        let reading = self.watcher.read()?;
         self.snapshots.push(Snapshot { at, is_tick, reading, sys: self.listeners.sys_numbers(&SYS_TOPICS) });
         Ok(())
     }

@@ -191,6 +191,7 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, links: &[Usage]
         groups: groups.collect(),
         phases: phases.collect(),
         settings,
+        is_sys_stale: !heard.is_sys_refreshed,
         sys: heard.sys,
         latency_curve_ms: all_latencies.curve_ms(),
     };

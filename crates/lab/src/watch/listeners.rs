@@ -30,6 +30,8 @@ pub struct Heard {
     pub probes: Vec<Probe>,
     /// The last value of each topic, named from below `$SYS/broker/`.
     pub sys: BTreeMap<String, String>,
+    /// Until then, all that it has is from before the trial.
+    pub is_sys_refreshed: bool,
 }
 
 struct Shared {
@@ -77,6 +79,7 @@ impl Shared {
                 if topic == "$SYS/broker/status" {
                     self.is_strained.store(publish.payload != b"ok", Relaxed);
                 }
+                self.heard().is_sys_refreshed |= !publish.retain;
                 // The log names clients and their users.
                 if let Some(name) = topic.strip_prefix("$SYS/broker/").filter(|name| !name.starts_with("log/")) {
                     let (name, sys) = (self.endpoint.quote(name), &mut self.heard().sys);

@@ -1,12 +1,12 @@
 //! What a process and its descendants use, the short-lived ones included.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
-use procfs::process::{Process, Stat, all_processes};
+use procfs::process::{Process, Stat};
 use serde::{Deserialize, Serialize};
 
 /// CPU time and switches count from some time before the first reading.
@@ -23,6 +23,7 @@ pub struct Tree {
     root: Process,
     /// Each thread's at the last reading. A thread takes its count with it when it ends.
     switches: HashMap<i32, u64>,
+    strangers: HashSet<i32>,
     usage: Usage,
 }
 
@@ -35,24 +36,28 @@ fn cpu_clock(pid: i32) -> Option<f64> {
 impl Tree {
     pub fn new(pid: i32) -> Result<Self> {
         let root = Process::new(pid).ok().with_context(|| format!("there is no process {pid}"))?;
-        Ok(Self { root, switches: HashMap::new(), usage: Usage::default() })
+        Ok(Self { root, switches: HashMap::new(), strangers: HashSet::new(), usage: Usage::default() })
     }
 
-    fn members(root: Stat) -> Vec<Stat> {
-        // Not every kernel lists a process's children, so all processes are asked for their parents.
-        let others = all_processes().into_iter().flatten().flatten().filter_map(|process| process.stat().ok());
+    fn members(&mut self, root: Stat) -> Vec<Stat> {
+        // Not every kernel lists a process's children, so each process is asked for its parent, but a stranger only once.
+        let names = std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let all: HashSet<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+        let others = all.difference(&self.strangers).filter_map(|pid| Process::new(*pid).ok()?.stat().ok());
         let (mut others, mut members, mut asked) = (others.collect::<Vec<_>>(), vec![root], 0);
         while let Some(parent) = members.get(asked).map(|parent| parent.pid) {
             members.extend(others.extract_if(.., |other| other.ppid == parent));
             asked += 1;
         }
+        self.strangers.retain(|pid| all.contains(pid));
+        self.strangers.extend(others.iter().map(|other| other.pid));
         members
     }
 
     pub fn read(&mut self) -> Result<Usage> {
         let root = self.root.stat().ok().filter(|stat| !matches!(stat.state, 'Z' | 'X'));
         let members =
-            Self::members(root.with_context(|| format!("the broker's process, {}, has ended", self.root.pid))?);
+            self.members(root.with_context(|| format!("the broker's process, {}, has ended", self.root.pid))?);
         let seconds = |ticks: u64| ticks as f64 / procfs::ticks_per_second() as f64;
         let cpu = |stat: &Stat| {
             let reaped_children = seconds((stat.cutime + stat.cstime).max(0) as u64);

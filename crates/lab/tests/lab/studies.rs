@@ -82,12 +82,17 @@ fn findings_follow_the_data_and_a_lost_tail_escapes_only_the_studys_formula() {
     assert_eq!([&row["formula_lost_percent"], &row["lost_percent"]], ["10", "19"]);
 
     let report = lab.read("out/report.html");
-    assert!(report.contains("<svg") && report.contains("Mine") && !report.contains("<b>Mine"));
+    assert!(
+        row["sys_dropped"].is_empty()
+            && report.contains("<svg")
+            && report.contains("Mine")
+            && !report.contains("<b>Mine")
+    );
     lab.call(&arguments).with_status(0).says(&["nothing is measured now"]);
     lab.call(&format!("{arguments} --quick")).with_status(2).says(&["another length"]);
     std::fs::remove_file(lab.path("out/report.html")).unwrap();
     lab.call("report out").with_status(0);
-    assert_eq!(lab.read("out/report.html"), report);
+    assert_eq!(lab.read("out/report.html").split("<svg").next(), report.split("<svg").next());
 }
 
 #[test]

@@ -19,6 +19,7 @@ use sockets::Sockets;
 use crate::fleet::{Arrival, Fleet};
 use crate::logger::Logger;
 use crate::process;
+use crate::visit::{self, Visits};
 
 /// Any other token is the index of a connection.
 const WAKER: Token = Token(usize::MAX);
@@ -34,16 +35,20 @@ pub fn prepare(
     tcp_nodelay: bool,
 ) -> io::Result<(Arc<Fleet>, Vec<EventLoop>)> {
     let (mut inboxes, mut ends) = (Vec::new(), Vec::new());
-    for _ in &shards {
+    for shard in &shards {
         let (poll, (sender, receiver)) = (Poll::new()?, mpsc::channel());
-        inboxes.push((Waker::new(poll.registry(), WAKER)?, sender));
-        ends.push((poll, receiver));
+        let waker = Arc::new(Waker::new(poll.registry(), WAKER)?);
+        let inbox = (Arc::clone(&waker), sender);
+        let (bell, visits) = visit::bell(format!("shard {}", shard.id().index()), move || _ = waker.wake());
+        inboxes.push((inbox, bell));
+        ends.push((poll, receiver, visits));
     }
     acceptor.register(ends[0].0.registry(), LISTENERS)?;
     let (fleet, mut acceptor) =
         (Arc::new(Fleet::new(broker, Arc::clone(logger), inboxes, tcp_nodelay)), Some(acceptor));
-    let event_loop = |(shard, (poll, arrivals))| EventLoop {
+    let event_loop = |(shard, (poll, arrivals, visits))| EventLoop {
         shard,
+        visits,
         sockets: Sockets::new(poll, Arc::clone(&fleet)),
         acceptor: acceptor.take(),
         arrivals,
@@ -66,6 +71,7 @@ pub struct EventLoop {
     sockets: Sockets,
     acceptor: Option<Acceptor>,
     arrivals: Receiver<Arrival>,
+    visits: Visits<Shard>,
     fleet: Arc<Fleet>,
 }
 
@@ -104,7 +110,7 @@ impl EventLoop {
     fn note(&mut self, events: &Events) {
         for event in events {
             match event.token() {
-                WAKER => {}
+                WAKER => self.visits.take().into_iter().for_each(|visit| visit(&mut self.shard)),
                 LISTENERS => self.acceptor.iter_mut().for_each(Acceptor::note_ready),
                 _ => self.sockets.note(event, &mut self.shard),
             }

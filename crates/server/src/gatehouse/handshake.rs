@@ -87,7 +87,7 @@ impl Handshake {
     /// The most memory that it takes from its first byte on.
     pub fn cost(&self) -> usize {
         let tls = if self.door.tls.is_some() { TLS_HANDSHAKE_BYTES } else { 0 };
-        tls.max(if self.door.endpoint.is_websocket {
+        tls.max(if self.door.endpoint.is_websocket() {
             TLS_BYTES + 3 * http::LONGEST_HEAD
         } else {
             2 * proxy::LONGEST_HEADER
@@ -104,7 +104,7 @@ impl Handshake {
                 TLS_BYTES + CERTIFICATE_BLOAT * chain.map(|it| it.to_der().map_or(0, |der| der.len())).sum::<usize>()
             }
         };
-        let early = self.door.endpoint.is_websocket.then_some(self.read);
+        let early = self.door.endpoint.is_websocket().then_some(self.read);
         let frames = early.as_ref().map_or(0, |early| early.len() + if tls == 0 { FRAMES_BYTES } else { 0 });
         (self.channel.expect("it has one between steps"), early, tls + frames)
     }
@@ -119,7 +119,7 @@ impl Handshake {
             let stage = match self.stage {
                 Stage::Proxy => self.read_proxy_header()?,
                 Stage::Tls => self.shake_hands()?,
-                Stage::Request if self.door.endpoint.is_websocket => self.read_request()?,
+                Stage::Request if self.door.endpoint.is_websocket() => self.read_request()?,
                 Stage::Request | Stage::Done => return Ok(Step::Admitted),
                 Stage::Sending(_) => return self.send_body(),
             };
@@ -240,7 +240,7 @@ impl Handshake {
 }
 
 /// Returns the file with its name and length. No link may lead out of `root`.
-fn open_within(root: &Path, path: &str) -> Option<(File, String, u64)> {
+pub fn open_within(root: &Path, path: &str) -> Option<(File, String, u64)> {
     let path = root.join(path);
     let path = if path.is_dir() { path.join("index.html") } else { path };
     let real = path

@@ -10,18 +10,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Interest, Poll, Token, Waker};
 use weir_core::{Allowance, Bursar, LogKind, Peer, Settings};
 
+pub use handshake::open_within;
 use handshake::{Handshake, Step};
 
 use crate::fleet::{Arrival, Fleet};
 use crate::listen::{AFTER_RELOAD, Listener};
 use crate::transport::{Channel, Stream, Wire};
+use crate::visit::{self, Visits};
 use crate::{platform, process};
 
 /// Any other token is the number of a visitor.
 const LISTENERS: Token = Token(usize::MAX);
+const WAKER: Token = Token(usize::MAX - 1);
 const ACCEPTS_PER_TURN: usize = 64;
 /// Handshakes under way may take one part in this many of `memory_limit`.
 const SHARE_OF_BUDGET: usize = 8;
@@ -64,9 +67,13 @@ impl Gatehouse {
     pub fn start(listeners: Vec<Listener>, fleet: &Arc<Fleet>) -> Result<(), String> {
         let open = || {
             let poll = Poll::new()?;
-            listeners.iter().try_for_each(|listener| listener.register(poll.registry(), LISTENERS)).map(|()| poll)
+            listeners.iter().try_for_each(|listener| listener.register(poll.registry(), LISTENERS))?;
+            Waker::new(poll.registry(), WAKER).map(|waker| (poll, waker))
         };
-        let (poll, fleet) = (open().map_err(|error| format!("cannot poll the listeners: {error}"))?, Arc::clone(fleet));
+        let (poll, waker) = open().map_err(|error| format!("cannot poll the listeners: {error}"))?;
+        let ((bell, visits), fleet) =
+            (visit::bell("the gatehouse".into(), move || _ = waker.wake()), Arc::clone(fleet));
+        _ = fleet.gatehouse.set(bell);
         let run = move || {
             platform::yield_to_other_threads();
             let (visitors, ready, waiting, under_way) = Default::default();
@@ -87,12 +94,12 @@ impl Gatehouse {
                 accept_due,
                 logged,
             }
-            .run();
+            .run(&visits);
         };
         process::spawn("gatehouse".into(), run).map(drop)
     }
 
-    fn run(mut self) {
+    fn run(mut self, visits: &Visits<()>) {
         let mut events = Events::with_capacity(256);
         while !self.fleet.is_stopping() {
             match self.poll.poll(&mut events, self.timeout()) {
@@ -112,6 +119,7 @@ impl Gatehouse {
                 }
             }
             std::mem::take(&mut self.ready).into_iter().for_each(|number| self.advance(number));
+            visits.take().into_iter().for_each(|visit| visit(&mut ()));
             self.expire();
             self.report_omitted();
             self.make_room();
@@ -165,7 +173,7 @@ impl Gatehouse {
             self.dismiss(*oldest, "too many connections have not finished their handshake (max_pending_connections)");
         }
         // Numbers start again when nobody is here, which keeps them in order on 32 bits.
-        let number = if self.visitors.is_empty() { 0 } else { self.next_number % usize::MAX };
+        let number = if self.visitors.is_empty() { 0 } else { self.next_number % WAKER.0 };
         self.next_number = number + 1;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(number), interest)?;

@@ -182,7 +182,7 @@ fn a_resolver_or_a_connect_that_hangs_holds_up_nothing_and_is_tried_once() {
     let stuck = |(at, host)| format!("connection stuck{at}\naddress {host}\nrestart_timeout 1\ntopic a out 1\n");
     let config = hosts.iter().enumerate().map(stuck).collect::<String>() + &far.plain_bridge("topic a out 1");
     let gateway = Weir::start_with(&format!("shards 1\n{config}"), || {
-        let mut command = Command::new(WEIR);
+        let mut command = Command::new(program());
         command.env("LD_PRELOAD", folder.path().join("resolver.so"));
         command
     });

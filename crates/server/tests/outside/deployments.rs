@@ -17,7 +17,7 @@ fn isolated(folders: &str, script: &str, variables: &[(&str, &std::path::Path)])
         .envs(variables.iter().copied());
     // Only root exists in there.
     command
-        .env("WEIR", WEIR)
+        .env("WEIR", program())
         .env("PUID", "0")
         .env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap()));
     let output = command.output().unwrap();

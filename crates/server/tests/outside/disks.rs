@@ -11,7 +11,7 @@ fn acknowledgements_wait_for_a_slow_sync_and_other_clients_do_not() {
     let weir = Weir::start_with(&format!("{STORED}shards 1\ndisk_limit 4MiB"), || {
         let mut command = Command::new("strace");
         command.args("-D -f -qq -o /dev/null --seccomp-bpf -e trace=fsync,fdatasync".split(' '));
-        command.args(["-e", &format!("inject=fsync,fdatasync:delay_exit={}", SYNC.as_micros()), WEIR]);
+        command.args(["-e", &format!("inject=fsync,fdatasync:delay_exit={}", SYNC.as_micros()), &program()]);
         command
     });
     weir.leave_session("away", "a", 2);
@@ -41,7 +41,7 @@ fn a_full_disk_refuses_what_it_cannot_store_and_recovers_by_itself() {
     let weir = Weir::start_with(&config, || {
         let mut command = Command::new("unshare");
         let script = "mount -t tmpfs -o size=8m tmpfs \"$0\" && exec \"$@\"";
-        command.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(place.path()).arg(WEIR);
+        command.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(place.path()).arg(program());
         command
     });
     let filler = format!("/proc/{}/root{}/filler", weir.child.id(), place.path().display());
@@ -81,7 +81,11 @@ fn a_broker_that_starts_on_a_full_disk_gives_up_the_reserve_of_the_last() {
         let mut command = Command::new("unshare");
         let script = "mount -t tmpfs -o size=8m tmpfs \"$0\" && cp -r --sparse=never \"$1\" \"$0\" && shift &&
             ! head -c 8M /dev/zero 2>/dev/null >\"$0/filler\" && exec \"$@\"";
-        command.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(place.path()).arg(first.store()).arg(WEIR);
+        command
+            .args(["--map-root-user", "--mount", "sh", "-c", script])
+            .arg(place.path())
+            .arg(first.store())
+            .arg(program());
         command
     });
     weir.logged(&["its disk is full"]);

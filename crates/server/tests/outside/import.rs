@@ -60,7 +60,7 @@ fn weir_on(db: &[u8], config: &str, folder: &Path, port: u16) -> Command {
     fs::set_permissions(folder.join("mosquitto.db"), Permissions::from_mode(0o600)).unwrap();
     let config = format!("allow_anonymous true\nlistener {port} 127.0.0.1\n{STORED}{config}");
     fs::write(folder.join("weir.conf"), config.replace("{dir}", folder.to_str().unwrap())).unwrap();
-    let mut command = Command::new(WEIR);
+    let mut command = Command::new(program());
     command.arg("-c").arg(folder.join("weir.conf"));
     command
 }

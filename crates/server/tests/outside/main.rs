@@ -10,7 +10,9 @@ mod deployments;
 mod disks;
 mod import;
 mod mosquitto;
+mod operations;
 mod pki;
+mod portable;
 mod tls;
 
 use std::io::{BufRead, BufReader};
@@ -62,7 +64,7 @@ fn a_jump_of_the_wall_clock_expires_nothing() {
     // The wrapper would fork, and fix the offset. It is asked only where its library is.
     let library = Command::new("faketime").args(["-m", "now", "printenv", "LD_PRELOAD"]).output().unwrap().stdout;
     let weir = Weir::start_with("shards 2", || {
-        let mut command = Command::new(WEIR);
+        let mut command = Command::new(program());
         command
             .env("LD_PRELOAD", str::from_utf8(&library).unwrap().trim())
             .env("FAKETIME_TIMESTAMP_FILE", clock.path());

@@ -155,7 +155,7 @@ fn test_config_names_each_fault_of_a_listeners_files() {
     let config: String = blocks.iter().zip(1..).map(|(block, port)| format!("listener {port}\n{block}\n")).collect();
     std::fs::write(pki.path().join("weir.conf"), config).unwrap();
     let output =
-        Command::new(WEIR).args(["--test-config", "-c", "weir.conf"]).current_dir(pki.path()).output().unwrap();
+        Command::new(program()).args(["--test-config", "-c", "weir.conf"]).current_dir(pki.path()).output().unwrap();
     let said = String::from_utf8(output.stderr).unwrap();
     for fault in [
         "weir.conf:3: keyfile: locked.key has a passphrase",

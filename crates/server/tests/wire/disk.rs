@@ -217,6 +217,6 @@ fn an_expired_backlog_gives_its_space_back_unread() {
         eventually("space to come back", || (weir.store_bytes() < 6 << 20).then_some(()));
         pour(&weir, |number| numbered("a", number, SIZE, 1), 7);
         weir.sys("disk/queued", |count| count == "7");
-        assert_eq!(weir.connect(&hello("away", 5).lasting()).take().properties, []);
+        assert_eq!(weir.connect(&hello("away", 5).lasting()).take().properties, b"");
     });
 }

@@ -110,7 +110,7 @@ fn connections_that_never_send_connect_are_few_and_short_lived() {
 fn under_ulimit(ulimit: &'static str) -> impl Fn() -> Command {
     move || {
         let mut command = Command::new("sh");
-        command.args(["-c", &format!("ulimit {ulimit} && exec \"$@\""), "sh", WEIR]);
+        command.args(["-c", &format!("ulimit {ulimit} && exec \"$@\""), "sh", &program()]);
         command
     }
 }

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use crate::support::*;
 
 fn passwd(folder: &Path, arguments: &str, input: &str) -> bool {
-    let mut command = Command::new(WEIR);
+    let mut command = Command::new(program());
     command.arg("passwd").args(arguments.split(' ')).current_dir(folder).stdout(Stdio::null()).stderr(Stdio::null());
     let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
     _ = child.stdin.take().unwrap().write_all(input.as_bytes());

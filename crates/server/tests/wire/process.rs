@@ -9,23 +9,23 @@ fn run_with(config: &str) -> (Option<i32>, String) {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("weir.conf"), config).unwrap();
     let Output { status, stderr, .. } =
-        Command::new(WEIR).current_dir(&folder).args(["-c", "weir.conf"]).output().unwrap();
+        Command::new(program()).current_dir(&folder).args(["-c", "weir.conf"]).output().unwrap();
     (status.code(), String::from_utf8(stderr).unwrap())
 }
 
 #[test]
 fn it_prints_its_version_and_help() {
     for (flag, expected) in [("--version", concat!("weir ", env!("CARGO_PKG_VERSION"))), ("--help", "--config-file")] {
-        let output = Command::new(WEIR).arg(flag).output().unwrap();
+        let output = Command::new(program()).arg(flag).output().unwrap();
         assert!(output.status.success() && String::from_utf8(output.stdout).unwrap().contains(expected));
     }
-    assert_eq!(Command::new(WEIR).args(["-p", "0"]).output().unwrap().status.code(), Some(3));
+    assert_eq!(Command::new(program()).args(["-p", "0"]).output().unwrap().status.code(), Some(3));
 }
 
 #[test]
 fn with_no_config_it_serves_loopback_only_and_says_so() {
     let weir = Weir::launch(|_, port| {
-        let mut command = Command::new(WEIR);
+        let mut command = Command::new(program());
         command.args(["-v", "-p", &port.to_string()]);
         command
     });
@@ -74,7 +74,7 @@ fn test_config_reports_and_starts_nothing() {
         let config = format!("listener {} 127.0.0.1\npersistence true\n{more}", taken.local_addr().unwrap().port());
         std::fs::write(folder.path().join("weir.conf"), config).unwrap();
         let output =
-            Command::new(WEIR).current_dir(&folder).args(["--test-config", "-c", "weir.conf"]).output().unwrap();
+            Command::new(program()).current_dir(&folder).args(["--test-config", "-c", "weir.conf"]).output().unwrap();
         (
             output.status.code(),
             String::from_utf8(output.stderr).unwrap().lines().map(|line| line[..20].to_owned()).collect(),
@@ -93,7 +93,7 @@ fn a_daemon_returns_once_it_serves_and_tells_systemd() {
     let config = format!("user root\npid_file weir.pid\nallow_anonymous true\nlistener {port} 127.0.0.1");
     std::fs::write(folder.path().join("weir.conf"), config).unwrap();
     let start = || {
-        let mut command = Command::new(WEIR);
+        let mut command = Command::new(program());
         command.current_dir(&folder).env("NOTIFY_SOCKET", folder.path().join("notify"));
         command.args(["-d", "-q", "-c", "weir.conf"]).output().unwrap()
     };
@@ -153,7 +153,7 @@ fn a_log_file_that_cannot_be_opened_stops_neither_the_start_nor_a_reload() {
 #[test]
 fn a_log_that_nobody_reads_holds_up_no_client() {
     let mut weir = Weir::start_with("log_dest stdout\nlog_type all", || {
-        let mut command = Command::new(WEIR);
+        let mut command = Command::new(program());
         command.stdout(std::process::Stdio::piped());
         command
     });
@@ -171,7 +171,7 @@ fn test_config_finds_what_would_stop_the_start() {
                   persistence_location {dir}\npersistence_file /m.db";
     let path = folder.path().join("weir.conf");
     std::fs::write(&path, config.replace("{dir}", folder.path().to_str().unwrap())).unwrap();
-    let output = Command::new(WEIR).arg("--test-config").arg("-c").arg(&path).output().unwrap();
+    let output = Command::new(program()).arg("--test-config").arg("-c").arg(&path).output().unwrap();
     let report = String::from_utf8(output.stderr).unwrap();
     assert_eq!(output.status.code(), Some(3));
     for words in ["no interface absent0", "m.db is not a folder", "cannot import"] {

@@ -26,7 +26,7 @@ fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
 }
 
 fn run(arguments: &[&str], store: &Path) -> (Option<i32>, String) {
-    let output = Command::new(WEIR).args(arguments).arg(store).output().unwrap();
+    let output = Command::new(program()).args(arguments).arg(store).output().unwrap();
     (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
@@ -57,7 +57,7 @@ fn a_write_that_a_power_cut_left_as_zeros_or_half_done_costs_nothing_acknowledge
             assert_eq!(run(&["store", "check"], store).0, Some(0));
         });
         weir.logged(&["cut a torn tail"]);
-        assert_eq!(missing(&weir.restart(SIGKILL)), []);
+        assert_eq!(missing(&weir.restart(SIGKILL)), [0usize; 0]);
     }
 }
 
@@ -165,7 +165,7 @@ fn a_damaged_checkpoint_does_not_cost_a_session() {
         edit(&files(store, "state")[0], flip_client_id);
     });
     weir.logged(&[".state in the store is damaged"]);
-    assert_eq!(missing(&weir), []);
+    assert_eq!(missing(&weir), [0usize; 0]);
 }
 
 #[test]
@@ -173,7 +173,7 @@ fn a_checkpoint_that_is_lost_whole_costs_nothing() {
     let weir = with_backlog().restart_after(SIGTERM, |store| edit(&files(store, "state")[0], |bytes| bytes.fill(0)));
     weir.logged(&[".state in the store is damaged"]);
     assert!(weir.connect(&hello("away", 5).lasting()).session_present);
-    assert_eq!(missing(&weir.restart(SIGKILL)), []);
+    assert_eq!(missing(&weir.restart(SIGKILL)), [0usize; 0]);
 }
 
 #[test]
@@ -212,7 +212,7 @@ fn a_newer_format_is_refused_untouched() {
 #[test]
 fn data_makes_a_store_that_the_unprivileged_broker_can_use() {
     let weir = Weir::launch(|folder, port| {
-        let mut command = Command::new(WEIR);
+        let mut command = Command::new(program());
         command.args(["-p", &port.to_string(), "--data"]).arg(folder);
         command
     });

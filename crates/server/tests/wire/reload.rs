@@ -102,7 +102,7 @@ fn a_reload_that_would_leave_a_listener_with_stale_or_no_rules_is_refused() {
             std::fs::write(folder.join("acl"), "topic open").unwrap();
             std::fs::write(folder.join("weir.conf"), format!("{general}user root\nlistener {port} 127.0.0.1\n{rules}"))
                 .unwrap();
-            let mut command = std::process::Command::new(WEIR);
+            let mut command = std::process::Command::new(program());
             command.arg("-c").arg(folder.join("weir.conf"));
             command
         });

@@ -14,9 +14,13 @@ use tempfile::TempDir;
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-pub const WEIR: &str = env!("CARGO_BIN_EXE_weir");
 
 pub const STORED: &str = "persistence true\npersistence_location {dir}\n";
+
+/// `WEIR_PROGRAM` names another build, such as one under an emulator.
+pub fn program() -> String {
+    std::env::var("WEIR_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_weir").into())
+}
 
 pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
@@ -42,7 +46,8 @@ fn write_within(folder: &Path, name: &str, text: &str) {
 /// A line of a password file, from `weir passwd` with these flags.
 pub fn password_line(flags: &[&str], name: &str, password: &str) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let output = Command::new(WEIR).args(["passwd", "-b"]).args(flags).arg(file.path()).args([name, password]).output();
+    let output =
+        Command::new(program()).args(["passwd", "-b"]).args(flags).arg(file.path()).args([name, password]).output();
     assert!(output.unwrap().status.success());
     std::fs::read_to_string(file.path()).unwrap()
 }
@@ -58,7 +63,7 @@ pub struct Weir {
 impl Weir {
     /// In `config`, `{dir}` is a folder of its own.
     pub fn start(config: &str) -> Self {
-        Self::start_with(config, || Command::new(WEIR))
+        Self::start_with(config, || Command::new(program()))
     }
 
     pub fn start_with(config: &str, command: impl Fn() -> Command) -> Self {
@@ -67,7 +72,7 @@ impl Weir {
 
     /// Each is a name within its folder, and a text.
     pub fn with_files(config: &str, files: &[(&str, &str)]) -> Self {
-        Self::start_among(config, files, || Command::new(WEIR))
+        Self::start_among(config, files, || Command::new(program()))
     }
 
     fn start_among(config: &str, files: &[(&str, &str)], command: impl Fn() -> Command) -> Self {
@@ -119,7 +124,7 @@ impl Weir {
         Self::launch_in(Arc::clone(&self.folder), |folder, port| {
             let config = config.replace(&format!("listener {}", self.port), &format!("listener {port}"));
             std::fs::write(folder.join("weir.conf"), config).unwrap();
-            let mut command = Command::new(WEIR);
+            let mut command = Command::new(program());
             command.arg("-c").arg(folder.join("weir.conf"));
             command
         })

@@ -1,9 +1,11 @@
+mod admin;
 mod broker;
 mod client;
 mod far;
 mod links;
 mod packets;
 
+pub use admin::*;
 pub use broker::*;
 pub use client::*;
 pub use far::*;

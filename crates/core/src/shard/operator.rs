@@ -1,0 +1,118 @@
+//! What an operator can see of a shard, and do to it. Each call is a bounded piece of one turn.
+
+use std::ops::Range;
+
+use weir_codec::{Reason, TopicFilter, TopicName, Version};
+use weir_store::Record;
+
+use super::Shard;
+use crate::connection::{Ending, Peer};
+use crate::session::{NEVER_EXPIRES, Session, SessionId};
+
+pub struct SessionView<'s> {
+    pub client_id: &'s str,
+    pub username: Option<&'s str>,
+    pub connection: Option<(Peer, Version)>,
+    pub is_bridge: bool,
+    pub offline_secs: Option<u64>,
+    /// How long it outlives its connection. `None` is for ever.
+    pub expiry_secs: Option<u32>,
+    pub subscriptions: usize,
+    pub backlog_messages: u64,
+    pub backlog_bytes: u64,
+    pub losses: u64,
+}
+
+pub struct BridgeView {
+    pub name: String,
+    pub address: String,
+    pub state: &'static str,
+    pub last_error: Option<String>,
+    pub backlog_messages: u64,
+    pub backlog_bytes: u64,
+    pub backlog_age_secs: u64,
+    pub losses: u64,
+}
+
+/// Why nothing was done to a client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Untouched {
+    Unknown,
+    Offline,
+    Bridge,
+}
+
+impl Shard {
+    /// A session keeps its slot for as long as it lives.
+    pub fn session_slots(&self) -> usize {
+        self.sessions.slots()
+    }
+
+    pub fn sessions_in(&self, slots: Range<usize>) -> impl Iterator<Item = (usize, SessionView<'_>)> {
+        self.sessions.within(slots).map(|(slot, session)| (slot, self.view_of(session)))
+    }
+
+    fn view_of<'s>(&self, session: &'s Session) -> SessionView<'s> {
+        let (connection, backlog) = (session.connection.map(|id| &self.connections[id]), session.backlog());
+        SessionView {
+            client_id: &session.client_id,
+            username: session.username(),
+            connection: connection.map(|connection| (connection.peer, connection.terms.version)),
+            is_bridge: session.is_bridge(),
+            offline_secs: session.offline_since().map(|since| (self.cx.now - since).as_secs()),
+            expiry_secs: Some(session.expiry_secs).filter(|secs| *secs != NEVER_EXPIRES),
+            subscriptions: session.subscription_count(),
+            backlog_messages: backlog.messages,
+            backlog_bytes: backlog.payload_bytes,
+            losses: session.drops.losses(),
+        }
+    }
+
+    pub fn bridge_views(&mut self) -> Vec<BridgeView> {
+        (0..self.bridges.len()).map(|at| self.bridge_view(at)).collect()
+    }
+
+    /// Has the scribe asked for the ages of the bridges' backlogs that are not known. Says whether it was asked.
+    pub fn find_backlog_ages(&mut self) -> bool {
+        self.bridges.iter().filter(|bridge| self.sessions[bridge.session].find_earliest(&mut self.cx)).count() > 0
+    }
+
+    fn client(&self, client_id: &str) -> Result<SessionId, Untouched> {
+        let id = self.session_of(client_id).ok_or(Untouched::Unknown)?;
+        if self.sessions[id].is_bridge() { Err(Untouched::Bridge) } else { Ok(id) }
+    }
+
+    /// Its will is published, and a persistent session stays.
+    pub fn kick(&mut self, client_id: &str) -> Result<(), Untouched> {
+        let connection = self.sessions[self.client(client_id)?].connection.ok_or(Untouched::Offline)?;
+        self.close(connection, &Ending::new(Reason::ADMINISTRATIVE_ACTION, "administrative action"));
+        Ok(())
+    }
+
+    /// Returns how many messages it was still owed.
+    pub fn purge_session(&mut self, client_id: &str) -> Result<u64, Untouched> {
+        let id = self.client(client_id)?;
+        let owed = self.sessions[id].backlog().messages;
+        _ = self.kick(client_id);
+        // One that does not outlive its connection has gone with it.
+        if self.sessions.get(id).is_some() {
+            self.end_session(id);
+        }
+        log!(self.cx, Notice, "Purged the session of {client_id:.200}, which was owed {owed} messages.");
+        Ok(owed)
+    }
+
+    /// Removes the matches among the next topics after `passed`, and tells no subscriber. Returns how many they
+    /// were, and where to go on.
+    pub fn purge_retained(&mut self, filter: TopicFilter<'_>, passed: &[u8]) -> (usize, Option<Vec<u8>>) {
+        let cx = &mut self.cx;
+        // A value is written under this lock, so none is removed between its record and the note of that.
+        let _open = cx.broker.journal.as_ref().map(|journal| journal.open());
+        let (found, next) = cx.broker.retained_after(filter, passed, cx.now);
+        for topic in found.iter().map(|view| TopicName::trusted(view.topic.as_bytes())) {
+            let seq = cx.broker.edit_retained(|retained| retained.remove(topic));
+            (seq != 0).then(|| cx.pen.write(&Record::Retained { seq, len: 0 }));
+        }
+        (found.len(), next)
+    }
+}

@@ -1,0 +1,96 @@
+//! Who is asking, and whether a page in someone's browser has made them.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use openssl::sha::Sha256;
+use weir_config::is_loopback_name;
+use weir_core::{LogKind, Passwords, Peer};
+use weir_framing::api::Request;
+
+use super::Admin;
+use super::reply::{Outcome, Reply};
+use crate::setup::Door;
+use crate::{UNPOISONED, hasher};
+
+/// No other password is tried meanwhile. That slows guessing, and leaves the hashing to MQTT's logins.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
+const MOST_REMEMBERED: usize = 64;
+
+pub enum Caller {
+    Reader,
+    Administrator(String, Peer),
+    /// On the control socket, which its file's permissions guard.
+    Owner,
+}
+
+#[derive(Default)]
+pub struct Logins {
+    /// By hash, a digest of the password that fitted it, so that a scrape does not cost a slow hash.
+    known: Mutex<HashMap<Arc<str>, [u8; 32]>>,
+    turn: Mutex<()>,
+}
+
+impl Logins {
+    fn admits(&self, administrators: &Passwords, name: &str, password: &[u8]) -> bool {
+        let own = administrators.hash_of(name);
+        let Some(hash) = own.or(administrators.decoy()) else { return false };
+        let mut digest = Sha256::new();
+        [hash.as_bytes(), password].into_iter().for_each(|part| digest.update(part));
+        let digest = digest.finish();
+        let known = self.known.lock().expect(UNPOISONED).get(hash).copied();
+        if own.is_some() && known.is_some_and(|known| openssl::memcmp::eq(&known, &digest)) {
+            return true;
+        }
+        let _turn = self.turn.lock().expect(UNPOISONED);
+        if !(hasher::verify(hash, password) && own.is_some()) {
+            std::thread::sleep(PAUSE_AFTER_FAILURE);
+            return false;
+        }
+        let mut known = self.known.lock().expect(UNPOISONED);
+        if known.len() >= MOST_REMEMBERED {
+            known.clear();
+        }
+        known.insert(Arc::clone(hash), digest);
+        true
+    }
+}
+
+pub fn challenge() -> Reply {
+    Reply::failure(401, "Not authorised").with_headers("WWW-Authenticate: Basic realm=\"Weir\", charset=\"UTF-8\"\r\n")
+}
+
+/// A browser adds a stored login to whatever it sends, so this holds for administrators too. The status page changes
+/// nothing, so no page at all may. A link from elsewhere may still open it.
+fn is_forged(request: &Request) -> bool {
+    let is_read = matches!(request.method.as_str(), "GET" | "HEAD");
+    let is_own = |origin: &String| origin.split_once("://").map(|(_, host)| host) == request.host.as_deref();
+    let is_foreign_site = request.fetch_site.as_deref().is_some_and(|site| !matches!(site, "same-origin" | "none"));
+    let is_link = request.is_navigation && request.path == "/";
+    match is_read {
+        true => !request.origin.as_ref().is_none_or(is_own) || (is_foreign_site && !is_link),
+        false => request.origin.is_some() || request.fetch_site.is_some(),
+    }
+}
+
+pub fn identify(admin: &Admin, request: &Request, peer: Peer, door: Option<&Door>) -> Outcome<Caller> {
+    let Some(door) = door else { return Ok(Caller::Owner) };
+    if is_forged(request) {
+        return Err(Reply::failure(403, "a web page cannot make this request"));
+    }
+    if let Some(((name, password), administrators)) = request.login.as_ref().zip(door.administrators.as_ref()) {
+        if admin.logins.admits(administrators, name, password) {
+            return Ok(Caller::Administrator(name.clone(), peer));
+        }
+        let line = format!("HTTP client [{peer}] is not authorised (u'{}').", format!("{name:.200}").escape_debug());
+        admin.fleet.logger.log(LogKind::Notice, &line);
+        return Err(challenge());
+    }
+    // A name that an attacker has pointed at loopback stays in the Host header. A proxy hides who is asking.
+    match request.host_name().is_none_or(is_loopback_name) {
+        _ if !door.endpoint.is_readable_freely() || request.is_forwarded => Err(challenge()),
+        false => Err(Reply::failure(403, "without a login, ask for localhost or a loopback address")),
+        true => Ok(Caller::Reader),
+    }
+}

@@ -1,0 +1,182 @@
+//! Clients, bridges and retained topics, a page at a time.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use weir_codec::{TopicFilter, Version};
+use weir_core::{BridgeView, RetainedView, SessionView, Shard};
+
+use super::Admin;
+use super::reply::{Outcome, Reply};
+use super::routes::Query;
+use super::views::{Bridge, Client, Page, Retained};
+
+const DEFAULT_ITEMS: usize = 100;
+const MOST_ITEMS: usize = 1000;
+/// Names can be 65,535 bytes long, so a page also ends once they add up to this.
+const MOST_NAME_BYTES: usize = 128 << 10;
+const SLOTS_PER_VISIT: usize = 256;
+
+fn limit(query: &Query) -> Outcome<usize> {
+    let limit = query.get("limit").map_or(Some(DEFAULT_ITEMS), |text| text.parse().ok());
+    let limit = limit.filter(|limit| (1..=MOST_ITEMS).contains(limit));
+    limit.ok_or_else(|| Reply::failure(400, format!("limit is a number from 1 to {MOST_ITEMS}")))
+}
+
+/// The largest backlog in bytes and then in messages comes first. Its shard and slot tell equals apart.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Place(Reverse<[u64; 2]>, usize, usize);
+
+impl Place {
+    fn parse(text: &str) -> Option<Self> {
+        let numbers: Vec<u64> = text.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?;
+        let [bytes, messages, shard, slot] = numbers.try_into().ok()?;
+        Some(Self(Reverse([bytes, messages]), shard.try_into().ok()?, u32::try_from(slot).ok()? as usize))
+    }
+
+    fn show(&Self(Reverse([bytes, messages]), shard, slot): &Self) -> String {
+        format!("{bytes}.{messages}.{shard}.{slot}")
+    }
+}
+
+/// The first clients after a place, of those that it has been shown.
+struct Leaders {
+    is_sorted: bool,
+    after: Option<Place>,
+    limit: usize,
+    clients: BTreeMap<Place, Client>,
+    name_bytes: usize,
+    /// The first that did not fit. None behind it may take its room, or it would be on no page.
+    cut: Option<Place>,
+}
+
+fn name_bytes(client: &Client) -> usize {
+    client.id.len() + client.username.as_ref().map_or(0, String::len)
+}
+
+fn client(view: &SessionView<'_>) -> Client {
+    let version = |version| match version {
+        Version::V31 => "3.1",
+        Version::V311 => "3.1.1",
+        Version::V5 => "5",
+    };
+    Client {
+        id: view.client_id.into(),
+        username: view.username.map(Into::into),
+        connected: view.connection.is_some(),
+        address: view.connection.map(|(peer, _)| peer.address.map_or("unix".into(), |address| address.to_string())),
+        mqtt: view.connection.map(|(_, own)| version(own).into()),
+        is_bridge: view.is_bridge,
+        offline_seconds: view.offline_secs,
+        session_expiry_seconds: view.expiry_secs,
+        subscriptions: view.subscriptions,
+        backlog_messages: view.backlog_messages,
+        backlog_bytes: view.backlog_bytes,
+        dropped: view.losses,
+    }
+}
+
+impl Leaders {
+    /// Says whether the shard has slots beyond these.
+    fn look(&mut self, shard: &Shard, from: usize) -> bool {
+        let end = from.saturating_add(SLOTS_PER_VISIT);
+        for (slot, view) in shard.sessions_in(from..end) {
+            let backlog = if self.is_sorted { [view.backlog_bytes, view.backlog_messages] } else { [0; 2] };
+            let place = Place(Reverse(backlog), shard.id().index(), slot);
+            if Some(place) > self.after && self.cut.is_none_or(|cut| place < cut) {
+                self.admit(place, client(&view));
+            }
+        }
+        end < shard.session_slots()
+    }
+
+    fn admit(&mut self, place: Place, client: Client) {
+        self.name_bytes += name_bytes(&client);
+        self.clients.insert(place, client);
+        while (self.clients.len() > self.limit || (self.name_bytes > MOST_NAME_BYTES && self.clients.len() > 1))
+            && let Some((place, last)) = self.clients.pop_last()
+        {
+            (self.cut, self.name_bytes) = (Some(place), self.name_bytes - name_bytes(&last));
+        }
+    }
+}
+
+/// Sorting looks at every session for each page. Without it a page costs only its own, and no client that stays is
+/// missed or listed twice.
+pub fn page_of_clients(admin: &Admin, after: Option<&str>, limit: usize, is_sorted: bool) -> Outcome<Page<Client>> {
+    let parse = |text| Place::parse(text).ok_or_else(|| Reply::failure(400, "after is the next of an earlier page"));
+    let after = after.map(parse).transpose()?;
+    let mut leaders = Leaders { is_sorted, after, limit, clients: BTreeMap::new(), name_bytes: 0, cut: None };
+    let (first_shard, first_slot) = after.filter(|_| !is_sorted).map_or((0, 0), |Place(_, shard, slot)| (shard, slot));
+    for (at, bell) in admin.fleet.shards.iter().enumerate().skip(first_shard) {
+        let (mut from, mut has_more) = (if at == first_shard { first_slot } else { 0 }, true);
+        while has_more && (is_sorted || leaders.cut.is_none()) {
+            (has_more, leaders) = bell.ask(move |shard| (leaders.look(shard, from), leaders))?;
+            from = from.saturating_add(SLOTS_PER_VISIT);
+        }
+    }
+    let next = leaders.cut.and(leaders.clients.keys().next_back()).map(Place::show);
+    Ok(Page { items: leaders.clients.into_values().collect(), next })
+}
+
+pub fn clients(admin: &Admin, query: &Query) -> Outcome {
+    let is_sorted = match query.get("sort") {
+        None | Some("backlog") => true,
+        Some("none") => false,
+        Some(_) => return Err(Reply::failure(400, "sort is backlog or none")),
+    };
+    Ok(Reply::json(&page_of_clients(admin, query.get("after"), limit(query)?, is_sorted)?))
+}
+
+/// By name.
+pub fn all_bridges(admin: &Admin) -> Result<Vec<Bridge>, String> {
+    let bridge = |view: BridgeView| Bridge {
+        name: view.name,
+        address: view.address,
+        state: view.state.into(),
+        last_error: view.last_error,
+        backlog_messages: view.backlog_messages,
+        backlog_bytes: view.backlog_bytes,
+        backlog_age_seconds: view.backlog_age_secs,
+        dropped: view.losses,
+    };
+    let mut all = Vec::new();
+    for bell in &admin.fleet.shards {
+        if bell.ask(Shard::find_backlog_ages)? {
+            admin.fleet.await_journal(bell)?;
+        }
+        all.extend(bell.ask(Shard::bridge_views)?.into_iter().map(bridge));
+    }
+    all.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(all)
+}
+
+pub fn bridges(admin: &Admin, query: &Query) -> Outcome {
+    let (limit, mut items) = (limit(query)?, all_bridges(admin)?);
+    items.retain(|bridge| Some(bridge.name.as_str()) > query.get("after"));
+    let next = items.get(limit).map(|_| items[limit - 1].name.clone());
+    items.truncate(limit);
+    Ok(Reply::json(&Page { items, next }))
+}
+
+pub fn filter(text: &str) -> Outcome<TopicFilter<'_>> {
+    TopicFilter::parse(text.as_bytes()).map_err(|error| Reply::failure(400, format!("the filter is wrong: {error}")))
+}
+
+pub fn retained(admin: &Admin, query: &Query) -> Outcome {
+    let (limit, filter, fleet) = (limit(query)?, filter(query.get("filter").unwrap_or("#"))?, &admin.fleet);
+    let (mut items, mut bytes) = (Vec::<Retained>::new(), 0);
+    let mut passed = Some(query.get("after").unwrap_or_default().as_bytes().to_vec());
+    while let Some(from) = passed {
+        let found;
+        (found, passed) = fleet.broker.retained_after(filter, &from, fleet.now());
+        for RetainedView { topic, qos, payload_bytes, age_secs } in found {
+            if items.len() == limit || bytes > MOST_NAME_BYTES {
+                return Ok(Reply::json(&Page { next: items.last().map(|last| last.topic.clone()), items }));
+            }
+            bytes += topic.len();
+            items.push(Retained { topic, qos, payload_bytes, age_seconds: age_secs });
+        }
+    }
+    Ok(Reply::json(&Page { items, next: None }))
+}

@@ -1,0 +1,92 @@
+//! `/metrics`, in Prometheus's text format. No label holds a client id or a topic, so the series are bounded.
+
+use super::reply::Reply;
+use super::views::Bridge;
+use super::{Admin, lists, status};
+
+/// A leaf of `$SYS`, its name here, and its help. One whose name ends in `_total` is a counter.
+const COUNTS: [(&str, &str, &str); 28] = [
+    ("memory/used", "memory_used_bytes", "Bytes of memory_limit in use."),
+    ("memory/limit", "memory_limit_bytes", "The memory_limit."),
+    ("memory/retained", "memory_retained_bytes", "The part that retained messages take."),
+    ("heap/maximum", "memory_peak_bytes", "The most that has been in use."),
+    ("disk/used", "disk_used_bytes", "Bytes of disk_limit in use."),
+    ("disk/limit", "disk_limit_bytes", "The disk_limit. Backlogs may take 80% of it."),
+    ("disk/queued", "disk_queued_messages", "Messages that wait on disk, once for each session."),
+    ("disk/written", "disk_written_bytes_total", "Bytes written to the store."),
+    ("disk/syncs", "disk_syncs_total", "Syncs of the store."),
+    ("disk/damaged", "disk_damaged_ranges_total", "Stretches of the store found damaged."),
+    ("clients/connected", "clients_connected", "Sessions with a connection."),
+    ("clients/disconnected", "clients_offline", "Sessions without one."),
+    ("clients/expired", "sessions_expired_total", "Sessions ended by their expiry."),
+    ("connections/socket/count", "connections_accepted_total", "MQTT sockets accepted."),
+    ("subscriptions/count", "subscriptions", "Subscriptions that are not shared."),
+    ("shared_subscriptions/count", "shared_subscriptions", "Shared subscriptions."),
+    ("retained messages/count", "retained_messages", "Retained messages."),
+    ("store/messages/count", "memory_messages", "Messages in memory."),
+    ("publish/messages/received", "messages_received_total", "PUBLISH packets received."),
+    ("publish/messages/sent", "messages_sent_total", "PUBLISH packets sent."),
+    ("publish/messages/dropped", "messages_lost_total", "Drops that MQTT does not itself prescribe."),
+    ("publish/bytes/received", "payload_received_bytes_total", "Bytes of payload received."),
+    ("publish/bytes/sent", "payload_sent_bytes_total", "Bytes of payload sent."),
+    ("messages/received", "packets_received_total", "Packets of any kind received."),
+    ("messages/sent", "packets_sent_total", "Packets of any kind sent."),
+    ("bytes/received", "received_bytes_total", "Bytes of MQTT received."),
+    ("bytes/sent", "sent_bytes_total", "Bytes of MQTT sent."),
+    ("packet/out/bytes", "unsent_bytes", "Bytes that wait for a socket to take them."),
+];
+
+type OfBridge = (&'static str, &'static str, fn(&Bridge) -> u64);
+const OF_BRIDGES: [OfBridge; 5] = [
+    ("bridge_connected", "Whether it is connected.", |it| (it.state == "connected").into()),
+    ("bridge_backlog_messages", "Messages that the far end has not acknowledged.", |it| it.backlog_messages),
+    ("bridge_backlog_bytes", "Their payloads.", |it| it.backlog_bytes),
+    ("bridge_backlog_age_seconds", "The age of the oldest.", |it| it.backlog_age_seconds),
+    ("bridge_messages_lost_total", "Messages for it that were dropped.", |it| it.dropped),
+];
+
+#[derive(Default)]
+struct Exposition(String);
+
+impl Exposition {
+    /// A family with no sample is left out.
+    fn family(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (String, u64)>) {
+        let lines: String = samples.into_iter().map(|(label, value)| format!("weir_{name}{label} {value}\n")).collect();
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        if !lines.is_empty() {
+            self.0 += &format!("# HELP weir_{name} {help}\n# TYPE weir_{name} {kind}\n{lines}");
+        }
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: Option<u64>) {
+        self.family(name, help, value.map(|value| (String::new(), value)));
+    }
+}
+
+fn label(name: &str, value: &str) -> String {
+    format!("{{{name}=\"{}\"}}", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}
+
+fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(1024 * status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse::<u64>().ok()?)
+}
+
+pub fn answer(admin: &Admin) -> Reply {
+    let (survey, mut out) = (status::survey(admin), Exposition::default());
+    let overview = &survey.overview;
+    out.family("build_info", "The version.", [(label("version", crate::VERSION), 1)]);
+    out.single("healthy", "Whether /healthz passes.", Some(survey.problems.is_empty().into()));
+    let states = ["ok", "nearly-full", "full"].map(|it| (label("status", it), (it == overview.status).into()));
+    out.family("status", "Whether this is the status.", states);
+    out.single("uptime_seconds", "Time since the start.", Some(overview.uptime_secs));
+    out.single("resident_memory_bytes", "The process's resident memory.", resident_bytes());
+    COUNTS.into_iter().for_each(|(leaf, name, help)| out.single(name, help, overview.count(leaf)));
+    let drops = overview.drops().map(|(reason, count, _)| (label("reason", reason), count));
+    out.family("messages_dropped_total", "Messages dropped, for any reason.", drops);
+    let bridges = if survey.is_stuck { Vec::new() } else { lists::all_bridges(admin).unwrap_or_default() };
+    for (name, help, value) in OF_BRIDGES {
+        out.family(name, help, bridges.iter().map(|bridge| (label("bridge", &bridge.name), value(bridge))));
+    }
+    Reply::of("text/plain; version=0.0.4; charset=utf-8", out.0)
+}

@@ -1,0 +1,47 @@
+//! Mosquitto's own routes, with its fields.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use weir_config::{Host, Protocol};
+
+use super::reply::Reply;
+use super::{Admin, status};
+
+/// Mosquitto leaves out these second names. The rest are Weir's own, which `/metrics` has.
+const LEFT_OUT: [&str; 5] = ["clients/active", "clients/inactive", "store/messages/count", "memory/", "disk/"];
+
+#[derive(Serialize)]
+struct Listener {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
+    protocol: &'static str,
+    tls: bool,
+    mtls: bool,
+    allow_anonymous: bool,
+}
+
+pub fn systree(admin: &Admin) -> Reply {
+    let overview = status::survey(admin).overview;
+    let counts = overview.counts.into_iter().filter(|(leaf, _)| !LEFT_OUT.iter().any(|it| leaf.starts_with(it)));
+    let all = counts.chain([("uptime", overview.uptime_secs)]);
+    Reply::json(&all.map(|(leaf, count)| (format!("$SYS/broker/{leaf}"), count)).collect::<BTreeMap<_, _>>())
+}
+
+pub fn listeners(admin: &Admin) -> Reply {
+    let describe = |(settings, index): (&weir_core::ListenerSettings, u16)| {
+        let endpoint = &admin.fleet.door(index).endpoint;
+        let path = if let Host::Unix(path) = &endpoint.address.host { Some(path.display().to_string()) } else { None };
+        let (protocol, allow_anonymous) = match endpoint.protocol {
+            Protocol::Mqtt => ("mqtt", settings.security.allow_anonymous),
+            Protocol::WebSocket => ("websockets", settings.security.allow_anonymous),
+            Protocol::HttpApi => ("httpapi", endpoint.is_readable_freely()),
+        };
+        let (port, tls) = (path.is_none().then_some(endpoint.address.port), &endpoint.tls);
+        Listener { port, path, protocol, tls: tls.is_on(), mtls: tls.require_certificate, allow_anonymous }
+    };
+    let all: Vec<_> = admin.fleet.broker.settings().listeners.iter().zip(0..).map(describe).collect();
+    Reply::json(&BTreeMap::from([("listeners", all)]))
+}

@@ -1,0 +1,56 @@
+//! How the broker is doing as a whole.
+
+use weir_core::{Overview, Shard};
+
+use super::Admin;
+use super::reply::{Outcome, Reply};
+use super::views::{Space, Status};
+use crate::visit::PATIENCE;
+
+pub struct Survey {
+    pub overview: Overview,
+    /// Some thread has not answered, so its figures are old and it is no use asking it for more.
+    pub is_stuck: bool,
+    pub problems: Vec<String>,
+}
+
+fn call_round(admin: &Admin, task: fn(&mut Shard)) -> Survey {
+    let mut problems = admin.fleet.roll_call(PATIENCE, task);
+    let (overview, is_stuck) = (admin.fleet.broker.overview(admin.fleet.now()), !problems.is_empty());
+    problems.extend(overview.is_store_impaired.then(|| "the store cannot be written, or its disk is full".to_owned()));
+    Survey { overview, is_stuck, problems }
+}
+
+pub fn survey(admin: &Admin) -> Survey {
+    call_round(admin, Shard::take_stock)
+}
+
+/// A broker that is full is still healthy: a restart would lose what it holds in memory, and free nothing on disk.
+pub fn health(admin: &Admin) -> Outcome {
+    match call_round(admin, |_| {}) {
+        Survey { overview, problems, .. } if problems.is_empty() => Ok(Reply::text(format!("{}\n", overview.status))),
+        Survey { problems, .. } => Err(problems.join("\n").into()),
+    }
+}
+
+impl Survey {
+    pub fn status(&self) -> Status {
+        let (overview, count) = (&self.overview, |leaf| self.overview.count(leaf).unwrap_or(0));
+        Status {
+            version: crate::VERSION.into(),
+            status: overview.status.into(),
+            problems: self.problems.clone(),
+            uptime_seconds: overview.uptime_secs,
+            memory: Space { used_bytes: count("memory/used"), limit_bytes: count("memory/limit") },
+            disk: overview.count("disk/limit").map(|limit_bytes| Space { used_bytes: count("disk/used"), limit_bytes }),
+            clients_connected: count("clients/connected"),
+            clients_offline: count("clients/disconnected"),
+            subscriptions: count("subscriptions/count") + count("shared_subscriptions/count"),
+            retained_messages: count("retained messages/count"),
+            messages_received: count("publish/messages/received"),
+            messages_sent: count("publish/messages/sent"),
+            messages_lost: count("publish/messages/dropped"),
+            drops: overview.drops().map(|(reason, count, _)| (reason.to_owned(), count)).collect(),
+        }
+    }
+}

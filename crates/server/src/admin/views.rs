@@ -1,0 +1,125 @@
+//! The API's JSON, which `weir ctl` reads back. Fields are only ever added. Also how people are shown its figures.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub status: String,
+    /// Each is a reason for `/healthz` to fail.
+    pub problems: Vec<String>,
+    pub uptime_seconds: u64,
+    pub memory: Space,
+    pub disk: Option<Space>,
+    pub clients_connected: u64,
+    pub clients_offline: u64,
+    pub subscriptions: u64,
+    pub retained_messages: u64,
+    pub messages_received: u64,
+    pub messages_sent: u64,
+    pub messages_lost: u64,
+    pub drops: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Space {
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Client {
+    pub id: String,
+    pub username: Option<String>,
+    pub connected: bool,
+    pub address: Option<String>,
+    pub mqtt: Option<String>,
+    pub is_bridge: bool,
+    pub offline_seconds: Option<u64>,
+    pub session_expiry_seconds: Option<u32>,
+    pub subscriptions: usize,
+    pub backlog_messages: u64,
+    pub backlog_bytes: u64,
+    pub dropped: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Bridge {
+    pub name: String,
+    pub address: String,
+    pub state: String,
+    pub last_error: Option<String>,
+    pub backlog_messages: u64,
+    pub backlog_bytes: u64,
+    pub backlog_age_seconds: u64,
+    pub dropped: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Retained {
+    pub topic: String,
+    pub qos: u8,
+    pub payload_bytes: Option<usize>,
+    pub age_seconds: u64,
+}
+
+/// `next` is the `after` of the page that follows.
+#[derive(Serialize, Deserialize)]
+pub struct Page<Item> {
+    pub items: Vec<Item>,
+    pub next: Option<String>,
+}
+
+/// What a request has changed.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Done {
+    pub done: String,
+    /// The messages that it removed.
+    pub removed: u64,
+    pub warnings: Vec<String>,
+}
+
+impl Space {
+    pub fn percent(&self) -> u64 {
+        (100.0 * self.used_bytes as f64 / self.limit_bytes as f64).round() as u64
+    }
+}
+
+impl std::fmt::Display for Space {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} of {} ({}%)", bytes(&self.used_bytes), bytes(&self.limit_bytes), self.percent())
+    }
+}
+
+impl Client {
+    pub fn whereabouts(&self) -> String {
+        self.address.clone().unwrap_or_else(|| format!("offline {}", seconds(&self.offline_seconds.unwrap_or(0))))
+    }
+}
+
+pub fn bytes(count: &u64) -> String {
+    match count.checked_ilog(1024).map_or(0, |power| power.min(4)) {
+        0 => format!("{count} B"),
+        power => {
+            format!("{:.1} {}iB", *count as f64 / 1024f64.powi(power as i32), ["K", "M", "G", "T"][power as usize - 1])
+        }
+    }
+}
+
+pub fn seconds(count: &u64) -> String {
+    match count {
+        ..120 => format!("{count} s"),
+        120..7200 => format!("{} min", count / 60),
+        7200..172_800 => format!("{} h", count / 3600),
+        _ => format!("{} d", count / 86_400),
+    }
+}
+
+/// Someone else's text, cut to a length, with nothing in it that moves a cursor, hides, or turns a line round.
+pub fn tame(text: &str) -> String {
+    const MOST_CHARS: usize = 128;
+    let tame = |it: char| if it.is_ascii_graphic() { it.to_string() } else { it.escape_debug().to_string() };
+    text.chars().take(MOST_CHARS).map(tame).chain(text.chars().nth(MOST_CHARS).map(|_| "…".to_owned())).collect()
+}

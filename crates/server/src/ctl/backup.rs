@@ -1,0 +1,48 @@
+//! Writes the store that a broker sends. It gets its name only once it is whole, synced and checked.
+
+use std::error::Error;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, BufRead, Read};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use weir_config::DEFAULT_STORE;
+use weir_store::Name;
+
+use crate::admin::views::{Done, bytes};
+use crate::storage;
+
+pub fn write<Body: BufRead>(dir: &Path, request: impl FnOnce() -> Result<Body, String>) -> Result<Done, String> {
+    let store = dir.join(DEFAULT_STORE);
+    if store.symlink_metadata().is_ok() {
+        return Err(format!("{} is there already: name a new folder", store.display()));
+    }
+    receive(dir, &store, request()?).map_err(|error| format!("no backup was made in {}: {error}", dir.display()))
+}
+
+fn receive(dir: &Path, store: &Path, mut body: impl BufRead) -> Result<Done, Box<dyn Error>> {
+    let mut line = String::new();
+    body.read_line(&mut line)?;
+    let files: Vec<(String, u64)> = serde_json::from_str(&line)?;
+    DirBuilder::new().recursive(true).create(dir)?;
+    let draft = tempfile::Builder::new().prefix("unfinished-").tempdir_in(dir)?;
+    let inner = draft.path().join(DEFAULT_STORE);
+    DirBuilder::new().mode(0o700).create(&inner)?;
+    for (name, len) in &files {
+        // Root may be running this, so the broker does not get to choose where it writes.
+        let name = Name::parse(name).ok_or("the broker sent a file that is no part of a store")?;
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(inner.join(name.to_string()))?;
+        if io::copy(&mut (&mut body).take(*len), &mut file)? < *len {
+            return Err("the broker stopped sending".into());
+        }
+        file.sync_all()?;
+    }
+    let is_whole = files.is_empty() || storage::inspect(&inner, &mut io::sink())?;
+    File::open(&inner)?.sync_all()?;
+    fs::rename(&inner, store)?;
+    drop(draft);
+    [dir, &dir.join("..")].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())?;
+    let warning = (!is_whole).then(|| "Warning: part of it is damaged. weir store check says which.".to_owned());
+    let done = format!("Wrote {} to {}.", bytes(&files.iter().map(|(_, len)| len).sum()), store.display());
+    Ok(Done { done, removed: 0, warnings: Vec::from_iter(warning) })
+}

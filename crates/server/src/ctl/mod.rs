@@ -1,0 +1,178 @@
+//! `weir ctl`: asks a running broker over its control socket.
+
+mod backup;
+mod tables;
+
+use std::cmp::Reverse;
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use weir_config::{Config, Invocation};
+
+use crate::admin::views::{Bridge, Client, Done, Page, Retained, Status};
+
+const PACKAGED_CONFIG: &str = "/etc/weir/weir.conf";
+const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+
+#[derive(Args)]
+pub struct Ctl {
+    /// The broker's control_socket
+    #[arg(short, long, global = true, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// Find the socket as a broker with this file would [default: /etc/weir/weir.conf]
+    #[arg(short, long, global = true, value_name = "FILE")]
+    pub config_file: Option<PathBuf>,
+    /// Find it as a broker with this flag would
+    #[arg(long, global = true, value_name = "DIR")]
+    pub data: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    order: Order,
+}
+
+#[derive(Subcommand)]
+enum Order {
+    /// Show memory, disk, counts and drops, and exit with 1 if the broker is not healthy
+    Status,
+    /// List clients and offline sessions, the largest backlog first
+    Clients {
+        /// Only so many
+        #[arg(long, value_name = "COUNT")]
+        top: Option<usize>,
+    },
+    /// List bridges
+    Bridges,
+    /// List retained topics
+    Retained {
+        #[arg(default_value = "#")]
+        filter: String,
+    },
+    /// Disconnect a client, which publishes its will and leaves its session
+    Kick { client: String },
+    /// Remove a session or retained topics for good
+    #[command(subcommand)]
+    Purge(Purge),
+    /// Read the configuration again, and exit with 1 if it is refused
+    Reload,
+    /// Copy the store into a new folder, on which `weir --data DIR` can start
+    Backup { dir: PathBuf },
+}
+
+#[derive(Subcommand)]
+enum Purge {
+    /// A client's session, with its subscriptions and backlog
+    Session { client: String },
+    /// The retained messages that match a filter. Subscribers are not told
+    Retained { filter: String },
+}
+
+struct Line(PathBuf);
+
+impl Line {
+    /// Returns the body of an answer that is no failure.
+    fn request(&self, method: &str, route: &str, parameters: &[(&str, &str)]) -> Result<impl BufRead, String> {
+        let shown = self.0.display();
+        let mut stream = UnixStream::connect(&self.0).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => format!("no broker listens on {shown}"),
+            ErrorKind::PermissionDenied => format!("only root and the broker's user can open {shown}"),
+            _ => format!("cannot open {shown}: {error}"),
+        })?;
+        let failure = |error| format!("no answer on {shown}: {error}");
+        let head = format!("{method} /api/v1/{route}?{} HTTP/1.0\r\n\r\n", weir_framing::api::query(parameters));
+        stream
+            .set_read_timeout(Some(LONGEST_SILENCE))
+            .and_then(|()| stream.write_all(head.as_bytes()))
+            .map_err(failure)?;
+        let (mut answer, mut head) = (BufReader::new(stream), String::new());
+        while answer.read_line(&mut head).map_err(failure)? > 2 {}
+        if head.starts_with("HTTP/1.1 200") {
+            return Ok(answer);
+        }
+        let mut cause = String::new();
+        answer.read_to_string(&mut cause).map_err(failure)?;
+        Err(if cause.is_empty() { format!("no answer on {shown}") } else { cause.trim_end().into() })
+    }
+
+    fn ask<T: DeserializeOwned>(&self, method: &str, route: &str, parameters: &[(&str, &str)]) -> Result<T, String> {
+        let answer = self.request(method, route, parameters)?;
+        serde_json::from_reader(answer).map_err(|error| format!("the broker's answer cannot be read: {error}"))
+    }
+
+    fn list<T: DeserializeOwned>(&self, route: &str, own: &[(&str, &str)]) -> Result<Vec<T>, String> {
+        let (mut all, mut after) = (Vec::new(), None::<String>);
+        loop {
+            let paging = [("limit", "1000")].into_iter().chain(after.as_deref().map(|after| ("after", after)));
+            let Page { items, next } =
+                self.ask("GET", route, &paging.chain(own.iter().copied()).collect::<Vec<_>>())?;
+            all.extend::<Vec<T>>(items);
+            after = next;
+            if after.is_none() {
+                return Ok(all);
+            }
+        }
+    }
+}
+
+impl Ctl {
+    fn find_socket(&self) -> Result<PathBuf, String> {
+        let packaged = Some(Path::new(PACKAGED_CONFIG)).filter(|path| self.data.is_none() && path.exists());
+        let (file, data) = (self.config_file.as_deref().or(packaged), self.data.as_deref());
+        if file.is_none() && data.is_none() {
+            return Err("name the broker by --socket, or by the -c or --data that it was started with".into());
+        }
+        // A file with errors must still lead to the broker, which is running on an earlier one.
+        let config = Config::read(&Invocation { file, data, ..Invocation::default() });
+        config.control_socket.map(|socket| socket.path).ok_or_else(|| match config.problems.errors.first() {
+            Some(error) => error.to_string(),
+            None => "this configuration has no control socket: set control_socket, and restart the broker".into(),
+        })
+    }
+
+    fn show<T: Serialize + ?Sized>(&self, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<(), String> {
+        let text = match self.json {
+            true => serde_json::to_string(value).map_err(|error| error.to_string())? + "\n",
+            false => for_people(value),
+        };
+        match std::io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(format!("cannot print: {error}")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the exit status.
+    pub fn run(&self) -> Result<u8, String> {
+        let line = Line(self.socket.clone().map_or_else(|| self.find_socket(), Ok)?);
+        let done: Done = match &self.order {
+            Order::Status => {
+                let status: Status = line.ask("GET", "status", &[])?;
+                return self.show(&status, tables::status).map(|()| u8::from(!status.problems.is_empty()));
+            }
+            Order::Clients { top } => {
+                let mut clients: Vec<Client> = line.list("clients", &[("sort", "none")])?;
+                let backlog = |client: &Client| Reverse((client.backlog_bytes, client.backlog_messages));
+                clients.sort_by(|a, b| (backlog(a), &a.id).cmp(&(backlog(b), &b.id)));
+                clients.truncate(top.unwrap_or(usize::MAX));
+                return self.show(&clients[..], tables::clients).map(|()| 0);
+            }
+            Order::Bridges => return self.show(&line.list::<Bridge>("bridges", &[])?[..], tables::bridges).map(|()| 0),
+            Order::Retained { filter } => {
+                let topics: Vec<Retained> = line.list("retained", &[("filter", filter)])?;
+                return self.show(&topics[..], tables::retained).map(|()| 0);
+            }
+            Order::Kick { client } => line.ask("POST", "kick", &[("client", client)])?,
+            Order::Purge(Purge::Session { client }) => line.ask("POST", "purge", &[("client", client)])?,
+            Order::Purge(Purge::Retained { filter }) => line.ask("POST", "purge", &[("retained", filter)])?,
+            Order::Reload => line.ask("POST", "reload", &[])?,
+            Order::Backup { dir } => backup::write(dir, || line.request("GET", "backup", &[]))?,
+        };
+        done.warnings.iter().filter(|_| !self.json).for_each(|warning| crate::remark(warning));
+        self.show(&done, |done| format!("{}\n", done.done)).map(|()| 0)
+    }
+}

@@ -1,0 +1,60 @@
+//! Work that one thread has another do between its turns. An answer also shows that the other is alive.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::time::{Duration, Instant};
+
+/// No more than this many wait for a thread that is stuck.
+const MOST_WAITING: usize = 64;
+pub const PATIENCE: Duration = Duration::from_secs(5);
+
+type Visit<Host> = Box<dyn FnOnce(&mut Host) + Send>;
+
+/// The end by which others call on a thread.
+pub struct Bell<Host> {
+    name: String,
+    sender: SyncSender<Visit<Host>>,
+    wake: Box<dyn Fn() + Send + Sync>,
+}
+
+pub struct Visits<Host>(Receiver<Visit<Host>>);
+
+pub struct Answer<T> {
+    name: String,
+    receiver: Receiver<T>,
+    asked: Instant,
+}
+
+pub fn bell<Host>(name: String, wake: impl Fn() + Send + Sync + 'static) -> (Bell<Host>, Visits<Host>) {
+    let (sender, receiver) = mpsc::sync_channel(MOST_WAITING);
+    (Bell { name, sender, wake: Box::new(wake) }, Visits(receiver))
+}
+
+impl<Host> Bell<Host> {
+    pub fn ring<T: Send + 'static>(&self, work: impl FnOnce(&mut Host) -> T + Send + 'static) -> Answer<T> {
+        let (sender, receiver) = mpsc::sync_channel(1);
+        // One that is turned away takes its sender with it, which ends the wait.
+        _ = self.sender.try_send(Box::new(move |host| _ = sender.send(work(host))));
+        (self.wake)();
+        Answer { name: self.name.clone(), receiver, asked: Instant::now() }
+    }
+
+    pub fn ask<T: Send + 'static>(&self, work: impl FnOnce(&mut Host) -> T + Send + 'static) -> Result<T, String> {
+        self.ring(work).wait(PATIENCE)
+    }
+}
+
+impl<Host> Visits<Host> {
+    /// Those that have come by now.
+    pub fn take(&self) -> Vec<Visit<Host>> {
+        self.0.try_iter().take(MOST_WAITING).collect()
+    }
+}
+
+impl<T> Answer<T> {
+    pub fn wait(self, patience: Duration) -> Result<T, String> {
+        self.receiver.recv_timeout(patience.saturating_sub(self.asked.elapsed())).map_err(|error| match error {
+            RecvTimeoutError::Timeout => format!("{} has not answered for {patience:.0?}", self.name),
+            RecvTimeoutError::Disconnected => format!("{} is not answering", self.name),
+        })
+    }
+}

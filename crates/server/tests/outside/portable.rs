@@ -1,0 +1,33 @@
+//! What must hold on every architecture. `scripts/build-arm --test` runs it with `WEIR_PROGRAM` set.
+
+use std::process::Command;
+
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+
+use crate::pki::{Pki, secure};
+use crate::support::*;
+
+#[test]
+fn it_serves_tls_from_a_store_that_this_machines_build_wrote_and_keeps_more_through_a_crash() {
+    let pki = Pki::new();
+    let config = format!("{STORED}disk_limit 9GiB\nmemory_limit 3GiB\n{}", pki.listener(""));
+    let native = Weir::start_with(&config, || Command::new(env!("CARGO_BIN_EXE_weir")));
+    let over_tls = |weir: &Weir, hello: &Hello| {
+        Client::over(secure(pki.connector(None), weir.tcp("127.0.0.2")).unwrap(), 5).greeted(hello)
+    };
+    let publish = |weir: &Weir, numbers: std::ops::Range<usize>| {
+        let mut publisher = over_tls(weir, &hello("publisher", 5));
+        numbers.for_each(|number| publisher.publish(&numbered("a", number, 70_000, 2).retained()));
+    };
+    native.leave_session("away", "a", 2);
+    publish(&native, 0..20);
+
+    let weir = native.restart(SIGTERM);
+    publish(&weir, 20..40);
+    let weir = weir.restart(SIGKILL);
+    let status = weir.ctl("status");
+    assert!(status["disk"]["limit_bytes"] == 9u64 << 30 && status["memory"]["limit_bytes"] == 3u64 << 30, "{status}");
+    let mut back = over_tls(&weir, &hello("away", 5).lasting());
+    (0..40).for_each(|number| assert_eq!(back.take().payload, numbered("a", number, 70_000, 2).payload));
+    assert_eq!(weir.client("late", 4).subscribed("a", 0).take().number(), 39);
+}

@@ -1,0 +1,162 @@
+//! `weir ctl`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+
+use crate::support::*;
+
+#[test]
+fn the_socket_is_its_owners_alone_and_goes_with_the_broker() {
+    let weir = Weir::stored("");
+    let socket = weir.folder.path().join("mosquitto.db.weir.sock");
+    assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let weir = weir.restart(SIGKILL);
+    assert!(weir.try_ctl(&["status"]).unwrap().starts_with("status    ok\n"));
+    weir.restart_after(SIGTERM, |_| {
+        let output = Command::new(program()).args(["ctl", "status", "--socket"]).arg(&socket).output().unwrap();
+        assert!(!socket.exists() && String::from_utf8_lossy(&output.stderr).contains("no broker listens on"));
+    });
+    assert!(Weir::start("").try_ctl(&["status"]).unwrap_err().contains("set control_socket"));
+    let deep = Weir::start(&format!("persistence true\npersistence_location {{dir}}/{}", "d".repeat(120)));
+    deep.logged(&["weir ctl cannot reach this broker"]);
+}
+
+/// Field case: "Who is connected, and who is behind?"
+#[test]
+fn one_command_shows_ids_addresses_queue_depths_and_drops() {
+    on_any_shards(&format!("max_queued_messages 3\n{HTTP}"), |weir| {
+        weir.leave_session("behind", "a", 1);
+        let mut publisher = weir.connect(&hello("pump\u{202e}", 5).user("ann"));
+        (0..5).for_each(|_| _ = publisher.offer(&message("a", "1234", 1)));
+        let lines =
+            |table: String| Vec::from_iter(table.lines().map(|it| it.split_whitespace().collect::<Vec<_>>().join(" ")));
+        let is_counted =
+            |lines: &Vec<String>| lines[1].starts_with("3 12 B 2 1 offline ") && lines[1].ends_with("behind");
+        let table = eventually("the counts", || Some(lines(weir.try_ctl(&["clients"]).unwrap())).filter(is_counted));
+        assert_eq!(table[2], format!("0 0 B 0 0 {} ann pump\\u{{202e}}", publisher.address()));
+        assert_eq!(column(&weir.ctl("clients"), "id"), ["behind", "pump\u{202e}"]);
+        assert_eq!(weir.ctl("status")["drops"]["queue-limit"], 2);
+    });
+}
+
+/// Field case: a forgotten session holds most of the disk.
+#[test]
+fn a_forgotten_session_tops_the_list_and_one_command_removes_it() {
+    let weir = Weir::stored("disk_limit 16MiB");
+    weir.leave_session("kept", "small", 1);
+    weir.leave_session("forgotten", "large", 1);
+    let mut publisher = weir.client("publisher", 5);
+    (0..100).for_each(|number| publisher.publish(&numbered("large", number, 100_000, 1)));
+    (0..200).for_each(|number| publisher.publish(&numbered("small", number, 10, 1)));
+    let weir = weir.restart(SIGKILL);
+    let top = &weir.ctl("clients --top 1")[0];
+    assert!(top["id"] == "forgotten" && top["backlog_bytes"].as_u64() >= Some(10_000_000), "{top}");
+    assert_eq!(weir.ctl("purge session forgotten")["removed"], 100);
+    eventually("the room", || (weir.ctl("status")["disk"]["used_bytes"].as_u64() < Some(2 << 20)).then_some(()));
+    let weir = weir.restart(SIGKILL);
+    assert_eq!(column(&weir.ctl("clients"), "id"), ["kept"]);
+    assert_eq!(weir.connect(&hello("kept", 5).lasting()).take().number(), 0);
+}
+
+#[test]
+fn a_kick_leaves_the_session_and_a_purge_does_not() {
+    on_any_shards(HTTP, |weir| {
+        let mut watcher = weir.client("watcher", 5).subscribed("will", 0);
+        let hello = || hello("-x", 5).lasting().will(message("will", "gone", 0));
+        for (order, is_kept) in [(&["kick"][..], true), (&["purge", "session"], false)] {
+            let mut client = weir.connect(&hello());
+            weir.try_ctl(&[order, &["--", "-x"]].concat()).unwrap();
+            client.expect_closed(0x98);
+            assert_eq!(watcher.take().text(), "gone");
+            let back = weir.connect(&hello());
+            assert_eq!(back.session_present, is_kept);
+            back.leave();
+        }
+        weir.ctl("purge session watcher");
+        watcher.expect_closed(0x98);
+        assert!(weir.try_ctl(&["kick", "watcher"]).unwrap_err().contains("there is no client watcher"));
+        assert!(weir.try_ctl(&["kick", "--", "-x"]).unwrap_err().contains("offline already"));
+    });
+}
+
+#[test]
+fn a_bridges_session_is_not_for_purging() {
+    let weir =
+        Weir::stored(&format!("connection up\naddress 127.0.0.1:{}\ntopic a out 1\nlocal_clientid b", free_port()));
+    assert!(weir.try_ctl(&["purge", "session", "b"]).unwrap_err().contains("b is a bridge"));
+    assert!(weir.try_ctl(&["bridges"]).unwrap().contains("up    connecting"));
+}
+
+#[test]
+fn purged_retained_topics_stay_gone_through_a_crash() {
+    let weir = Weir::stored("");
+    let mut client = weir.client("client", 5);
+    (0..1500).for_each(|number| client.post(&message(&format!("old/{number}"), "x", 0).retained()));
+    client.post(&message("old/0", "newer, and not yet written", 0).retained());
+    client.publish(&message("older", "x", 1).retained());
+    assert_eq!(weir.ctl("retained old/#").as_array().unwrap().len(), 1500);
+    assert_eq!(weir.ctl("purge retained old/#")["removed"], 1500);
+    assert!(weir.try_ctl(&["purge", "retained", "$SYS/#"]).unwrap_err().contains("the broker's own"));
+    assert!(weir.try_ctl(&["purge", "retained", "a/#/b"]).unwrap_err().contains("filter is wrong"));
+    assert_eq!(column(&weir.restart(SIGKILL).ctl("retained"), "topic"), ["older"]);
+}
+
+#[test]
+fn a_reload_says_whether_it_was_taken() {
+    let weir = Weir::start(&format!("shards 2\n{HTTP}"));
+    let mut client = weir.client("client", 5);
+    weir.append_config("shards 3\nallow_anonymous false");
+    assert!(weir.ctl("reload")["warnings"].to_string().contains("shards needs a restart"));
+    client.expect_closed(0x87);
+    weir.append_config("alow_anonymous true");
+    let complaint = weir.try_ctl(&["reload"]).unwrap_err();
+    assert!(complaint.contains("stays in force") && complaint.contains("alow_anonymous"), "{complaint}");
+}
+
+#[test]
+fn a_backup_under_load_and_compaction_restores_all_that_was_acknowledged_before_it() {
+    let weir = Weir::stored("disk_limit 64MiB\npersistence_sync 1s");
+    weir.leave_session("away", "kept", 1);
+    let (acknowledged, backups) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let before = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut publisher = weir.client("publisher", 5);
+            for number in (0..20_000).take_while(|_| backups.load(SeqCst) < 3) {
+                publisher.publish(&numbered("kept", number, 100, 1));
+                publisher.publish(&numbered("churn", number, 20_000, 1).retained());
+                acknowledged.store(number + 1, SeqCst);
+            }
+        });
+        [1, 2, 3].map(|round| {
+            let count = eventually("traffic", || Some(acknowledged.load(SeqCst)).filter(|count| *count >= 200 * round));
+            let outcome = weir.try_ctl(&["backup", &format!("b{round}")]);
+            backups.store(round, SeqCst);
+            outcome.map(|_| count)
+        })
+    });
+    assert!(weir.try_ctl(&["backup", "b1"]).unwrap_err().contains("is there already"));
+    for (round, count) in (1..).zip(before.map(Result::unwrap)) {
+        let copy =
+            Weir::start(&format!("persistence true\npersistence_location {}/b{round}", weir.folder.path().display()));
+        let mut client = copy.connect(&hello("away", 5).lasting());
+        (0..count).for_each(|number| assert_eq!(client.take().number(), number));
+        assert!(copy.client("other", 5).subscribed("churn", 0).take().number() + 1 >= count);
+    }
+    assert!(Weir::start(HTTP).try_ctl(&["backup", "b"]).unwrap_err().contains("no store"));
+}
+
+#[test]
+fn every_command_has_a_manual_page_and_completions() {
+    let share = tempfile::tempdir().unwrap();
+    assert!(Command::new(program()).arg("manual").arg(share.path()).status().unwrap().success());
+    for (file, word) in [
+        ("man/man1/weir-ctl-backup.1", "Copy the store"),
+        ("man/man5/weir.conf.5", "See Operations."),
+        ("bash-completion/completions/weir.bash", "purge"),
+    ] {
+        assert!(std::fs::read_to_string(share.path().join(file)).unwrap().contains(word), "{file}");
+    }
+}

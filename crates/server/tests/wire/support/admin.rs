@@ -1,0 +1,70 @@
+//! Reaches a broker as its operator does: by HTTP on 127.0.0.2, and by `weir ctl`.
+
+use std::io::{Read, Write};
+use std::process::Command;
+
+use serde_json::Value;
+
+use super::{Weir, program};
+
+pub const HTTP: &str = "control_socket {dir}/control\nlistener {port} 127.0.0.2\nprotocol http_api\n";
+
+#[derive(Debug)]
+pub struct Answer {
+    pub code: u16,
+    pub head: String,
+    pub body: String,
+}
+
+/// `request` is a method and a path. A `Host` is added unless `headers` has one.
+pub fn exchange(mut link: impl Read + Write, request: &str, headers: &[&str]) -> Answer {
+    let host = Some("Host: localhost:1").filter(|_| !headers.iter().any(|header| header.starts_with("Host")));
+    let headers: String = headers.iter().copied().chain(host).map(|header| format!("{header}\r\n")).collect();
+    link.write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n").as_bytes()).unwrap();
+    let mut text = String::new();
+    link.read_to_string(&mut text).unwrap();
+    let (head, body) = text.split_once("\r\n\r\n").unwrap();
+    Answer { code: head[9..12].parse().unwrap(), head: head.into(), body: body.into() }
+}
+
+pub fn basic(name: &str, password: &str) -> String {
+    format!("Authorization: Basic {}", openssl::base64::encode_block(format!("{name}:{password}").as_bytes()))
+}
+
+impl Weir {
+    pub fn http(&self, request: &str, headers: &[&str]) -> Answer {
+        exchange(self.tcp("127.0.0.2"), request, headers)
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> String {
+        let answer = self.http(&format!("GET {path}"), &[]);
+        assert_eq!(answer.code, 200, "{answer:?}");
+        answer.body
+    }
+
+    #[track_caller]
+    pub fn api(&self, route: &str) -> Value {
+        serde_json::from_str(&self.get(&format!("/api/v1/{route}"))).unwrap()
+    }
+
+    /// What it printed, or what it complained of.
+    pub fn try_ctl(&self, arguments: &[&str]) -> Result<String, String> {
+        let mut command = Command::new(program());
+        let output =
+            command.args(["ctl", "-c", "weir.conf"]).args(arguments).current_dir(&*self.folder).output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        if output.status.success() { Ok(stdout) } else { Err(stdout + &stderr) }
+    }
+
+    #[track_caller]
+    pub fn ctl(&self, arguments: &str) -> Value {
+        let arguments: Vec<_> = arguments.split(' ').chain(["--json"]).collect();
+        serde_json::from_str(&self.try_ctl(&arguments).unwrap()).unwrap()
+    }
+}
+
+/// One field of each item.
+pub fn column<'v>(items: &'v Value, field: &str) -> Vec<&'v str> {
+    items.as_array().unwrap().iter().map(|item| item[field].as_str().unwrap()).collect()
+}

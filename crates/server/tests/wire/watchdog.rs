@@ -1,0 +1,80 @@
+//! What a supervisor is told, through a stand-in for systemd's socket.
+
+use std::os::unix::net::UnixDatagram;
+use std::process::Command;
+use std::time::Duration;
+
+use nix::sys::ptrace;
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
+
+use crate::support::*;
+
+fn thread_of(weir: &Weir, name: &str) -> Pid {
+    let mut tasks = std::fs::read_dir(format!("/proc/{}/task", weir.child.id())).unwrap().flatten();
+    let task = tasks.find(|task| std::fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it.trim() == name));
+    Pid::from_raw(task.expect(name).file_name().to_str().unwrap().parse().unwrap())
+}
+
+/// One thread, stopped as a debugger would, until this is dropped.
+struct Frozen(Pid);
+
+impl Frozen {
+    fn new(thread: Pid) -> Self {
+        ptrace::seize(thread, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(thread)).unwrap();
+        waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap();
+        Self(thread)
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        _ = ptrace::detach(self.0, None);
+    }
+}
+
+fn goes_quiet_while_stuck(thread: &str, name: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, config) = (folder.path().join("notify"), "shards 2\nlistener {port} 127.0.0.3\nprotocol websockets");
+    let supervisor = UnixDatagram::bind(&path).unwrap();
+    let weir = Weir::start_with(&format!("{STORED}{HTTP}{config}"), || {
+        let mut command = Command::new("sh");
+        command.args(["-c", "WATCHDOG_PID=$$ exec \"$0\" \"$@\"", &program()]);
+        command.env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "1000000");
+        command
+    });
+    let hear = |patience: Duration| {
+        let mut buffer = [0; 64];
+        supervisor.set_read_timeout(Some(patience)).unwrap();
+        supervisor.recv(&mut buffer).ok().map(|len| String::from_utf8_lossy(&buffer[..len]).trim().to_owned())
+    };
+    while hear(PATIENCE).unwrap() != "READY=1" {}
+    (0..3).for_each(|_| assert_eq!(hear(PATIENCE).unwrap(), "WATCHDOG=1"));
+
+    let frozen = Frozen::new(thread_of(&weir, thread));
+    let health = weir.http("GET /healthz", &[]);
+    assert!(health.code == 503 && health.body.contains(name), "{health:?}");
+    while hear(Duration::from_millis(1)).is_some() {}
+    assert!(weir.try_ctl(&["status"]).unwrap_err().contains(&format!("PROBLEM   {name}")));
+    assert_eq!(hear(Duration::from_secs(1)), None);
+    weir.logged(&["so the watchdog is not fed"]);
+
+    drop(frozen);
+    assert_eq!(hear(PATIENCE).unwrap(), "WATCHDOG=1");
+    assert_eq!(weir.get("/healthz"), "ok\n");
+}
+
+#[test]
+fn the_watchdog_goes_quiet_while_a_loop_is_stuck() {
+    goes_quiet_while_stuck("shard 1", "shard 1");
+}
+
+#[test]
+fn the_watchdog_goes_quiet_while_the_journal_is_stuck() {
+    goes_quiet_while_stuck("scribe", "the journal");
+}
+
+#[test]
+fn the_watchdog_goes_quiet_while_handshakes_are_stuck() {
+    goes_quiet_while_stuck("gatehouse", "the gatehouse");
+}
