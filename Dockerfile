@@ -8,7 +8,7 @@ FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libssl3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --system --uid 1883 --user-group weir \
-    && install -d -o weir -g weir /var/lib/weir /run/weir \
+    && install -d -o weir -g weir /var/lib/weir \
     && mkdir -p /etc/weir/conf.d
 COPY --from=build /src/target/release/weir /usr/bin/weir
 COPY packaging/weir.conf /etc/weir/weir.conf

@@ -1,7 +1,7 @@
 //! How the broker's threads reach each other.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Barrier, Mutex, OnceLock};
 use std::time::Duration;
@@ -44,6 +44,8 @@ pub struct Fleet {
     pub scribe: OnceLock<std::thread::Thread>,
     pub shards: Vec<Bell<Shard>>,
     pub journal: OnceLock<Bell<Scribe<Folder>>>,
+    /// They show that it is at work while a long compaction keeps it from answering.
+    pub journal_steps: AtomicUsize,
     pub gatehouse: OnceLock<Bell<()>>,
     pub tcp_nodelay: bool,
     pub wills_published: Barrier,
@@ -60,7 +62,7 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(broker: Arc<Broker>, logger: Arc<Logger>, loops: Vec<(Inbox, Bell<Shard>)>, tcp_nodelay: bool) -> Self {
         let (inboxes, shards): (Vec<_>, Vec<_>) = loops.into_iter().unzip();
-        let (scribe, journal, gatehouse, ways, hasher, signalled, is_stopping) = Default::default();
+        let (scribe, journal, journal_steps, gatehouse, ways, hasher, signalled, is_stopping) = Default::default();
         let (wills_published, started) = (Barrier::new(inboxes.len()), std::time::Instant::now());
         Self {
             broker,
@@ -68,6 +70,7 @@ impl Fleet {
             scribe,
             shards,
             journal,
+            journal_steps,
             gatehouse,
             tcp_nodelay,
             wills_published,
@@ -111,18 +114,20 @@ impl Fleet {
 
     /// Has every loop and the journal take a turn, and each shard do `task`. Returns who did not.
     pub fn roll_call(&self, patience: Duration, task: fn(&mut Shard)) -> Vec<String> {
-        let others = [self.journal.get().map(|it| it.ring(|_| {})), self.gatehouse.get().map(|it| it.ring(|()| {}))];
-        let answers: Vec<_> =
-            self.shards.iter().map(|bell| bell.ring(task)).chain(others.into_iter().flatten()).collect();
-        answers.into_iter().filter_map(|answer| answer.wait(patience).err()).collect()
+        let (steps, journal) = (self.journal_steps.load(Relaxed), self.journal.get().map(|it| it.ring(|_| {})));
+        let gatehouse = self.gatehouse.get().map(|it| it.ring(|()| {}));
+        let loops: Vec<_> = self.shards.iter().map(|bell| bell.ring(task)).chain(gatehouse).collect();
+        let journal = journal.and_then(|answer| answer.wait(patience).err());
+        let journal = journal.filter(|_| self.journal_steps.load(Relaxed) == steps);
+        loops.into_iter().filter_map(|answer| answer.wait(patience).err()).chain(journal).collect()
     }
 
     /// Waits until the scribe has worked on all that this shard had for it.
-    pub fn await_journal(&self, shard: &Bell<Shard>) -> Result<(), String> {
+    pub fn await_journal(&self, shard: &Bell<Shard>, patience: Duration) -> Result<(), String> {
+        let Some(scribe) = self.journal.get() else { return Ok(()) };
         // A shard hands its business in at the end of a turn, and the scribe may have an earlier group to write first.
-        self.journal
-            .get()
-            .map_or(Ok(()), |scribe| shard.ask(|_| {}).and_then(|()| (0..2).try_for_each(|_| scribe.ask(|_| {}))))
+        shard.ask(|_| {})?;
+        (0..2).try_for_each(|_| scribe.ring(|_| {}).wait(patience))
     }
 
     pub fn send(&self, shard: usize, arrival: Arrival) {

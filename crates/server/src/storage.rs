@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::SystemTime;
 
@@ -71,6 +71,10 @@ impl ScribeIo for Effects {
 
     fn log(&mut self, kind: LogKind, line: String) {
         self.0.logger.log(kind, &line);
+    }
+
+    fn note_step(&mut self) {
+        self.0.journal_steps.fetch_add(1, Relaxed);
     }
 }
 

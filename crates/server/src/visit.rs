@@ -1,5 +1,6 @@
 //! Work that one thread has another do between its turns. An answer also shows that the other is alive.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ pub struct Bell<Host> {
 pub struct Visits<Host>(Receiver<Visit<Host>>);
 
 pub struct Answer<T> {
-    name: String,
+    name: Arc<str>,
     receiver: Receiver<T>,
     asked: Instant,
 }
@@ -30,12 +31,19 @@ pub fn bell<Host>(name: String, wake: impl Fn() + Send + Sync + 'static) -> (Bel
 }
 
 impl<Host> Bell<Host> {
-    pub fn ring<T: Send + 'static>(&self, work: impl FnOnce(&mut Host) -> T + Send + 'static) -> Answer<T> {
-        let (sender, receiver) = mpsc::sync_channel(1);
-        // One that is turned away takes its sender with it, which ends the wait.
-        _ = self.sender.try_send(Box::new(move |host| _ = sender.send(work(host))));
+    /// Nobody waits for it.
+    pub fn post(&self, work: impl FnOnce(&mut Host) + Send + 'static) {
+        // One that is turned away is dropped, which ends any wait for its answer.
+        _ = self.sender.try_send(Box::new(work));
         (self.wake)();
-        Answer { name: self.name.clone(), receiver, asked: Instant::now() }
+    }
+
+    /// The work is not begun once its answer has been given up on.
+    pub fn ring<T: Send + 'static>(&self, work: impl FnOnce(&mut Host) -> T + Send + 'static) -> Answer<T> {
+        let ((sender, receiver), name) = (mpsc::sync_channel(1), Arc::<str>::from(&*self.name));
+        let asker = Arc::downgrade(&name);
+        self.post(move |host| _ = asker.upgrade().map(|_| sender.send(work(host))));
+        Answer { name, receiver, asked: Instant::now() }
     }
 
     pub fn ask<T: Send + 'static>(&self, work: impl FnOnce(&mut Host) -> T + Send + 'static) -> Result<T, String> {

@@ -14,8 +14,9 @@ pub struct Shed {
     pub lane: Lane,
     pub through: Seq,
     pub count: usize,
-    /// About what they take on disk.
+    /// About what they take on disk, and about the size of their payloads.
     pub bytes: u64,
+    pub payload_bytes: u64,
 }
 
 impl Shed {
@@ -135,7 +136,8 @@ impl<D: Disk> Store<D> {
         let (session, lane) = (extent.queue.session(), extent.queue.lane());
         let after = self.state.taken(session, lane);
         let count = self.entries(at, extent.queue, after, usize::MAX)?.len();
-        let shed = Shed { session, lane, through: extent.last, count, bytes: extent.part_after(after, extent.share) };
+        let [bytes, payload_bytes] = [extent.share, extent.payload_bytes].map(|whole| extent.part_after(after, whole));
+        let shed = Shed { session, lane, through: extent.last, count, bytes, payload_bytes };
         self.state.apply(&shed.record(), 0);
         Ok(shed)
     }

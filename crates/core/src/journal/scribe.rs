@@ -30,6 +30,8 @@ const RETAINED_ENTRY_COST: usize = 32;
 pub trait ScribeIo {
     fn wake(&mut self, shard: ShardId);
     fn log(&mut self, kind: LogKind, line: String);
+    /// It has taken another step of a round that may be long.
+    fn note_step(&mut self) {}
 }
 
 pub struct Scribe<D> {
@@ -98,7 +100,8 @@ impl<D: Disk> Scribe<D> {
         self.cx.now = self.cx.now.max(now);
         self.store.set_time(Time { own: self.cx.now.0, wall: wall_millis });
         self.cx.settings = self.cx.broker.settings();
-        if self.journal.is_sync_asked.swap(false, SeqCst) {
+        // While an earlier group waits, the records that the sync is for cannot be taken.
+        if self.group.is_empty() && self.journal.is_sync_asked.swap(false, SeqCst) {
             self.sync_due = self.cx.now;
         }
         let may_write = self.retry_due.is_none_or(|due| due <= now);
@@ -284,6 +287,7 @@ impl<D: Disk> Scribe<D> {
         self.tidy_due = now;
         self.tidied = self.store.counters().bytes_written;
         while self.store.tidy(urgency)? {
+            io.note_step();
             // Records that cannot be refused must wait, rather than take the store past its limit.
             if self.store.claimed_bytes() <= room + room / 20 {
                 return Ok(());

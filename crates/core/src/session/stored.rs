@@ -372,7 +372,7 @@ impl Session {
         let Some(stored) = self.stored.as_mut().filter(|stored| stored.key == shed.session) else { return };
         stored.tails[usize::from(shed.lane == Lane::Critical)].unload();
         stored.has_moved = true;
-        self.gauge.note_taken(shed.count as u64, shed.bytes);
+        self.gauge.note_taken(shed.count as u64, shed.payload_bytes);
         self.count_drops(reason, shed.count, cx);
         self.settle(cx);
     }

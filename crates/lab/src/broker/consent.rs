@@ -58,7 +58,10 @@ pub fn objection(address: IpAddr, prefix: &str, plan: &Plan) -> Option<String> {
         return Some("it subscribes to everyone's topics".to_owned());
     }
     let sum = |of: &dyn Fn(&Publishers) -> f64| senders().map(of).sum::<f64>();
-    let messages = sum(&|publishers| peak_rate(plan, publishers));
+    // A board answers every message, and sends its readings besides.
+    let readings = plan.sides.sensor.map_or(0.0, |sensor| sensor.interval.as_secs_f64().recip());
+    let echoes = if plan.sides.board.is_some() { 2.0 } else { 1.0 };
+    let messages = echoes * sum(&|publishers| peak_rate(plan, publishers)) + readings;
     let bytes = sum(&|publishers| peak_rate(plan, publishers).max(1.0) * publishers.size as f64);
     let retained = sum(&|role| f64::from(u8::from(role.retain)) * role.group.topics.max(role.group.clients) as f64);
     let readers = plan.subscribers.iter().map(|subscribers| &subscribers.group);
@@ -105,9 +108,22 @@ mod tests {
     }
 
     #[test]
+    fn the_cloud_study_is_gentle_wherever_it_can_run() {
+        use crate::study::{Study, Terms};
+        let study = Study::parse(Study::source("cloud").unwrap(), false).unwrap();
+        let source = Source { file: None, text: "duration = '1s'\nbroker = { url = 'unused' }".into() };
+        let brokers = &[Scenario::parse(&source, "".as_ref(), &[]).unwrap().cells.remove(0).broker];
+        let terms = Terms { brokers, has_external_board: false, is_quick: false };
+        let cells: Vec<_> =
+            study.experiments.iter().flat_map(|it| study.scenario(it, terms).unwrap().0.cells).collect();
+        assert!(cells.len() == 21 && cells.iter().all(|it| objection([192, 0, 2, 1].into(), "", &it.plan).is_none()));
+    }
+
+    #[test]
     fn every_way_to_be_heavy_is_named() {
         for (groups, named) in [
             ("publishers = { rate = 'max' }", "as fast as"),
+            ("board = 'own'\nsensor.interval = '20ms'\npublishers.rate = 5", "60 messages"),
             ("subscribers = { clients = 11 }", "11 clients"),
             ("subscribers = { topics = 500 }", "500 subscriptions"),
             ("subscribers = { topic = '#' }", "everyone's"),

@@ -124,8 +124,7 @@ impl Bench {
         );
         let scenario = Scenario::parse(&Source { file: None, text: self.scenario()? }, "bench".as_ref(), &brokers)?;
         let folder = self.out.as_deref().map(Folder::at);
-        let results =
-            conduct(&scenario, crate::session::describe(&scenario), folder.as_ref(), self.brokers.i_own_this_broker)?;
+        let results = conduct(&scenario, crate::session::describe(&scenario), folder.as_ref(), self.brokers.leave())?;
         if self.json {
             results.trials.iter().try_for_each(|trial| print(&(serde_json::to_string(trial)? + "\n")))?;
             results

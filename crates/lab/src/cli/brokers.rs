@@ -8,6 +8,7 @@ use clap::Args;
 use crate::broker::{Broker, Launch, Place, Remote};
 use crate::net::{Credentials, Secret, TlsFiles, Url};
 use crate::scenario::{listed_in, password_from, values};
+use crate::session::preflight::Leave;
 
 #[derive(Args)]
 #[command(next_help_heading = "Brokers")]
@@ -60,6 +61,10 @@ pub struct Brokers {
 }
 
 impl Brokers {
+    pub fn leave(&self) -> Leave {
+        Leave { is_owner: self.i_own_this_broker, may_go_on_without_one: false }
+    }
+
     /// URLs are parsed here, since an error from the parser of flags would quote their passwords.
     pub fn read(&self) -> Result<Vec<Broker>> {
         let spawned =

@@ -12,7 +12,8 @@ use crate::broker::{Broker, Launch, Place};
 use crate::net::Credentials;
 use crate::results::{self, Folder, Results};
 use crate::scenario::{NoBroker, Scenario};
-use crate::session::{self, Session, preflight, resume};
+use crate::session::preflight::{self, Leave};
+use crate::session::{self, Session, resume};
 use crate::units::{plural, show_duration};
 use crate::{interrupt, report};
 
@@ -49,9 +50,9 @@ pub fn outline(scenario: &Scenario, run: &results::Run) -> Result<String> {
 }
 
 /// What is finished gets its report even if the rest is interrupted.
-pub fn conduct(scenario: &Scenario, run: results::Run, folder: Option<&Folder>, is_owner: bool) -> Result<Results> {
+pub fn conduct(scenario: &Scenario, run: results::Run, folder: Option<&Folder>, leave: Leave) -> Result<Results> {
     interrupt::catch()?;
-    let endpoints = &preflight::check(scenario, is_owner)?;
+    let endpoints = &preflight::check(scenario, leave)?;
     let session = Session { scenario, endpoints, folder };
     let Some(folder) = folder else {
         let mut results = Results { run, trials: Vec::new() };
@@ -103,7 +104,7 @@ impl Run {
             return print(&outline(&scenario, &run)?).map(|()| 0);
         }
         let folder = self.out.as_deref().map_or_else(|| resume::default_folder(&run, &scenario.text), Folder::at);
-        let results = conduct(&scenario, run, Some(&folder), self.brokers.i_own_this_broker)?;
+        let results = conduct(&scenario, run, Some(&folder), self.brokers.leave())?;
         print(&report::summary(&results))?;
         Ok(conclude(&results, Some(&folder)))
     }

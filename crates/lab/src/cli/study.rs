@@ -1,17 +1,20 @@
 //! `weir-lab study`, and `weir-lab trace`, which is one of its experiments.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 
 use super::brokers::Brokers;
 use super::run::{any_broker, conduct, outline, status_of};
 use super::{print, remark};
+use crate::broker::Broker;
 use crate::results::Folder;
 use crate::scenario::Scenario;
-use crate::session::{self, preflight};
+use crate::session;
+use crate::session::preflight::{self, Leave};
 use crate::study::{self, BUILT_IN, Record, Study, Terms};
 use crate::units::{plural, show_duration};
 
@@ -20,7 +23,7 @@ pub struct StudyArgs {
     /// gateway, matrix, cloud, stress, minimal, all, or a file
     #[arg(value_name = "NAME")]
     name: String,
-    /// An unfinished study there is resumed [default: a new folder under results/]
+    /// An unfinished study there is resumed [default: a new folder under results/, or this study's unfinished one]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Keeps every experiment and cell, and shortens them to three minutes a study and broker
@@ -54,6 +57,16 @@ pub struct TraceArgs {
 /// A study's scenarios, each with the cells that are left out of it.
 type Prepared = Vec<(Scenario, Vec<String>)>;
 
+/// The folder under `results` that has this mark, or else a new one that gets it.
+fn default_folder(name: &str, mark: &str) -> Result<PathBuf> {
+    let known = fs::read_dir("results").into_iter().flatten().flatten().map(|entry| entry.path());
+    let began = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+    let path = known.filter(|path| path.join(mark).exists()).max();
+    let path = path.unwrap_or_else(|| Path::new("results").join(format!("{name}-{began}")));
+    let made = fs::create_dir_all(&path).and_then(|()| fs::write(path.join(mark), ""));
+    made.with_context(|| format!("cannot write in {}", path.display())).map(|()| path)
+}
+
 fn load_time(scenario: &Scenario) -> Duration {
     scenario.cells.iter().map(|cell| session::planned_time(cell) * scenario.repeats).sum()
 }
@@ -79,8 +92,9 @@ impl StudyArgs {
             record.save(&folder)?;
             if !scenario.cells.is_empty() {
                 remark(&format!("{} {}: {}", study.name, experiment.id, experiment.title));
-                let (own, is_owner) = (Folder::at(&path.join(&experiment.id)), self.brokers.i_own_this_broker);
-                status = status.max(status_of(&conduct(scenario, session::describe(scenario), Some(&own), is_owner)?));
+                let own = Folder::at(&path.join(&experiment.id));
+                let leave = Leave { may_go_on_without_one: true, ..self.brokers.leave() };
+                status = status.max(status_of(&conduct(scenario, session::describe(scenario), Some(&own), leave)?));
             }
             anyhow::Ok(())
         });
@@ -113,12 +127,18 @@ impl StudyArgs {
         scenarios
             .into_iter()
             .try_for_each(|scenario| preflight::allow(scenario, self.brokers.i_own_this_broker).map(drop))?;
-        let began = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
         let name = if names.len() > 1 { "all" } else { &studies[0].name };
-        let root = self.out.clone().unwrap_or_else(|| Path::new("results").join(format!("{name}-{began}")));
+        let texts = studies.iter().map(|study| study.source.text.clone());
+        let order: String = texts.chain(brokers.iter().map(Broker::identity)).chain(self.only.clone()).collect();
+        let mark = format!("unfinished-{:08x}", crc32fast::hash(format!("{order}{}", self.quick).as_bytes()));
+        let root = self.out.clone().map_or_else(|| default_folder(name, &mark), Ok)?;
         let path_of = |study: &Study| if names.len() > 1 { root.join(&study.name) } else { root.clone() };
         let mut all = studies.iter().zip(&prepared);
-        all.try_fold(0, |status, (study, prepared)| Ok(self.conduct(study, prepared, &path_of(study))?.max(status)))
+        let status = all.try_fold(0, |status, (study, prepared)| {
+            self.conduct(study, prepared, &path_of(study)).map(|own| own.max(status))
+        })?;
+        _ = fs::remove_file(root.join(mark));
+        Ok(status)
     }
 }
 

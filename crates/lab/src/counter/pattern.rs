@@ -12,7 +12,9 @@ pub struct Pattern {
 
 impl Pattern {
     pub fn topic(text: &str) -> Parsed<Self> {
-        let is_valid = !text.contains(['+', '#', '\0']) && text.len() < 1000 && !text.starts_with('{');
+        let is_valid = !text.contains(['+', '#', '\0'])
+            && text.len() < 1000
+            && text.split('{').next().is_some_and(|it| it.contains('/'));
         let pattern = Self::parse(text, &["instance", "qos", "delay", "size"], "instance");
         if is_valid { pattern } else { Err("it needs a first level of its own, and no wildcard".to_owned()) }
     }

@@ -100,20 +100,34 @@ pub fn allow(scenario: &Scenario, is_owner: bool) -> Result<HashMap<Key, Vec<End
     Ok(addresses)
 }
 
+#[derive(Clone, Copy)]
+pub struct Leave {
+    pub is_owner: bool,
+    /// A broker that cannot be reached then has invalid trials, so long as another can.
+    pub may_go_on_without_one: bool,
+}
+
 /// Returns where each cell's broker is, if it runs already. No broker is contacted unless all cells are allowed.
-pub fn check(scenario: &Scenario, is_owner: bool) -> Result<Vec<Option<Endpoint>>> {
+pub fn check(scenario: &Scenario, Leave { is_owner, may_go_on_without_one }: Leave) -> Result<Vec<Option<Endpoint>>> {
     let addresses = allow(scenario, is_owner)?;
-    let (mut reached, mut endpoints) = (HashMap::new(), Vec::new());
+    let (mut reached, mut endpoints, mut failures) = (HashMap::new(), Vec::new(), Vec::new());
     for cell in &scenario.cells {
         if let Place::Remote(remote) = &cell.broker.place
             && !reached.contains_key(&key(cell))
         {
-            let endpoint = reach(&addresses[&key(cell)], trial::version_of(&cell.plan))
-                .with_context(|| format!("cannot connect to {}", remote.url))?;
-            trial::watcher(cell, &Running::at(endpoint.clone()))?.read()?;
+            let own = &addresses[&key(cell)];
+            let endpoint = match (reach(own, trial::version_of(&cell.plan)), own.first()) {
+                (Ok(endpoint), _) => trial::watcher(cell, &Running::at(endpoint.clone()))?.read().map(|_| endpoint)?,
+                (Err(error), first) => {
+                    failures.push(error.context(format!("cannot connect to {}", remote.url)));
+                    let Some(first) = first.filter(|_| may_go_on_without_one) else { return Err(failures.remove(0)) };
+                    first.clone()
+                }
+            };
             reached.insert(key(cell), endpoint);
         }
         endpoints.push(reached.get(&key(cell)).cloned());
     }
-    Ok(endpoints)
+    let has_none = failures.len() == reached.len() && endpoints.iter().all(Option::is_some);
+    failures.into_iter().next().filter(|_| has_none).map_or(Ok(endpoints), Err)
 }

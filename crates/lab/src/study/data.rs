@@ -22,8 +22,11 @@ const fn column(name: &'static str, title: &'static str, unit: Unit) -> Column {
     Column { name, title, unit }
 }
 
+/// It is worked out from two of the timeline's.
+const CPU_PER_MESSAGE: &str = "cpu_per_message_ms";
+
 /// Those of the timeline. Each is named with `ticks.` before it.
-static COLUMNS: [Column; 18] = [
+static COLUMNS: [Column; 19] = [
     column("sent_per_s", "sending rate", Unit::PerSecond),
     column("delivered_per_s", "delivery rate", Unit::PerSecond),
     column("probe_ms", "probe's round trip", Unit::Millis),
@@ -31,6 +34,7 @@ static COLUMNS: [Column; 18] = [
     column("bytes_to_broker_per_s", "bytes to the broker", Unit::PerSecond),
     column("bytes_from_broker_per_s", "bytes from the broker", Unit::PerSecond),
     column("broker_cpu_percent", "broker CPU", Unit::Percent),
+    column(CPU_PER_MESSAGE, "CPU for each message", Unit::Millis),
     column("broker_memory_bytes", "resident memory", Unit::Bytes),
     column("host_user_percent", "host CPU in user code", Unit::Percent),
     column("host_system_percent", "host CPU in the kernel", Unit::Percent),
@@ -161,12 +165,17 @@ impl<'r> Data<'r> {
         match quantity {
             Quantity::Figure(metric) => metric.of(trial).map(|value| (f64::MIN_POSITIVE, value)).into_iter().collect(),
             Quantity::Latencies => read("latency").series("latency_ms"),
-            Quantity::Ticks(column) => self
-                .timelines
-                .borrow_mut()
-                .entry(&trial.id)
-                .or_insert_with(|| read("timeline").into())
-                .series(column.name),
+            Quantity::Ticks(column) => {
+                let mut timelines = self.timelines.borrow_mut();
+                let timeline = timelines.entry(&trial.id).or_insert_with(|| read("timeline").into());
+                if column.name != CPU_PER_MESSAGE {
+                    return timeline.series(column.name);
+                }
+                let both = timeline.series("broker_cpu_percent").into_iter().zip(timeline.series("sent_per_s"));
+                both.filter(|(cpu, sent)| cpu.0 == sent.0 && sent.1 > 0.0)
+                    .map(|((at, percent), (_, per_s))| (at, 10.0 * percent / per_s))
+                    .collect()
+            }
         }
     }
 

@@ -10,6 +10,8 @@ use crate::units::{plural, show};
 /// The least correlation that counts as a line, and as a steady rise or fall.
 const STRAIGHT: f64 = 0.95;
 const STEADY: f64 = 0.7;
+/// A line's slope is within this factor of that of its first part.
+const BENT: f64 = 1.5;
 /// A rise or a fall must also be by this share.
 const NOTABLE: f64 = 0.1;
 
@@ -73,7 +75,9 @@ fn compare(
     let welch = stats::welch(&a, &b);
     let bounds = welch.as_ref().map_or((mean_a - mean_b, mean_a - mean_b), |welch| (welch.low, welch.high));
     let ratio = Some(mean_a / mean_b).filter(|ratio| ratio.is_finite()).map(|ratio| format!(", {} times", show(ratio)));
-    let test = welch.map_or("no spread to test".to_owned(), |welch| match welch.p {
+    let is_testable = a.len() > 1 && b.len() > 1;
+    let untested = if is_testable { "neither varies" } else { "single values cannot be tested" };
+    let test = welch.map_or(untested.to_owned(), |welch| match welch.p {
         ..0.001 => "p < 0.001".to_owned(),
         p => format!("p = {p:.3}"),
     });
@@ -83,7 +87,7 @@ fn compare(
         "{title} is {mean_a} ({side_a}) against {mean_b} ({side_b}){ratio}; {test}, with a margin of {}",
         unit.show(margin)
     );
-    Some((weigh(relation, bounds, margin), words))
+    Some((if is_testable { weigh(relation, bounds, margin) } else { Verdict::Unclear }, words))
 }
 
 /// Pairs of two quantities, tick by tick or trial by trial.
@@ -115,7 +119,14 @@ fn fit(shape: Shape, points: &[(f64, f64)]) -> Option<(bool, String)> {
     Some(match shape {
         Shape::Linear => {
             let r = stats::pearson(xs.get(..xs.len().max(3))?, &ys).map_or(0.0, |it| it.r);
-            (r >= STRAIGHT, format!("r = {r:.3}"))
+            // On an axis of powers of ten, the last point alone would decide r.
+            let (slope_to, half) = (|to: (f64, f64)| (to.1 - first) / (to.0 - xs[0]), xs[0].midpoint(xs[xs.len() - 1]));
+            let inner = points[1..].iter().take(xs.len() - 2).filter(|point| point.0 > xs[0]);
+            let middle = inner.min_by(|a, b| (a.0 - half).abs().total_cmp(&(b.0 - half).abs()))?;
+            let bend = slope_to(points[points.len() - 1]) / slope_to(*middle);
+            let words =
+                format!("r = {r:.3}, and its whole slope is {} times that up to {}", show(bend), show(middle.0));
+            (r >= STRAIGHT && (1.0 / BENT..=BENT).contains(&bend), words)
         }
         Shape::Rising => (rank >= STEADY && last > first * (1.0 + NOTABLE), format!("rank correlation {rank:.2}")),
         Shape::Falling => (rank <= -STEADY && last < first * (1.0 - NOTABLE), format!("rank correlation {rank:.2}")),
@@ -166,10 +177,16 @@ fn bound(data: &Data<'_>, among: &Selection, threshold: &Threshold, is_for_all: 
 
 fn rank(data: &Data<'_>, (among, own): (&Selection, &Selection), of: Quantity) -> Judged {
     let sign = if matches!(of, Quantity::Figure(metric) if metric.better == Better::Higher) { -1.0 } else { 1.0 };
-    let (value, brokers) = (data.centre(of, own)?, data.results.run.brokers());
-    let others = brokers.iter().filter_map(|broker| data.centre(of, &among.with("broker", broker)));
-    let ahead = others.filter(|other| sign * other < sign * value).count();
-    Some((Verdict::Place(ahead + 1), format!("{} is {} over the cells", of.title(), of.unit().show(value))))
+    // Its invalid trials were probably its hardest, so the rest would flatter it.
+    let standing = |own: &Selection| {
+        let invalid: usize = data.cells(own).map(|tally| tally.invalid()).sum();
+        Some((invalid, sign * data.centre(of, own)?))
+    };
+    let ((invalid, value), brokers) = (standing(own)?, data.results.run.brokers());
+    let others = brokers.iter().filter_map(|broker| standing(&among.with("broker", broker)));
+    let place = 1 + others.filter(|other| *other < (invalid, value)).count();
+    let aside = if invalid > 0 { format!(", but it has {}", plural(invalid, "invalid trial")) } else { String::new() };
+    Some((Verdict::Place(place), format!("{} is {} over the cells{aside}", of.title(), of.unit().show(sign * value))))
 }
 
 pub fn judge(data: &Data<'_>, spec: &FindingSpec) -> Finding {
@@ -216,5 +233,7 @@ mod tests {
                 assert_eq!(fit(shape, &points).unwrap().0, shape == own);
             }
         }
+        let on_decades = |power| fit(Shape::Linear, &[1.0, 10.0, 100.0, 1000.0].map(|x: f64| (x, x.powi(power))));
+        assert!(on_decades(1).unwrap().0 && !on_decades(2).unwrap().0);
     }
 }

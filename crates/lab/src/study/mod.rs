@@ -97,6 +97,13 @@ impl Study {
         for (table, node) in tables.iter().zip(nodes.map_or(&[][..], Node::items)) {
             let layers = || shared.into_iter().chain([node]);
             let quick = layers().filter_map(|layer| layer.field("quick")).filter(|_| is_quick);
+            let misplaced = |layer: &Node| {
+                OWN_KEYS.iter().filter(|key| **key != "quick").find_map(|key| Some((*key, layer.field(key)?.at)))
+            };
+            let others = shared.into_iter().chain(layers().filter_map(|layer| layer.field("quick")));
+            if let Some((key, at)) = others.into_iter().find_map(misplaced) {
+                bail!(source.error(at, format_args!("{key}: it belongs in an [[experiment]] itself")));
+            }
             let experiment = Experiment::read(table, overlay::of(layers().chain(quick), &OWN_KEYS))?;
             let is_unique = experiments.iter().all(|other| !other.id.eq_ignore_ascii_case(&experiment.id));
             table.ensure(is_unique, "id", "another experiment has it")?;
@@ -117,6 +124,10 @@ impl Study {
         scenario.cells.retain_mut(|cell| {
             if let Some(board) = cell.plan.sides.board.as_mut().filter(|_| terms.has_external_board) {
                 *board = Board::External;
+            }
+            // A bridge's rules name their topics, and brokers that the lab starts need no prefix.
+            if cell.plan.far.is_some() {
+                cell.broker.prefix.clear();
             }
             let beyond =
                 || preflight::check_machine(cell, &cell.heaviest_plan(), most_files).err().map(|it| it.to_string());

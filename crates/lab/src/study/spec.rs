@@ -92,6 +92,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn axes(&mut self, key: &'static str) -> Result<Vec<String>> {
         let (axes, at) = (self.table.list(key, words)?, self.table.node(key).map_or(0, |node| node.at));
+        self.table.ensure(axes.iter().all(|axis| axis != "phase"), key, "a phase is picked by `where`, `a` or `b`")?;
         self.uses.extend(axes.iter().map(|axis| Use { at, axis: axis.clone(), value: None }));
         Ok(axes)
     }

@@ -45,6 +45,8 @@ fn a_slip_in_a_study_is_named_before_anything_runs() {
         ("figure = { kind = 'lines', of = 'p50' }", "lines need it"),
         ("finding = { claim = 'c', all = 'lost == 0', where.qos = 2 }", "qos"),
         ("finding = { claim = 'c' }", "it needs one test"),
+        ("figure = { of = 'p50', per = 'phase' }", "picked by"),
+        ("quick.needs_spawn = true", "belongs in"),
         ("durtion = '1s'", "duration"),
     ] {
         lab.write("s.toml", format!("{start}{line}"))
@@ -71,7 +73,11 @@ const OWN: &str = "title = '<b>Mine</b>'\n[[experiment]]\nid = 'A'\ndrain = '500
 #[test]
 fn findings_follow_the_data_and_a_lost_tail_escapes_only_the_studys_formula() {
     let is_kept = |number| !(10..19).contains(&number) && number < 90;
-    let lossy = Double::routing(move |arrival| is_kept(arrival.number).then(|| arrival.pass()).unwrap_or(()));
+    let lossy = Double::routing(move |arrival| {
+        if is_kept(arrival.number) {
+            arrival.pass()
+        }
+    });
     let (lab, sound) = (Lab::new(), Double::sound());
     let arguments = format!("study s.toml --out out --broker {} --broker {}", lossy.url(), sound.url());
     let says = [(&lossy, "Does not hold"), (&sound, "Holds"), (&lossy, "Place 2"), (&sound, "Place 1")]
@@ -96,6 +102,29 @@ fn findings_follow_the_data_and_a_lost_tail_escapes_only_the_studys_formula() {
 }
 
 #[test]
+fn a_broker_that_is_down_or_drops_its_clients_costs_the_others_nothing_and_wins_no_rank() {
+    let slow = Double::routing(|arrival| arrival.pass_after(100));
+    let fickle = Double::routing(|arrival| if arrival.number == 0 { arrival.drop_publisher() } else { arrival.pass() });
+    let down = format!("mqtt://{}", std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+    let lab = Lab::new();
+    lab.write(
+        "s.toml",
+        "[[experiment]]\nid = 'A'\nrepeats = 2\npublishers = { count = 3, rate = 20 }\nsubscribers = {}
+        finding = { claim = 'Latency', rank = 'mean' }",
+    );
+    let arguments = format!("study s.toml --broker {} --broker {} --broker {down}", slow.url(), fickle.url());
+    let says = [format!("{}: Place 1", slow.port), format!("{}: Place 2", fickle.port), "Not measured".into()];
+    lab.call(&arguments).with_status(3).says(&says.each_ref().map(String::as_str)).says(&["it has 1 invalid trial"]);
+
+    // Alone it is an error, and the folder that it leaves unfinished is taken up again.
+    for _ in 0..2 {
+        std::thread::sleep(Duration::from_secs(1));
+        lab.call(&format!("study s.toml --broker {down}")).with_status(2).says(&["cannot connect"]);
+    }
+    assert_eq!(lab.path("results").read_dir().unwrap().count(), 2);
+}
+
+#[test]
 fn a_queue_that_grows_is_a_collapse_and_a_steady_delay_is_not() {
     let scenario = "publishers = { count = 15, rate = 10 }\nsubscribers = {}\nthresholds = ['collapsed == 0']";
     for (delay, status) in [((|number| 100 * number) as fn(u64) -> u64, 1), (|_| 1400, 0)] {
@@ -108,7 +137,8 @@ fn a_queue_that_grows_is_a_collapse_and_a_steady_delay_is_not() {
 fn each_filler_is_text_in_its_encoding() {
     let is_utf32 =
         |bytes: &[u8]| bytes.as_chunks().0.iter().all(|it| char::from_u32(u32::from_be_bytes(*it)).is_some());
-    let checks: [(&str, &dyn Fn(&[u8]) -> bool); 4] = [
+    type Check<'a> = &'a dyn Fn(&[u8]) -> bool;
+    let checks: [(&str, Check); 4] = [
         ("hex", &|bytes| bytes.iter().all(u8::is_ascii_hexdigit)),
         ("iso-8859-1", &|bytes| str::from_utf8(bytes).is_err() && bytes.iter().all(|byte| byte & 0x7f >= 0x20)),
         ("utf-8", &|bytes| str::from_utf8(bytes).is_ok_and(|text| !text.is_ascii())),

@@ -1,5 +1,7 @@
 //! The requests that change the broker, and the backup. Each answers once it has taken effect.
 
+use std::time::Duration;
+
 use weir_codec::TopicFilter;
 use weir_core::{LogKind, Shard, Untouched};
 
@@ -8,6 +10,9 @@ use super::routes::Query;
 use super::views::{Done, tame};
 use super::{Admin, lists};
 use crate::UNPOISONED;
+
+/// A full SD card can take this long over a sync.
+const DISK_PATIENCE: Duration = Duration::from_secs(50);
 
 fn on_client<T: Send + 'static>(
     admin: &Admin,
@@ -27,13 +32,16 @@ fn on_client<T: Send + 'static>(
 /// Waits until what has been done is on the disk.
 fn save(admin: &Admin) -> Result<(), String> {
     let fleet = &admin.fleet;
-    fleet.shards.iter().try_for_each(|bell| bell.ask(Shard::save).and_then(|()| fleet.await_journal(bell)))
+    fleet
+        .shards
+        .iter()
+        .try_for_each(|bell| bell.ask(Shard::save).and_then(|()| fleet.await_journal(bell, DISK_PATIENCE)))
 }
 
 fn purged(admin: &Admin, done: String, removed: u64) -> Outcome {
-    save(admin)?;
-    let is_unsafe = admin.fleet.broker.overview(admin.fleet.now()).is_store_impaired;
-    let warning = is_unsafe.then(|| "Warning: the store cannot be written, so a restart now may undo this.".to_owned());
+    let is_impaired = || admin.fleet.broker.overview(admin.fleet.now()).is_store_impaired;
+    let obstacle = save(admin).err().or_else(|| is_impaired().then(|| "the store cannot be written".to_owned()));
+    let warning = obstacle.map(|obstacle| format!("Warning: {obstacle}, so a restart now may undo this."));
     Ok(Reply::json(&Done { done, removed, warnings: Vec::from_iter(warning) }))
 }
 
@@ -68,7 +76,8 @@ fn purge_retained(admin: &Admin, filter: &str) -> Outcome {
         (*count, passed) = bell.ask(move |shard| shard.purge_retained(TopicFilter::trusted(own.as_bytes()), &from))?;
         removed += *count as u64;
         // So that its records do not pile up in memory.
-        admin.fleet.await_journal(bell)?;
+        let written = admin.fleet.await_journal(bell, DISK_PATIENCE);
+        written.map_err(|cause| format!("{cause}, so it stopped after removing {removed}"))?;
     }
     let done = format!("Removed the retained messages under {}: {removed}.", tame(filter));
     admin.fleet.logger.log(LogKind::Notice, &done);
@@ -87,7 +96,7 @@ pub fn reload(admin: &Admin) -> Outcome {
 pub fn backup(admin: &Admin) -> Outcome {
     let scribe = admin.fleet.journal.get().ok_or_else(|| Reply::failure(409, "this broker has no store"))?;
     save(admin)?;
-    let files = scribe.ask(|scribe| scribe.store().snapshot())?;
+    let files = scribe.ring(|scribe| scribe.store().snapshot()).wait(DISK_PATIENCE)?;
     let files = files.map_err(|error| format!("cannot open the store's files: {error}"))?;
     let list: Vec<_> = files.iter().map(|(name, _, len)| (name.to_string(), *len)).collect();
     Ok(Reply::json(&list).followed_by("application/octet-stream", files.into_iter().map(|it| (it.1, it.2)).collect()))

@@ -1,20 +1,19 @@
 //! Accepts requests, a few at a time, and ends those that take too long.
 
-use std::fs::File;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use socket2::Socket;
+use socket2::{Domain, Socket, Type};
 
 use super::{Admin, exchange, history};
 use crate::listen::Listener;
 use crate::process;
 
+/// Local listeners and the control socket each have their own, so that nobody on the network can lock them out.
 const HTTP_SEATS: usize = 8;
-/// The control socket has its own, so that nobody on the network can lock an operator out.
 const CONTROL_SEATS: usize = 4;
 const LONGEST_EXCHANGE: Duration = Duration::from_secs(30);
 /// An HTTP connection that has had its seat for this long loses it to one that waits.
@@ -24,9 +23,22 @@ const BACK_OFF: Duration = Duration::from_millis(5);
 struct Counter {
     listeners: Vec<Listener>,
     is_http: bool,
-    /// Oldest first. A socket lives as long as its thread.
-    seats: Vec<(Instant, Weak<Socket>)>,
+    /// Oldest first.
+    seats: Vec<(Instant, Weak<Seat>)>,
 }
+
+/// It lives as long as its request's thread.
+struct Seat(Arc<Socket>);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+/// A descriptor to give up, since a broker that is out of them is one that an operator wants to look at. The socket
+/// that takes its place is kept as the next, or a waiting client would get it.
+type Spare = Option<Arc<Socket>>;
 
 impl Counter {
     fn is_full(&mut self) -> bool {
@@ -37,38 +49,37 @@ impl Counter {
     /// A backup takes as long as it takes, so the control socket has only the timeouts of its reads and writes.
     fn dismiss_older(&self, age: Duration, most: usize) {
         let old = self.seats.iter().take(most).filter(|(since, _)| self.is_http && since.elapsed() >= age);
-        old.filter_map(|(_, socket)| socket.upgrade()).for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+        old.filter_map(|(_, socket)| socket.upgrade()).for_each(|seat| _ = seat.0.shutdown(Shutdown::Both));
     }
 
     /// Says whether the connection that waits there was taken.
-    fn serve(&mut self, at: usize, admin: &Arc<Admin>, spare: &mut Option<File>) -> bool {
+    fn serve(&mut self, at: usize, admin: &Arc<Admin>, spare: &mut Spare) -> bool {
         if self.is_full() {
             self.dismiss_older(GRACE, 1);
             return false;
         }
         let accepted = self.listeners[at].accept(&admin.fleet).or_else(|error| {
-            // A broker that is out of descriptors is one that an operator wants to look at.
-            spare.take_if(|_| error.raw_os_error() == Some(libc::EMFILE)).map(drop).ok_or(error)?;
+            let is_due =
+                |spare: &mut Arc<_>| error.raw_os_error() == Some(libc::EMFILE) && Arc::strong_count(spare) == 1;
+            spare.take_if(is_due).map(drop).ok_or(error)?;
             self.listeners[at].accept(&admin.fleet)
         });
         let Ok(Some((socket, peer))) = accepted else { return false };
-        let (socket, admin) = (Arc::new(socket), Arc::clone(admin));
+        let (seat, admin) = (Arc::new(Seat(Arc::new(socket))), Arc::clone(admin));
+        spare.get_or_insert_with(|| Arc::clone(&seat.0));
         let door = self.is_http.then(|| admin.fleet.door(peer.listener));
-        self.seats.push((Instant::now(), Arc::downgrade(&socket)));
-        process::spawn("request".into(), move || _ = exchange::run(&admin, &socket, peer, door.as_deref())).is_ok()
+        self.seats.push((Instant::now(), Arc::downgrade(&seat)));
+        process::spawn("request".into(), move || _ = exchange::run(&admin, &seat.0, peer, door.as_deref())).is_ok()
     }
 }
 
 pub fn run(admin: &Arc<Admin>, http: Vec<Listener>, socket: Option<Listener>) {
     let mut sample_due = (!http.is_empty()).then(Instant::now);
-    let mut counters = [(Vec::from_iter(socket), false), (http, true)].map(|(listeners, is_http)| Counter {
-        listeners,
-        is_http,
-        seats: Vec::new(),
-    });
-    let mut spare = None;
+    let (local, others) = http.into_iter().partition(|it| admin.fleet.door(it.index).endpoint.address.is_local());
+    let mut counters = [(Vec::from_iter(socket), false), (local, true), (others, true)]
+        .map(|(listeners, is_http)| Counter { listeners, is_http, seats: Vec::new() });
+    let mut spare: Spare = Socket::new(Domain::UNIX, Type::STREAM, None).ok().map(Arc::new);
     while !admin.fleet.is_stopping() {
-        spare = spare.or_else(|| File::open("/").ok());
         if sample_due.is_some_and(|due| due <= Instant::now()) {
             admin.history.sample(&admin.fleet);
             counters.iter().for_each(|counter| counter.dismiss_older(LONGEST_EXCHANGE, HTTP_SEATS));

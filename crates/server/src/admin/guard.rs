@@ -79,6 +79,11 @@ pub fn identify(admin: &Admin, request: &Request, peer: Peer, door: Option<&Door
     if is_forged(request) {
         return Err(Reply::failure(403, "a web page cannot make this request"));
     }
+    // A name that an attacker has pointed at loopback stays in the Host header.
+    let is_open = door.endpoint.is_readable_freely();
+    if is_open && !request.host_name().is_none_or(is_loopback_name) {
+        return Err(Reply::failure(403, "ask for localhost or a loopback address"));
+    }
     if let Some(((name, password), administrators)) = request.login.as_ref().zip(door.administrators.as_ref()) {
         if admin.logins.admits(administrators, name, password) {
             return Ok(Caller::Administrator(name.clone(), peer));
@@ -87,10 +92,6 @@ pub fn identify(admin: &Admin, request: &Request, peer: Peer, door: Option<&Door
         admin.fleet.logger.log(LogKind::Notice, &line);
         return Err(challenge());
     }
-    // A name that an attacker has pointed at loopback stays in the Host header. A proxy hides who is asking.
-    match request.host_name().is_none_or(is_loopback_name) {
-        _ if !door.endpoint.is_readable_freely() || request.is_forwarded => Err(challenge()),
-        false => Err(Reply::failure(403, "without a login, ask for localhost or a loopback address")),
-        true => Ok(Caller::Reader),
-    }
+    // A proxy hides who is asking.
+    if is_open && !request.is_forwarded { Ok(Caller::Reader) } else { Err(challenge()) }
 }

@@ -21,7 +21,7 @@ impl History {
     /// The first shard takes it, since it alone does not share its counters at every turn.
     pub fn sample(self: &Arc<Self>, fleet: &Arc<Fleet>) {
         let (history, own) = (Arc::clone(self), Arc::clone(fleet));
-        fleet.shards[0].ring(move |shard: &mut Shard| {
+        fleet.shards[0].post(move |shard: &mut Shard| {
             shard.share_stats();
             let (overview, mut samples) = (own.broker.overview(own.now()), history.0.lock().expect(UNPOISONED));
             if samples.len() == MOST_SAMPLES {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use weir_codec::{TopicFilter, Version};
 use weir_core::{BridgeView, RetainedView, SessionView, Shard};
@@ -143,7 +144,8 @@ pub fn all_bridges(admin: &Admin) -> Result<Vec<Bridge>, String> {
     let mut all = Vec::new();
     for bell in &admin.fleet.shards {
         if bell.ask(Shard::find_backlog_ages)? {
-            admin.fleet.await_journal(bell)?;
+            // A busy journal only leaves the age as it was last found.
+            _ = admin.fleet.await_journal(bell, Duration::from_secs(1));
         }
         all.extend(bell.ask(Shard::bridge_views)?.into_iter().map(bridge));
     }

@@ -29,6 +29,7 @@ pub struct Admin {
     control: Arc<Mutex<Control>>,
     history: Arc<history::History>,
     logins: guard::Logins,
+    stock_taken: Mutex<Option<std::time::Instant>>,
 }
 
 /// With neither kind of listener, it starts nothing.
@@ -41,7 +42,7 @@ pub fn start(
     if http.is_empty() && socket.is_none() {
         return Ok(());
     }
-    let (fleet, control, (history, logins)) = (Arc::clone(fleet), Arc::clone(control), Default::default());
-    let admin = Arc::new(Admin { fleet, control, history, logins });
+    let (fleet, control, (history, logins, stock_taken)) = (Arc::clone(fleet), Arc::clone(control), Default::default());
+    let admin = Arc::new(Admin { fleet, control, history, logins, stock_taken });
     process::spawn("admin".into(), move || desk::run(&admin, http, socket)).map(drop)
 }

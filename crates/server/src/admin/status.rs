@@ -1,11 +1,17 @@
 //! How the broker is doing as a whole.
 
+use std::time::{Duration, Instant};
+
 use weir_core::{Overview, Shard};
 
 use super::Admin;
 use super::reply::{Outcome, Reply};
 use super::views::{Space, Status};
+use crate::UNPOISONED;
 use crate::visit::PATIENCE;
+
+/// Three gauges take a walk over every client, so they are no fresher than this.
+const STOCK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Survey {
     pub overview: Overview,
@@ -22,7 +28,14 @@ fn call_round(admin: &Admin, task: fn(&mut Shard)) -> Survey {
 }
 
 pub fn survey(admin: &Admin) -> Survey {
-    call_round(admin, Shard::take_stock)
+    let is_due = {
+        let mut last = admin.stock_taken.lock().expect(UNPOISONED);
+        last.take_if(|last| last.elapsed() >= STOCK_INTERVAL);
+        let is_due = last.is_none();
+        last.get_or_insert_with(Instant::now);
+        is_due
+    };
+    call_round(admin, if is_due { Shard::take_stock } else { Shard::share_stats })
 }
 
 /// A broker that is full is still healthy: a restart would lose what it holds in memory, and free nothing on disk.

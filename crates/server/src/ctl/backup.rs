@@ -1,16 +1,28 @@
 //! Writes the store that a broker sends. It gets its name only once it is whole, synced and checked.
 
 use std::error::Error;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, BufRead, Read};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
+use nix::fcntl::{Flock, FlockArg};
 use weir_config::DEFAULT_STORE;
-use weir_store::Name;
+use weir_store::{Disk, Folder, Name};
 
 use crate::admin::views::{Done, bytes};
 use crate::storage;
+
+/// The broker's own store may be on the same disk.
+const LEFT_FREE: u64 = 32 << 20;
+
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        _ = fs::remove_dir_all(&self.0);
+    }
+}
 
 pub fn write<Body: BufRead>(dir: &Path, request: impl FnOnce() -> Result<Body, String>) -> Result<Done, String> {
     let store = dir.join(DEFAULT_STORE);
@@ -24,10 +36,16 @@ fn receive(dir: &Path, store: &Path, mut body: impl BufRead) -> Result<Done, Box
     let mut line = String::new();
     body.read_line(&mut line)?;
     let files: Vec<(String, u64)> = serde_json::from_str(&line)?;
-    DirBuilder::new().recursive(true).create(dir)?;
-    let draft = tempfile::Builder::new().prefix("unfinished-").tempdir_in(dir)?;
-    let inner = draft.path().join(DEFAULT_STORE);
-    DirBuilder::new().mode(0o700).create(&inner)?;
+    fs::create_dir_all(dir)?;
+    let _lock = Flock::lock(File::open(dir)?, FlockArg::LockExclusiveNonblock).map_err(|_| "it is in use")?;
+    // One that was interrupted has left this behind.
+    let draft = Draft(dir.join(format!("{DEFAULT_STORE}.unfinished")));
+    _ = fs::remove_dir_all(&draft.0);
+    let (inner, total) = (&draft.0, files.iter().map(|(_, len)| len).sum::<u64>());
+    let free = Folder::open(inner, None)?.free_bytes()?;
+    if free < total + LEFT_FREE {
+        return Err(format!("it needs {}, and {} are free", bytes(&(total + LEFT_FREE)), bytes(&free)).into());
+    }
     for (name, len) in &files {
         // Root may be running this, so the broker does not get to choose where it writes.
         let name = Name::parse(name).ok_or("the broker sent a file that is no part of a store")?;
@@ -37,12 +55,11 @@ fn receive(dir: &Path, store: &Path, mut body: impl BufRead) -> Result<Done, Box
         }
         file.sync_all()?;
     }
-    let is_whole = files.is_empty() || storage::inspect(&inner, &mut io::sink())?;
-    File::open(&inner)?.sync_all()?;
-    fs::rename(&inner, store)?;
-    drop(draft);
+    let is_whole = files.is_empty() || storage::inspect(inner, &mut io::sink())?;
+    File::open(inner)?.sync_all()?;
+    fs::rename(inner, store)?;
     [dir, &dir.join("..")].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())?;
     let warning = (!is_whole).then(|| "Warning: part of it is damaged. weir store check says which.".to_owned());
-    let done = format!("Wrote {} to {}.", bytes(&files.iter().map(|(_, len)| len).sum()), store.display());
+    let done = format!("Wrote {} to {}.", bytes(&total), store.display());
     Ok(Done { done, removed: 0, warnings: Vec::from_iter(warning) })
 }

@@ -118,8 +118,13 @@ impl Gatehouse {
                     _ => {}
                 }
             }
-            std::mem::take(&mut self.ready).into_iter().for_each(|number| self.advance(number));
-            visits.take().into_iter().for_each(|visit| visit(&mut ()));
+            let receive = || visits.take().into_iter().for_each(|visit| visit(&mut ()));
+            receive();
+            for number in std::mem::take(&mut self.ready) {
+                self.advance(number);
+                // A round of a storm's handshakes can take a small machine many seconds.
+                receive();
+            }
             self.expire();
             self.report_omitted();
             self.make_room();

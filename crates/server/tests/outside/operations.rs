@@ -47,11 +47,21 @@ fn systemd_accepts_the_unit_and_the_broker_the_packaged_config() {
         run(Command::new("systemd-analyze").args(["verify", "--man=no"]).arg(folder.path().join("weir.service")));
     assert!(!verdict.contains("weir.service"), "{verdict}");
 
-    let config = ["/var/lib/weir", "/run/weir", "/etc/weir/conf.d"]
+    let config = ["/var/lib/weir", "/etc/weir/conf.d"]
         .into_iter()
-        .fold(packaged("weir.conf"), |config, path| config.replace(path, "{dir}/own"));
+        .fold(packaged("weir.conf").replace("\nuser weir", ""), |config, path| config.replace(path, "{dir}/own"));
     let weir = Weir::with_files(&config, &[("own/README", "")]);
     assert!(weir.ctl("status")["disk"].is_object() && !weir.log().contains("Warning"), "{}", weir.log());
+}
+
+#[test]
+fn a_backup_that_would_fill_its_disk_is_refused() {
+    let weir = Weir::stored("");
+    weir.write("small/empty", "");
+    let script = "mount -t tmpfs -o size=8m none small && ! \"$0\" ctl -c weir.conf backup small && ls small";
+    let mut command = Command::new("unshare");
+    let said = run(command.args(["-rm", "sh", "-c", script, &program()]).current_dir(&*weir.folder));
+    assert!(said.contains("and 8.0 MiB are free") && !said.contains("unfinished"), "{said}");
 }
 
 #[test]

@@ -62,6 +62,18 @@ fn a_forgotten_session_tops_the_list_and_one_command_removes_it() {
 }
 
 #[test]
+fn a_backlog_that_is_being_shed_keeps_its_true_size() {
+    let weir = Weir::stored("disk_limit 1MiB\npersistence_sync 1s");
+    weir.leave_session("forgotten", "a", 1);
+    let mut publisher = weir.client("publisher", 5);
+    (0..15_000).for_each(|number| publisher.publish(&numbered("a", number, 100, 1)));
+    let top = &weir.ctl("clients --top 1")[0];
+    let [messages, bytes, dropped] =
+        ["backlog_messages", "backlog_bytes", "dropped"].map(|it| top[it].as_u64().unwrap());
+    assert!(dropped > 5000 && bytes == 100 * messages, "{top}");
+}
+
+#[test]
 fn a_kick_leaves_the_session_and_a_purge_does_not() {
     on_any_shards(HTTP, |weir| {
         let mut watcher = weir.client("watcher", 5).subscribed("will", 0);
@@ -80,6 +92,39 @@ fn a_kick_leaves_the_session_and_a_purge_does_not() {
         assert!(weir.try_ctl(&["kick", "watcher"]).unwrap_err().contains("there is no client watcher"));
         assert!(weir.try_ctl(&["kick", "--", "-x"]).unwrap_err().contains("offline already"));
     });
+}
+
+#[test]
+fn a_crowd_is_listed_whole_while_others_come_and_go() {
+    let weir = Weir::start(&format!("shards 3\nconnection_messages false\n{HTTP}"));
+    let ids: Vec<_> = (0..2500).map(|number| format!("c{number:04}")).collect();
+    ids.iter().for_each(|id| weir.connect(&hello(id, 5).lasting()).leave());
+    let listed = std::thread::scope(|scope| {
+        let listing = scope.spawn(|| weir.ctl("clients"));
+        while !listing.is_finished() {
+            weir.client("visitor", 5).publish(&message("a", "x", 1));
+        }
+        listing.join().unwrap()
+    });
+    assert_eq!(Vec::from_iter(column(&listed, "id").into_iter().filter(|id| *id != "visitor")), ids);
+}
+
+#[test]
+fn a_broker_that_is_out_of_descriptors_still_answers() {
+    let weir = Weir::start_with(HTTP, || {
+        let mut command = Command::new("sh");
+        command.args(["-c", "ulimit -n 60 && exec \"$@\"", "sh", &program()]);
+        command
+    });
+    let greet = |number: usize| {
+        let mut client = weir.dial(5);
+        client.send(&hello(&number.to_string(), 5).encode());
+        sleep_ms(5);
+        client
+    };
+    let _crowd: Vec<_> = (0..80).map(greet).collect();
+    weir.logged(&["cannot accept a connection"]);
+    (0..3).for_each(|_| assert!(weir.ctl("status")["clients_connected"].as_u64() > Some(20)));
 }
 
 #[test]
@@ -137,6 +182,9 @@ fn a_backup_under_load_and_compaction_restores_all_that_was_acknowledged_before_
             outcome.map(|_| count)
         })
     });
+    weir.write("b4/mosquitto.db.weir.unfinished/000000000000.log", "of an interrupted backup");
+    weir.try_ctl(&["backup", "b4"]).unwrap();
+    assert_eq!(weir.folder.path().join("b4").read_dir().unwrap().count(), 1);
     assert!(weir.try_ctl(&["backup", "b1"]).unwrap_err().contains("is there already"));
     for (round, count) in (1..).zip(before.map(Result::unwrap)) {
         let copy =

@@ -103,7 +103,7 @@ fn beyond_loopback_even_reading_needs_one() {
 fn a_page_in_the_operators_browser_gets_nothing() {
     let (weir, login) = (administered(HTTP), basic("root", "a:b"));
     let cases: [(&str, &[&str], u16); 12] = [
-        ("GET /api/v1/clients", &["Host: rebound.example:80"], 403),
+        ("GET /api/v1/clients", &["Host: rebound.example:80", "Via: 1.1 a", &login], 403),
         ("GET /api/v1/clients", &["Host: 127.0.0.1.example"], 403),
         ("GET /api/v1/clients", &["Host: localhost.example"], 403),
         ("GET /api/v1/clients", &["Origin: http://evil.example", &login], 403),
