@@ -51,7 +51,7 @@ pub const fn block(len: usize) -> usize {
     (len + 8).next_multiple_of(16) + 16
 }
 
-/// Measuring again is pointless until this much has been allocated or freed.
+/// Measuring or trimming again is pointless until this much has been allocated or freed.
 const CHURN_BETWEEN_MEASURES: usize = 256 << 10;
 /// Less than this is not worth a trim.
 const MIN_TRIM: usize = 1 << 20;
@@ -67,7 +67,9 @@ pub struct Budget {
     heap: Option<Box<dyn Heap>>,
     /// The last measure plus every charge since, as if nothing freed were reused.
     resident: AtomicUsize,
+    /// What has been allocated or freed since the last measure, and between the last trim and that measure.
     churn: AtomicUsize,
+    untrimmed_churn: AtomicUsize,
     /// Large packets reserved whole.
     pub reserved: Quota,
     /// The part of them that is still to come. Its pages turn resident later, with no further charge.
@@ -89,6 +91,7 @@ impl Budget {
             resident: AtomicUsize::new(heap.as_ref().map_or(0, |heap| heap.resident())),
             heap,
             churn: AtomicUsize::new(0),
+            untrimmed_churn: AtomicUsize::new(0),
             reserved: Quota::new(Some(limit / 4)),
             awaited: Quota::new(None),
             critical: Quota::new(None),
@@ -131,18 +134,20 @@ impl Budget {
             self.resident.store(0, Relaxed);
             return true;
         };
-        if self.churn.load(Relaxed).saturating_add(bytes) < CHURN_BETWEEN_MEASURES {
-            return false;
+        let is_worthwhile = |churn: &AtomicUsize| churn.load(Relaxed).saturating_add(bytes) >= CHURN_BETWEEN_MEASURES;
+        if is_worthwhile(&self.churn) {
+            self.measure(&**heap);
         }
-        self.measure(&**heap);
-        if !self.fits_resident(bytes, tier) {
+        // The last measure may have been for a higher tier, which fitted without a trim.
+        if !self.fits_resident(bytes, tier) && is_worthwhile(&self.untrimmed_churn) {
             self.trim();
         }
         self.fits_resident(bytes, tier)
     }
 
     fn measure(&self, heap: &dyn Heap) {
-        self.churn.store(0, Relaxed);
+        let churn = self.churn.swap(0, Relaxed);
+        _ = self.untrimmed_churn.fetch_update(Relaxed, Relaxed, |before| Some(before.saturating_add(churn)));
         self.resident.store(heap.resident() + self.awaited.used(), Relaxed);
     }
 
@@ -158,6 +163,7 @@ impl Budget {
         if let Some(heap) = &self.heap {
             heap.trim();
             self.measure(&**heap);
+            self.untrimmed_churn.store(0, Relaxed);
         }
     }
 
@@ -173,5 +179,36 @@ impl Budget {
     fn give(&self, bytes: usize) {
         self.used.fetch_sub(bytes, Relaxed);
         self.churn.fetch_add(bytes, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    /// It keeps what is freed until it is trimmed.
+    struct Hoarding(Arc<AtomicUsize>);
+
+    impl Heap for Hoarding {
+        fn resident(&self) -> usize {
+            self.0.load(Relaxed)
+        }
+
+        fn trim(&self) {
+            self.0.store(0, Relaxed);
+        }
+    }
+
+    #[test]
+    fn a_drained_backlog_makes_room_though_a_higher_tier_measured_last() {
+        let (limit, resident) = (8 << 20, Arc::new(AtomicUsize::new(0)));
+        let budget = Budget::new(limit, 1, Some(Box::new(Hoarding(resident.clone()))));
+        budget.take(2 * limit);
+        resident.store(limit + 1, Relaxed);
+        budget.give(2 * limit);
+        assert!(budget.has_room(100, Tier::Client));
+        assert!(budget.has_room(100, Tier::Backlog));
     }
 }
