@@ -31,11 +31,16 @@ pub fn trim_heap() {
 /// Takes the pages of the program and its libraries that are as their files have them out of the resident set. Those
 /// that are used again come back from the page cache.
 pub fn release_program_pages() {
-    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap_or_default();
+    let [maps, details] =
+        ["/proc/self/maps", "/proc/self/smaps"].map(|it| std::fs::read_to_string(it).unwrap_or_default());
+    // An emulator translates the addresses of the first file only, and those of the second are then not ours.
+    let is_ours = |span: &str| maps.lines().any(|line| line.split(' ').next() == Some(span));
     let mut read_only = None;
-    for line in maps.lines() {
+    for line in details.lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [span, "r--p" | "r-xp", _, _, inode, _, ..] if inode != "0" => read_only = span.split_once('-'),
+            [span, "r--p" | "r-xp", _, _, inode, _, ..] if inode != "0" && is_ours(span) => {
+                read_only = span.split_once('-')
+            }
             ["Anonymous:", changed, _] => {
                 let address = |hex| usize::from_str_radix(hex, 16).ok();
                 let span = read_only.take().and_then(|(start, end)| address(start).zip(address(end)));

@@ -8,12 +8,10 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, fchown};
 use std::path::Path;
 
-use nix::dir::Dir;
-use nix::errno::Errno;
-use nix::fcntl::{AtFlags, FallocateFlags, Flock, FlockArg, OFlag, fallocate, openat, renameat};
-use nix::sys::stat::Mode;
-use nix::sys::statvfs::fstatvfs;
-use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
+use nix::fcntl::{Flock, FlockArg};
+// Unlike the C library's plain calls, these take 64-bit offsets, sizes and inode numbers on 32 bits too.
+use rustix::fs::{AtFlags, Dir, FallocateFlags, Mode, OFlags, fallocate, fstatvfs, linkat, openat, renameat, unlinkat};
+use rustix::io::Errno;
 
 use crate::{Disk, Name, Store};
 
@@ -23,7 +21,7 @@ const FILES_SET_ASIDE: usize = 4;
 pub struct Folder {
     /// The lock is on the folder itself, so that taking it changes nothing.
     folder: Flock<File>,
-    access: OFlag,
+    access: OFlags,
     /// Most recently used first.
     open: Vec<(Name, File)>,
     /// Given up when no other is to be had, so that a crowd of clients cannot stop the store.
@@ -35,31 +33,33 @@ impl Folder {
     pub fn open(path: &Path, owner: Option<(u32, u32)>) -> io::Result<Self> {
         if !path.exists() {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-            let made = File::options().read(true).custom_flags(OFlag::O_NOFOLLOW.bits()).open(path)?;
+            let made = File::options().read(true).custom_flags(nix::libc::O_NOFOLLOW).open(path)?;
             owner.map_or(Ok(()), |(user, group)| fchown(made, Some(user), Some(group)))?;
             File::open(path.join(".."))?.sync_all()?;
         }
-        Self::lock(path, OFlag::O_RDWR)
+        Self::lock(path, OFlags::RDWR)
     }
 
     pub fn open_read_only(path: &Path) -> io::Result<Self> {
-        Self::lock(path, OFlag::O_RDONLY)
+        Self::lock(path, OFlags::RDONLY)
     }
 
-    fn lock(path: &Path, access: OFlag) -> io::Result<Self> {
+    fn lock(path: &Path, access: OFlags) -> io::Result<Self> {
         let folder =
             Flock::lock(File::open(path)?, FlockArg::LockExclusiveNonblock).map_err(|(_, error)| match error {
-                Errno::EWOULDBLOCK => io::Error::new(ErrorKind::ResourceBusy, "another process has it locked"),
+                nix::errno::Errno::EWOULDBLOCK => {
+                    io::Error::new(ErrorKind::ResourceBusy, "another process has it locked")
+                }
                 other => other.into(),
             })?;
         let spare_descriptors = (0..=OPEN_FILES).map(|_| File::open("/")).collect::<io::Result<_>>()?;
         Ok(Self { folder, access, open: Vec::new(), spare_descriptors })
     }
 
-    fn open_file(&mut self, name: &str, flags: OFlag) -> io::Result<File> {
+    fn open_file(&mut self, name: &str, flags: OFlags) -> io::Result<File> {
         loop {
-            match openat(&*self.folder, name, flags | OFlag::O_CLOEXEC, Mode::S_IRUSR | Mode::S_IWUSR) {
-                Err(Errno::EMFILE) if self.spare_descriptors.pop().is_some() || self.open.pop().is_some() => {}
+            match openat(&*self.folder, name, flags | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR) {
+                Err(Errno::MFILE) if self.spare_descriptors.pop().is_some() || self.open.pop().is_some() => {}
                 opened => return Ok(opened?.into()),
             }
         }
@@ -73,7 +73,7 @@ impl Folder {
         Ok(&self.open[0].1)
     }
 
-    fn reopen(&mut self, name: Name, flags: OFlag) -> io::Result<()> {
+    fn reopen(&mut self, name: Name, flags: OFlags) -> io::Result<()> {
         self.forget(name);
         self.open.truncate(OPEN_FILES - 1);
         let file = self.open_file(&name.to_string(), flags)?;
@@ -86,13 +86,13 @@ impl Folder {
     }
 
     fn names(&mut self) -> io::Result<Vec<String>> {
-        let mut entries = Dir::from_fd(self.open_file(".", OFlag::O_RDONLY)?.into())?;
-        entries.iter().map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+        let entries = Dir::new(self.open_file(".", OFlags::RDONLY)?)?;
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
     }
 
     fn unlink(&self, name: &str) -> io::Result<()> {
-        match unlinkat(&*self.folder, name, UnlinkatFlags::NoRemoveDir) {
-            Err(Errno::ENOENT) => Ok(()),
+        match unlinkat(&*self.folder, name, AtFlags::empty()) {
+            Err(Errno::NOENT) => Ok(()),
             other => Ok(other?),
         }
     }
@@ -106,7 +106,7 @@ impl Store<Folder> {
         files.retain(|(name, _)| matches!(name, Name::Checkpoint(_) | Name::Spare(_)));
         files.extend(self.segments.iter().map(|segment| (segment.name(), segment.len)));
         // Not by `open_file`, whose spare descriptors are for the store's own work.
-        let open = |name: Name| openat(&*self.disk.folder, &*name.to_string(), OFlag::O_CLOEXEC, Mode::empty());
+        let open = |name: Name| openat(&*self.disk.folder, &*name.to_string(), OFlags::CLOEXEC, Mode::empty());
         files.into_iter().map(|(name, len)| Ok((name, open(name)?.into(), len))).collect()
     }
 }
@@ -114,13 +114,12 @@ impl Store<Folder> {
 impl Disk for Folder {
     fn list(&mut self) -> io::Result<Vec<(Name, u64)>> {
         let names = self.names()?;
-        // A plain `stat` fails on 32 bits where inodes have large numbers.
-        let mut len = |name: Name| self.open_file(&name.to_string(), OFlag::O_PATH)?.metadata().map(|it| it.len());
+        let mut len = |name: Name| self.open_file(&name.to_string(), OFlags::PATH)?.metadata().map(|it| it.len());
         names.iter().filter_map(|name| Name::parse(name)).map(|name| Ok((name, len(name)?))).collect()
     }
 
     fn create(&mut self, name: Name) -> io::Result<()> {
-        self.reopen(name, self.access | OFlag::O_CREAT | OFlag::O_TRUNC)
+        self.reopen(name, self.access | OFlags::CREATE | OFlags::TRUNC)
     }
 
     fn write(&mut self, name: Name, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -136,7 +135,7 @@ impl Disk for Folder {
     }
 
     fn allocate(&mut self, name: Name, len: u64) -> io::Result<()> {
-        Ok(fallocate(self.file(name)?, FallocateFlags::empty(), 0, len.try_into().map_err(io::Error::other)?)?)
+        Ok(fallocate(self.file(name)?, FallocateFlags::empty(), 0, len)?)
     }
 
     fn sync(&mut self, name: Name) -> io::Result<()> {
@@ -167,14 +166,14 @@ impl Disk for Folder {
         self.unlink(&aside)?;
         // Some file systems have no links. The copy is a courtesy, and may end at what cannot be read.
         if linkat(&*self.folder, &*name.to_string(), &*self.folder, &*aside, AtFlags::empty()).is_err() {
-            let mut copy = self.open_file(&aside, OFlag::O_WRONLY | OFlag::O_CREAT)?;
-            _ = io::copy(&mut self.open_file(&name.to_string(), OFlag::O_RDONLY)?, &mut copy);
+            let mut copy = self.open_file(&aside, OFlags::WRONLY | OFlags::CREATE)?;
+            _ = io::copy(&mut self.open_file(&name.to_string(), OFlags::RDONLY)?, &mut copy);
         }
         Ok(())
     }
 
     fn free_bytes(&mut self) -> io::Result<u64> {
         let stats = fstatvfs(&*self.folder)?;
-        Ok(u64::try_from(u128::from(stats.blocks_available()) * u128::from(stats.fragment_size())).unwrap_or(u64::MAX))
+        Ok(stats.f_bavail.saturating_mul(stats.f_frsize))
     }
 }

@@ -10,7 +10,7 @@ use crate::support::*;
 #[test]
 fn it_serves_tls_from_a_store_that_this_machines_build_wrote_and_keeps_more_through_a_crash() {
     let pki = Pki::new();
-    let config = format!("{STORED}disk_limit 9GiB\nmemory_limit 3GiB\n{}", pki.listener(""));
+    let config = format!("{STORED}disk_limit 9GiB\nmemory_limit 1GiB\n{}", pki.listener(""));
     let native = Weir::start_with(&config, || Command::new(env!("CARGO_BIN_EXE_weir")));
     let over_tls = |weir: &Weir, hello: &Hello| {
         Client::over(secure(pki.connector(None), weir.tcp("127.0.0.2")).unwrap(), 5).greeted(hello)
@@ -26,7 +26,7 @@ fn it_serves_tls_from_a_store_that_this_machines_build_wrote_and_keeps_more_thro
     publish(&weir, 20..40);
     let weir = weir.restart(SIGKILL);
     let status = weir.ctl("status");
-    assert!(status["disk"]["limit_bytes"] == 9u64 << 30 && status["memory"]["limit_bytes"] == 3u64 << 30, "{status}");
+    assert!(status["disk"]["limit_bytes"] == 9u64 << 30 && status["memory"]["limit_bytes"] == 1u64 << 30, "{status}");
     let mut back = over_tls(&weir, &hello("away", 5).lasting());
     (0..40).for_each(|number| assert_eq!(back.take().payload, numbered("a", number, 70_000, 2).payload));
     assert_eq!(weir.client("late", 4).subscribed("a", 0).take().number(), 39);
