@@ -110,9 +110,12 @@ impl Side {
     pub fn caveats(&self) -> impl Iterator<Item = String> {
         let trials = self.trials();
         let invalid = trials.iter().filter(|trial| !trial.valid).count();
-        let limited =
-            trials.iter().filter(|trial| trial.scores.as_ref().is_some_and(|scores| scores.lab.was_bottleneck)).count();
-        let caveats = [(invalid, "no score came of"), (limited, "the lab was the bottleneck in")];
+        let scored = || trials.iter().filter_map(|trial| trial.scores.as_ref());
+        let caveats = [
+            (invalid, "no score came of"),
+            (scored().filter(|scores| scores.lab.was_bottleneck).count(), "the lab was the bottleneck in"),
+            (scored().filter_map(|scores| scores.notable_steal()).count(), "the hypervisor took CPU time from"),
+        ];
         caveats
             .into_iter()
             .filter(|(count, _)| *count > 0)

@@ -63,6 +63,11 @@ pub fn warnings(results: &Results) -> Vec<String> {
             more => format!("{note} So it was in {}.", plural(more, "more trial")),
         }
     });
+    let steals = || tallies.iter().flat_map(|tally| &tally.scored).filter_map(|(_, scores)| scores.notable_steal());
+    let stolen = steals().reduce(f64::max).map(|most| {
+        let (most, trials) = (show(most.round()), plural(steals().count() as u64, "trial"));
+        format!("The machine was not quiet: its hypervisor took up to {most}% of the CPU time in {trials}, which adds to latency.")
+    });
     let noted = tallies.iter().flat_map(|tally| {
         let notes =
             tally.scored.iter().flat_map(|(_, scores)| scores.notes.iter().skip(scores.lab.was_bottleneck.into()));
@@ -78,6 +83,7 @@ pub fn warnings(results: &Results) -> Vec<String> {
         capped(invalid, "reasons"),
         capped(missed, "misses"),
         Vec::from_iter(bottleneck),
+        Vec::from_iter(stolen),
         capped(noted, "notes"),
         Vec::from_iter(held),
     ]

@@ -120,6 +120,7 @@ static ALL: LazyLock<Vec<Metric>> = LazyLock::new(|| {
         metric("sys_received", "$SYS received", Count, Neither, |_, s| sys(s, "messages/received")),
         metric("sys_publishes_sent", "$SYS publishes sent", Count, Neither, |_, s| sys(s, "publish/messages/sent")),
         metric("sys_dropped", "$SYS dropped", Count, Lower, |_, s| sys(s, "publish/messages/dropped")),
+        metric("host_steal", "stolen CPU", Percent, Lower, |_, s| Some(s.host.as_ref()?.steal_percent)),
     ];
     all.splice(1..1, Counts::NAMES.iter().map(count));
     all

@@ -116,6 +116,14 @@ pub struct BrokerUsage {
     pub processes: u64,
 }
 
+impl Scores {
+    /// The percentage of CPU time that a hypervisor withheld, if it is enough to show in the figures. The kernel
+    /// counts it in steps of 10 ms, which says little about a trial of under a second.
+    pub fn notable_steal(&self) -> Option<f64> {
+        Some(self.host.as_ref()?.steal_percent).filter(|percent| *percent >= 5.0 && self.seconds >= 1.0)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostUsage {
     pub user_percent: f64,

@@ -89,6 +89,20 @@ fn results_of_format_1_are_redrawn_and_compared() {
 }
 
 #[test]
+fn time_that_a_hypervisor_took_is_not_laid_at_the_brokers_door() {
+    let (lab, fixture) = (Lab::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1"));
+    finish(std::process::Command::new("cp").args(["-r", fixture]).arg(lab.path("out"))).with_status(0);
+    lab.call("report out").with_status(0);
+    assert!(!lab.read("out/report.html").contains("hypervisor"));
+
+    let mut trial: serde_json::Value = serde_json::from_str(&lab.read("out/trials/c0001-r001.json")).unwrap();
+    (trial["host"]["steal_percent"], trial["seconds"]) = (24.2.into(), 10.into());
+    lab.write("out/trials/c0001-r001.json", trial.to_string()).call("report out").with_status(0);
+    assert!(lab.read("out/report.html").contains("hypervisor took up to 24% of the CPU time in 1 trial"));
+    lab.call("compare out:a out:b").with_status(0).says(&["the hypervisor took CPU time from 1 trial"]);
+}
+
+#[test]
 fn compare_gives_the_reference_values_for_students_sleep_data() {
     let lab = Lab::new();
     lab.write("a", "0.7, −1.6, −0.2, −1.2, −0.1, 3.4, 3.7, 0.8, 0, 2");
