@@ -258,6 +258,11 @@ impl Broker {
         self.journal.as_ref().is_some_and(|journal| !journal.is_impaired())
     }
 
+    /// There is a store, and it cannot be written or its disk is full.
+    pub fn is_store_impaired(&self) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.is_impaired())
+    }
+
     pub(crate) fn retained_bytes(&self) -> usize {
         self.retained_bytes.load(Relaxed)
     }

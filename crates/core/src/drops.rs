@@ -72,6 +72,10 @@ impl DropReason {
     fn is_overflow(self) -> bool {
         matches!(self, Self::SlowReader | Self::ShedLow | Self::Shed | Self::NoRoom | Self::QueueLimit)
     }
+
+    pub fn sum_losses(count_of: impl Fn(Self) -> u64) -> u64 {
+        Self::ALL.into_iter().filter(|reason| reason.is_loss()).map(count_of).sum()
+    }
 }
 
 const FIRST_REPORT: Duration = Duration::from_secs(1);
@@ -140,7 +144,7 @@ impl Drops {
     }
 
     pub fn losses(&self) -> u64 {
-        DropReason::ALL.into_iter().filter(|reason| reason.is_loss()).map(|reason| self.of(reason)).sum()
+        DropReason::sum_losses(|reason| self.of(reason))
     }
 
     pub fn on_timer(&mut self, owner: Owner<'_>, cx: &mut Context) {

@@ -84,7 +84,7 @@ impl Broker {
         Overview {
             status: self.status.announced().as_str(),
             uptime_secs: (now - self.started).as_secs(),
-            is_store_impaired: journal.is_some_and(|(journal, _)| journal.is_impaired()),
+            is_store_impaired: self.is_store_impaired(),
             counts,
             stats,
         }

@@ -42,7 +42,7 @@ impl Stats {
 
     /// The drops that an operator would call losses.
     pub fn losses(&self) -> u64 {
-        DropReason::ALL.iter().filter(|reason| reason.is_loss()).map(|reason| self.drops[*reason as usize]).sum()
+        DropReason::sum_losses(|reason| self.drops[reason as usize])
     }
 }
 

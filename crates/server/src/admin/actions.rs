@@ -39,7 +39,7 @@ fn save(admin: &Admin) -> Result<(), String> {
 }
 
 fn purged(admin: &Admin, done: String, removed: u64) -> Outcome {
-    let is_impaired = || admin.fleet.broker.overview(admin.fleet.now()).is_store_impaired;
+    let is_impaired = || admin.fleet.broker.is_store_impaired();
     let obstacle = save(admin).err().or_else(|| is_impaired().then(|| "the store cannot be written".to_owned()));
     let warning = obstacle.map(|obstacle| format!("Warning: {obstacle}, so a restart now may undo this."));
     Ok(Reply::json(&Done { done, removed, warnings: Vec::from_iter(warning) }))
@@ -72,9 +72,10 @@ fn purge_retained(admin: &Admin, filter: &str) -> Outcome {
     }
     let (bell, mut removed, mut passed) = (&admin.fleet.shards[0], 0, Some(Vec::new()));
     while let Some(from) = passed {
-        let (own, count) = (filter.to_owned(), &mut 0);
-        (*count, passed) = bell.ask(move |shard| shard.purge_retained(TopicFilter::trusted(own.as_bytes()), &from))?;
-        removed += *count as u64;
+        let own = filter.to_owned();
+        let (count, next) = bell.ask(move |shard| shard.purge_retained(TopicFilter::trusted(own.as_bytes()), &from))?;
+        removed += count as u64;
+        passed = next;
         // So that its records do not pile up in memory.
         let written = admin.fleet.await_journal(bell, DISK_PATIENCE);
         written.map_err(|cause| format!("{cause}, so it stopped after removing {removed}"))?;
