@@ -1,4 +1,4 @@
-//! A sensor board that also echoes. `docs/studies.md` has its topics, for a real board to take its place.
+//! A sensor board that also echoes. `docs/study-protocols.md` has its topics, for a real board to take its place.
 
 use anyhow::Result;
 use weir_codec::Packet;
