@@ -1,5 +1,5 @@
 //! The matrix study's own protocol, in which an analyzer directs separate publishers by `request/#` and counts what
-//! comes on `counter/#`. Either side works with anyone's counterpart. `docs/studies.md` describes it.
+//! comes on `counter/#`. Either side works with anyone's counterpart. `docs/study-protocols.md` describes it.
 
 mod analyzer;
 mod pattern;
