@@ -7,6 +7,7 @@ use std::time::Duration;
 use weir_core::{LogKinds, MIN_MEMORY_LIMIT, Settings};
 
 use crate::bridge::{Bridge, Surroundings};
+use crate::cluster::ClusterOptions;
 use crate::listener::{self, Listener};
 use crate::security::{Files, SecurityOptions};
 use crate::text::trap_in;
@@ -29,6 +30,7 @@ pub struct Draft {
     pub persistence_file: Option<String>,
     pub sync_interval: Option<Duration>,
     pub disk_limit: Option<u64>,
+    pub cluster: ClusterOptions,
     pub control_socket: Option<String>,
     pub admin_password_file: Option<NamedFile>,
     /// The line being read, and its option.
@@ -60,6 +62,7 @@ impl Draft {
             endpoints: Vec::new(),
             egresses: Vec::new(),
             storage: None,
+            cluster: None,
             log: Logging { destinations: Vec::new(), timestamps: true, timestamp_format: None, local_facility: None },
             user: None,
             pid_file: None,
@@ -81,6 +84,7 @@ impl Draft {
             persistence_file: None,
             sync_interval: None,
             disk_limit: None,
+            cluster: ClusterOptions::default(),
             control_socket: None,
             admin_password_file: None,
             place: None,
@@ -213,6 +217,7 @@ impl Draft {
             Some(path) => (path != "none").then(|| ControlSocket { path: path.into(), is_asked_for: true }),
             None => config.storage.as_ref().map(|storage| ControlSocket::beside(&storage.folder)),
         };
+        self.cluster.finish(&mut config, &invocation.host_name, self.disk_limit, self.reads_files);
         config.log.destinations = self.destinations.unwrap_or_else(|| vec![Destination::Stderr]);
         config.log.destinations.retain(|_| !invocation.is_quiet);
         config.settings.log_kinds = match self.log_kinds {

@@ -6,6 +6,7 @@
 
 mod acl;
 mod bridge;
+mod cluster;
 mod draft;
 mod endpoint;
 mod file;
@@ -27,6 +28,7 @@ use weir_core::{Passwords, Settings};
 
 pub use acl::parse_acl;
 pub use bridge::Egress;
+pub use cluster::{Cluster, Login};
 use draft::Draft;
 pub use endpoint::{Address, Endpoint, Family, Host, Protocol, ProxyVersion, Tls, TlsVersion, is_loopback_name};
 pub use hash::{Hash, Scheme};
@@ -44,6 +46,7 @@ pub struct Config {
     /// One for each of [`Settings::bridges`].
     pub egresses: Vec<Egress>,
     pub storage: Option<Storage>,
+    pub cluster: Option<Cluster>,
     pub log: Logging,
     /// Whom to run as, if started as root.
     pub user: Option<String>,

@@ -14,11 +14,16 @@ impl Config {
             ("topic_priority", keep(&mut new.priorities, &old.priorities)),
             ("shards", keep(&mut self.shards, &running.shards)),
             ("the store's options", keep(&mut self.storage, &running.storage)),
+            ("the cluster's options", keep(&mut self.cluster, &running.cluster)),
             ("user", keep(&mut self.user, &running.user)),
             ("pid_file", keep(&mut self.pid_file, &running.pid_file)),
             ("control_socket", keep(&mut self.control_socket, &running.control_socket)),
             ("set_tcp_nodelay", keep(&mut self.tcp_nodelay, &running.tcp_nodelay)),
         ];
+        new.is_clustered = old.is_clustered;
+        if new.is_clustered && !new.bridges.is_empty() {
+            self.problems.error(None, "this broker is a node of a cluster until it restarts, and can have no bridges");
+        }
         for (name, _) in fixed.into_iter().filter(|(_, differs)| *differs) {
             self.problems.warn(None, format!("the change to {name} needs a restart"));
         }

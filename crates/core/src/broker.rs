@@ -11,6 +11,7 @@ use weir_store::{Disk, State, Store};
 
 use crate::bridge::Roster;
 use crate::budget::{Account, Budget, Heap, Ledger, Quota, Status, StatusBoard};
+use crate::cluster::{self, Cluster};
 use crate::journal::{Journal, JournalSettings, Scribe};
 use crate::mail::{Errand, Mailbox};
 use crate::retained::Retained;
@@ -57,7 +58,9 @@ pub struct Broker {
     pub(crate) budget: Arc<Budget>,
     pub(crate) outposts: Box<[Outpost]>,
     pub(crate) journal: Option<Arc<Journal>>,
-    /// Where its clock starts. With a store, that is where the last run's stopped, plus the time since.
+    pub(crate) cluster: Option<Arc<Cluster>>,
+    /// Where its clock starts. With a store, that is where the last run's stopped, plus the time since. The nodes of a
+    /// cluster start from the date, so that their clocks agree.
     pub started: Instant,
     routes: RwLock<Routes>,
     /// May be locked while `routes` is, and never the other way round.
@@ -113,6 +116,23 @@ impl Broker {
         Ok((broker, shards, scribe))
     }
 
+    /// Makes a node of a cluster, whose queues may hold `queue_limit` bytes. It serves nobody until its
+    /// [`crate::Envoy`] has joined.
+    pub fn node(
+        settings: Settings,
+        shards: usize,
+        seed: u128,
+        heap: Option<Box<dyn Heap>>,
+        queue_limit: u64,
+        wall_millis: u64,
+    ) -> (Arc<Self>, Vec<Shard>) {
+        let journal = JournalSettings { disk_limit: queue_limit, follows_free_space: false, sync_interval: None };
+        let settings = Settings { is_clustered: true, ..settings };
+        let built = Self::build(settings, shards, seed, heap, Instant(wall_millis), Some((journal, &State::default())));
+        built.0.journal.iter().for_each(|journal| _ = journal.set_impaired(true));
+        built
+    }
+
     fn build(
         settings: Settings,
         shards: usize,
@@ -134,6 +154,7 @@ impl Broker {
         let broker = Arc::new(Self {
             roster: Mutex::new(Roster::new(&settings.bridges, journal.map(|(_, state)| state), seed)),
             journal: journal.map(|(own, state)| Arc::new(Journal::new(own, state, settings.memory_limit, shards))),
+            cluster: settings.is_clustered.then(|| Arc::new(Cluster::new(settings.memory_limit, shards))),
             started,
             routes: RwLock::default(),
             retained: RwLock::new(Retained::new(&Account::new(outposts[0].ledger))),
@@ -238,6 +259,12 @@ impl Broker {
         unpoisoned(self.routes.read())
     }
 
+    /// Those that clients' messages follow.
+    #[inline]
+    pub(crate) fn public_routes(&self) -> RwLockReadGuard<'_, Routes> {
+        self.cluster.as_ref().map_or_else(|| self.routes(), |cluster| cluster.routes())
+    }
+
     pub(crate) fn routes_mut(&self) -> RwLockWriteGuard<'_, Routes> {
         unpoisoned(self.routes.write())
     }
@@ -260,7 +287,12 @@ impl Broker {
 
     /// There is a store, and it cannot be written or its disk is full.
     pub fn is_store_impaired(&self) -> bool {
-        self.journal.as_ref().is_some_and(|journal| journal.is_impaired())
+        self.cluster.is_none() && self.journal.as_ref().is_some_and(|journal| journal.is_impaired())
+    }
+
+    /// It is a node of a cluster, and no member of it at present.
+    pub fn is_cut_off(&self) -> bool {
+        self.cluster.is_some() && !self.is_journal_working()
     }
 
     pub(crate) fn retained_bytes(&self) -> usize {
@@ -269,17 +301,23 @@ impl Broker {
 
     /// Retained messages are never evicted, so they may not take all the room that backlogs need.
     pub(crate) fn retained_room(&self) -> usize {
-        self.memory_limit() / 100 * 60
+        if self.cluster.is_some() {
+            self.memory_limit() / cluster::SHARE_OF_BUDGET
+        } else {
+            self.memory_limit() / 100 * 60
+        }
     }
 
     pub(crate) fn status_due(&self, now: Instant) -> Status {
         let memory = (self.budget.used() as u64, self.budget.ceiling(crate::budget::Tier::Backlog) as u64);
         let disk = match &self.journal {
+            Some(journal) if journal.is_impaired() && self.cluster.is_some() => return Status::CutOff,
             Some(journal) if journal.is_impaired() => (1, 1),
             Some(journal) => (journal.disk_used(), journal.disk_room()),
             None => (0, 1),
         };
-        self.status.due([memory, (self.retained_bytes() as u64, self.retained_room() as u64), disk], now)
+        let directory = self.cluster.as_ref().map_or((0, 1), |cluster| cluster.directory_use());
+        self.status.due([memory, (self.retained_bytes() as u64, self.retained_room() as u64), disk, directory], now)
     }
 
     pub(crate) fn note_contention(&self, now: Instant) {

@@ -79,7 +79,7 @@ impl Context {
     /// Whether there is a journal, with room for a session that is to be in it only for its backlog.
     pub fn may_enter_journal(&self) -> bool {
         let has_room = |journal| self.pen.has_room(journal) && self.pen.fits(journal, 0, Purpose::Passing);
-        self.broker.journal.as_deref().is_some_and(has_room)
+        self.broker.cluster.is_none() && self.broker.journal.as_deref().is_some_and(has_room)
     }
 
     /// See [`Pen::keeps_waiting`].
@@ -90,6 +90,11 @@ impl Context {
     /// See [`Pen::takes`].
     pub fn journal_refuses(&self, bytes: usize, is_new: bool) -> bool {
         self.broker.journal.as_ref().is_some_and(|journal| !self.pen.takes(journal, bytes, is_new))
+    }
+
+    /// Whether a cluster's directory lacks the room for this much more. If not, that is set aside.
+    pub fn directory_refuses(&self, bytes: usize) -> bool {
+        self.broker.cluster.as_ref().is_some_and(|cluster| !cluster.promise(bytes))
     }
 
     pub fn rank(&self) -> Rank {

@@ -13,6 +13,7 @@ mod allowance;
 mod bridge;
 mod broker;
 mod budget;
+mod cluster;
 mod connection;
 mod context;
 mod drops;
@@ -35,6 +36,10 @@ pub use allowance::{Allowance, Bursar};
 pub use bridge::{Backoff, BridgeSettings, Dial, Direction, Notifications, Remote, Rule, Rules, StartType};
 pub use broker::{Broker, ShardId};
 pub use budget::Heap;
+pub use cluster::{
+    Anchor, Blob, Chore, Envoy, Head, Litter, PIECE_BYTES, PUSHED_BYTES, Pins, Position, Reading, Root, Round, Shelf,
+    Token, Unreadable,
+};
 pub use connection::{Barrier, ConnectionId, PasswordCheck, Peer, READ_CHUNK};
 pub use journal::{JournalSettings, Scribe, ScribeIo};
 pub use log::{LogKind, LogKinds};

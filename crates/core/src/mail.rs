@@ -46,6 +46,10 @@ impl Batch {
         self.letters.is_empty()
     }
 
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
     /// Adds recipients for the next letter, and says whether they are its first.
     #[inline]
     pub fn address(&mut self, copy: &[Recipient]) -> bool {

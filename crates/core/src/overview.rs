@@ -71,16 +71,21 @@ impl Broker {
             ("memory/used", budget.used() as u64),
             ("memory/retained", self.retained_bytes() as u64),
         ];
-        if let Some((journal, figures)) = journal {
+        if let Some((journal, _)) = journal {
             counts.extend([
                 ("disk/limit", journal.disk_limit()),
                 ("disk/used", journal.disk_used()),
                 ("disk/queued", stats[Stat::QueuedOnDisk]),
+            ]);
+        }
+        if let Some((_, figures)) = journal.filter(|_| self.cluster.is_none()) {
+            counts.extend([
                 ("disk/written", figures.counters.bytes_written),
                 ("disk/syncs", figures.counters.syncs),
                 ("disk/damaged", figures.counters.damaged_ranges),
             ]);
         }
+        counts.extend(self.cluster.iter().flat_map(|cluster| cluster.counts()));
         Overview {
             status: self.status.announced().as_str(),
             uptime_secs: (now - self.started).as_secs(),

@@ -19,6 +19,9 @@ pub struct Settings {
     pub client_id_prefix: Option<String>,
     pub check_retain_source: bool,
 
+    /// The broker is a node of a cluster.
+    pub is_clustered: bool,
+
     pub memory_limit: usize,
     /// What the password and ACL files take, with the room to check one password.
     pub standing_bytes: usize,
@@ -60,6 +63,7 @@ impl Settings {
             fallback_security: Security::default(),
             client_id_prefix: None,
             check_retain_source: true,
+            is_clustered: false,
             memory_limit,
             standing_bytes: 0,
             overflow_policy: OverflowPolicy::Shed,
@@ -97,10 +101,15 @@ impl Settings {
         self.persistent_client_expiration.map_or(secs, |most| u64::from(secs).min(most.as_secs()) as u32)
     }
 
-    /// The largest packet accepted. One is in memory twice while it is routed, beside everything else.
+    /// The largest packet accepted. One is in memory twice while it is routed, beside everything else. On its way
+    /// through a cluster's log it is there more often, and must fit in a round.
     #[inline]
     pub fn packet_limit(&self) -> usize {
-        self.max_packet_size.min(self.memory_limit / 4)
+        self.max_packet_size.min(if self.is_clustered {
+            (self.memory_limit / 32).min(32 << 20)
+        } else {
+            self.memory_limit / 4
+        })
     }
 }
 

@@ -8,6 +8,18 @@ pub struct Key {
     generation: u32,
 }
 
+impl From<u64> for Key {
+    fn from(bits: u64) -> Self {
+        Self { index: bits as u32, generation: (bits >> 32) as u32 }
+    }
+}
+
+impl From<Key> for u64 {
+    fn from(key: Key) -> Self {
+        Self::from(key.generation) << 32 | Self::from(key.index)
+    }
+}
+
 /// Values are boxed, so that a burst of clients leaves only two words a slot behind.
 pub struct Slab<Id, T> {
     slots: Vec<(u32, Option<Box<T>>)>,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use weir_codec::{TopicFilter, TopicName};
+use weir_codec::{SubscriptionFilter, TopicFilter, TopicName};
 
 use crate::stats::{Stat, Stats};
 use crate::{Broker, Instant, LogKind, Priority};
@@ -40,6 +40,11 @@ pub fn is_bridge_state(topic: TopicName<'_>) -> bool {
 pub fn bridges_may_publish(topic: TopicName<'_>) -> bool {
     clients_may_publish(topic)
         || (topic.as_bytes().starts_with(b"$SYS/") && topic.as_bytes() != STATUS_TOPIC.as_bytes())
+}
+
+/// Whether it matches only what a broker says of itself.
+pub fn is_own_filter(filter: SubscriptionFilter<'_>) -> bool {
+    filter.as_bytes().starts_with(b"$SYS/")
 }
 
 pub fn is_control(topic: TopicName<'_>) -> bool {

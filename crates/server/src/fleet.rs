@@ -41,7 +41,8 @@ struct Ways {
 pub struct Fleet {
     pub broker: Arc<Broker>,
     pub logger: Arc<Logger>,
-    pub scribe: OnceLock<std::thread::Thread>,
+    /// In a cluster, it wakes the envoy.
+    pub wake_scribe: OnceLock<Box<dyn Fn() + Send + Sync>>,
     pub shards: Vec<Bell<Shard>>,
     pub journal: OnceLock<Bell<Scribe<Folder>>>,
     /// They show that it is at work while a long compaction keeps it from answering.
@@ -62,12 +63,12 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(broker: Arc<Broker>, logger: Arc<Logger>, loops: Vec<(Inbox, Bell<Shard>)>, tcp_nodelay: bool) -> Self {
         let (inboxes, shards): (Vec<_>, Vec<_>) = loops.into_iter().unzip();
-        let (scribe, journal, journal_steps, gatehouse, ways, hasher, signalled, is_stopping) = Default::default();
+        let (wake_scribe, journal, journal_steps, gatehouse, ways, hasher, signalled, is_stopping) = Default::default();
         let (wills_published, started) = (Barrier::new(inboxes.len()), std::time::Instant::now());
         Self {
             broker,
             logger,
-            scribe,
+            wake_scribe,
             shards,
             journal,
             journal_steps,

@@ -1,6 +1,8 @@
 //! `weir`: the command line.
 
 mod admin;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod control;
 mod ctl;
 mod dialler;

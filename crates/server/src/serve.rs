@@ -65,6 +65,8 @@ pub fn run(
     let (fleet, loops) = event_loop::prepare(broker, shards, Acceptor::new(plain), &logger, config.tcp_nodelay)
         .map_err(|error| format!("cannot set up the event loops: {error}"))?;
     let scribe = scribe.map(|scribe| ScribeThread::start(scribe, &fleet)).transpose()?;
+    #[cfg(feature = "cluster")]
+    let envoy = config.cluster.as_ref().map(|own| crate::cluster::EnvoyThread::start(own, &fleet)).transpose()?;
     setup.has_passwords().then(|| fleet.start_hasher()).transpose()?;
     fleet.set_ways(setup.doors, setup.exits);
     (!gated.is_empty()).then(|| Gatehouse::start(gated, &fleet)).transpose()?;
@@ -83,6 +85,8 @@ pub fn run(
     control::notify(NotifyState::Stopping);
     logger.log(LogKind::Information, &format!("weir version {VERSION} terminating"));
     let result = scribe.map_or(Ok(()), ScribeThread::finish);
+    #[cfg(feature = "cluster")]
+    let result = envoy.map_or(result, crate::cluster::EnvoyThread::finish);
     logger.finish();
     result
 }
@@ -107,7 +111,10 @@ fn start_broker(config: &Config, folder: Option<(Folder, OldFile)>, logger: &Log
     let (settings, seed, heap) = (config.settings.clone(), seed(), memory::Allocator::tune());
     let shards = config.shards.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
     let Some(((folder, old_file), storage)) = folder.zip(config.storage.as_ref()) else {
-        let (broker, shards) = Broker::start(settings, shards, seed, heap);
+        let (broker, shards) = match &config.cluster {
+            Some(cluster) => Broker::node(settings, shards, seed, heap, cluster.disk_limit, storage::wall_millis()),
+            None => Broker::start(settings, shards, seed, heap),
+        };
         return Ok((broker, shards, None));
     };
     let folder = old_file.import(folder, storage, (&settings, seed as u64), logger)?;

@@ -27,6 +27,9 @@ impl Setup {
     pub fn read(invocation: &Invocation<'_>, keylog: Option<&Arc<File>>, running: Option<&Config>) -> Self {
         let mut config = Config::read(invocation);
         running.inspect(|running| config.follow(running));
+        if config.cluster.is_some() && !cfg!(feature = "cluster") {
+            config.problems.error(None, "there is a cluster_url, but this weir was built without the cluster feature");
+        }
         let door = |endpoint: &Endpoint| {
             let tls = tls::contexts(endpoint, keylog, &mut config.problems);
             Arc::new(Door { tls, endpoint: endpoint.clone(), administrators: config.administrators.clone() })

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::thread::{self, JoinHandle, Thread};
+use std::thread::{self, JoinHandle};
 use std::time::SystemTime;
 
 use weir_config::{DEFAULT_STORE, MIN_DISK_LIMIT, Storage};
@@ -62,7 +62,7 @@ pub fn recover(
     ))
 }
 
-struct Effects(Arc<Fleet>);
+pub struct Effects(pub Arc<Fleet>);
 
 impl ScribeIo for Effects {
     fn wake(&mut self, shard: ShardId) {
@@ -88,7 +88,7 @@ impl ScribeThread {
         let is_stopping = Arc::new(AtomicBool::new(false));
         let (must_stop, mut effects) = (Arc::clone(&is_stopping), Effects(Arc::clone(fleet)));
         let own = Arc::downgrade(fleet);
-        let wake = move || own.upgrade().iter().filter_map(|fleet| fleet.scribe.get()).for_each(Thread::unpark);
+        let wake = move || own.upgrade().iter().filter_map(|fleet| fleet.wake_scribe.get()).for_each(|wake| wake());
         let (bell, visits) = visit::bell("the journal".into(), wake);
         let handle = process::spawn("scribe".into(), move || {
             while !must_stop.load(Acquire) {
@@ -103,7 +103,8 @@ impl ScribeThread {
             }
             scribe.finish(effects.0.now(), wall_millis())
         })?;
-        _ = fleet.scribe.set(handle.thread().clone());
+        let thread = handle.thread().clone();
+        _ = fleet.wake_scribe.set(Box::new(move || thread.unpark()));
         _ = fleet.journal.set(bell);
         Ok(Self { handle, is_stopping })
     }

@@ -228,6 +228,10 @@ impl Group {
         &self.bytes
     }
 
+    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        self.frames().flat_map(|(_, body)| Record::all_in(body))
+    }
+
     /// Each frame's place in the group, and its body.
     pub(crate) fn frames(&self) -> impl Iterator<Item = (u64, &[u8])> {
         let mut at = 0;

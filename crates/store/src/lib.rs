@@ -34,6 +34,7 @@ pub use recover::{Findings, OpenError};
 pub use salvage::{Loss, Losses};
 pub use shed::{Freed, Shed};
 pub use state::{Exchange, Session, State};
+pub use wire::{Reader, Writer};
 
 use checkpoint::Checkpoint;
 use compact::Job;

@@ -213,7 +213,7 @@ pub enum Record<'a> {
 
 impl<'a> Record<'a> {
     #[inline]
-    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+    pub fn write(&self, out: &mut Vec<u8>) {
         let out = &mut Writer(out);
         match *self {
             Self::Mark { synced_len, time, last_seq, last_session } => {
@@ -255,7 +255,7 @@ impl<'a> Record<'a> {
     }
 
     #[inline]
-    fn read(r: &mut Reader<'a>) -> Option<Self> {
+    pub fn read(r: &mut Reader<'a>) -> Option<Self> {
         Some(match r.number::<u8>()? {
             1 => Self::Mark {
                 synced_len: r.number()?,

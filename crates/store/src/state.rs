@@ -30,7 +30,7 @@ impl Exchange {
     }
 }
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Session {
     pub client_id: Box<[u8]>,
     pub expiry_secs: u32,
@@ -55,6 +55,13 @@ impl Session {
         let mut exchanges: Vec<_> = self.exchanges.iter().map(|(id, exchange)| (*id, *exchange)).collect();
         exchanges.sort_by_key(|(_, exchange)| exchange.order);
         exchanges
+    }
+
+    /// The messages that its exchanges still need, sorted.
+    pub fn in_flight(&self) -> Vec<Seq> {
+        let mut seqs: Vec<_> = self.exchanges.values().filter(|it| it.needs_message()).map(|it| it.seq).collect();
+        seqs.sort_unstable();
+        seqs
     }
 
     /// The message at the head of the lane, if some of its copies have gone, and how many.
@@ -98,6 +105,10 @@ pub struct State {
 }
 
 impl State {
+    pub fn open_exchanges(&self) -> u64 {
+        self.open_exchanges
+    }
+
     /// What a checkpoint would take now, erring upwards.
     pub(crate) fn checkpoint_bytes(&self) -> u64 {
         let (key, seq, sessions) = (width(self.last_session), width(self.last_seq), self.sessions.len() as u64);
@@ -109,7 +120,7 @@ impl State {
 
     /// `len` is that of the record's frame.
     #[inline]
-    pub(crate) fn apply(&mut self, record: &Record<'_>, len: u32) {
+    pub fn apply(&mut self, record: &Record<'_>, len: u32) {
         match *record {
             Record::Mark { time, last_seq, last_session, .. } => {
                 self.time = time;
@@ -217,7 +228,7 @@ impl State {
     }
 
     /// Records that add up to this state.
-    pub(crate) fn records(&self) -> impl Iterator<Item = Record<'_>> {
+    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
         let heads = self.sessions.iter().map(|(key, own)| {
             let Session { ref client_id, expiry_secs, disconnected, last_id, ref owner, .. } = *own;
             Record::Session(*key, SessionRecord { client_id, expiry_secs, disconnected, last_id, owner })

@@ -18,6 +18,7 @@ macro_rules! options {
 
 mod bridge_tls;
 mod bridges;
+mod cluster;
 mod foreign;
 mod limits;
 mod listeners;
@@ -39,7 +40,7 @@ pub struct Entry {
     pub(crate) apply: fn(&mut Draft, &mut Value<'_>) -> Parsed<()>,
 }
 
-pub const SECTIONS: [(&str, &[Entry]); 10] = [
+pub const SECTIONS: [(&str, &[Entry]); 11] = [
     ("Process", process::OPTIONS),
     ("Listeners", listeners::OPTIONS),
     ("TLS", tls::OPTIONS),
@@ -48,6 +49,7 @@ pub const SECTIONS: [(&str, &[Entry]); 10] = [
     ("Storage", storage::OPTIONS),
     ("Bridges", bridges::OPTIONS),
     ("A bridge's TLS", bridge_tls::OPTIONS),
+    ("Cluster", cluster::OPTIONS),
     ("Logging", logging::OPTIONS),
     ("Mosquitto's other options", foreign::OPTIONS),
 ];

@@ -27,7 +27,8 @@ options! {
     => |draft, value| draft.sync_interval = sync_interval(value)?;
 
     "disk_limit" "BYTES" ["nine tenths of the most space that it has had or could have had"]
-    "The store stays within this. The least is 1 MiB. Weir only."
+    "The store stays within this. The least is 1 MiB. In a [cluster](cluster.md) it limits the queues of all \
+     nodes together, and is 1 GiB by default. Weir only."
     => |draft, value| draft.disk_limit = disk_limit(value)?;
 
     "autosave_interval" "SECONDS" [""]

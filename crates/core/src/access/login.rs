@@ -87,8 +87,19 @@ impl Settings {
             .is_none_or(|acl| acl.allows(asker, topic, Access::WRITE))
     }
 
-    /// The listener that a stored identity came through, or a number that none has.
-    pub(crate) fn listener_of(&self, identity: &Identity<'_>) -> u16 {
+    /// The listener and the login of a stored session's client.
+    pub(crate) fn stored_login(&self, client_id: &str, owner: Option<Identity<'_>>) -> (u16, Option<Arc<Login>>) {
+        let listener = owner.map_or(u16::MAX, |owner| self.listener_of(&owner));
+        let username = owner.and_then(|owner| owner.username).map(|name| String::from_utf8_lossy(name).into());
+        (listener, Login { username, ..Login::default() }.under(client_id, listener, self))
+    }
+
+    /// The listener that a stored identity came through, or a number that none has. The nodes of a cluster have the
+    /// same listeners in the same order, but need not have the same ports.
+    fn listener_of(&self, identity: &Identity<'_>) -> u16 {
+        if self.is_clustered {
+            return identity.listener;
+        }
         let mut candidates = [identity.listener].into_iter().chain(0..self.listeners.len() as u16);
         let has_port = |at: &u16| self.listeners.get(usize::from(*at)).is_some_and(|it| it.port == identity.port);
         candidates.find(has_port).unwrap_or(u16::MAX)

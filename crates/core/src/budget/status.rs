@@ -1,4 +1,4 @@
-//! How full the broker is, in the three words of `$SYS/broker/status`.
+//! How full the broker is, in the words of `$SYS/broker/status`.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
@@ -11,11 +11,13 @@ pub enum Status {
     Ok,
     NearlyFull,
     Full,
+    /// From its cluster.
+    CutOff,
 }
 
 impl Status {
     pub fn as_str(self) -> &'static str {
-        ["ok", "nearly-full", "full"][self as usize]
+        ["ok", "nearly-full", "full", "cut-off"][self as usize]
     }
 
     /// The status that follows this one with `used` bytes of `room` taken. Each is left at a lower mark
@@ -43,7 +45,7 @@ pub struct StatusBoard {
 
 impl StatusBoard {
     pub fn announced(&self) -> Status {
-        [Status::Ok, Status::NearlyFull, Status::Full][usize::from(self.announced.load(Relaxed))]
+        [Status::Ok, Status::NearlyFull, Status::Full, Status::CutOff][usize::from(self.announced.load(Relaxed))]
     }
 
     pub fn announce(&self, status: Status) {
@@ -56,7 +58,7 @@ impl StatusBoard {
     }
 
     /// What should be announced, given each store's bytes used and room.
-    pub fn due(&self, stores: [(u64, u64); 3], now: Instant) -> Status {
+    pub fn due(&self, stores: [(u64, u64); 4], now: Instant) -> Status {
         if now.0 < self.full_until.load(Relaxed) {
             return Status::Full;
         }

@@ -91,6 +91,8 @@ pub enum Pause {
     Replies,
     /// Its password is being checked.
     Login,
+    /// It waits for its seat in a cluster, or until every node knows of its subscriptions.
+    Cluster,
 }
 
 /// What CONNECT settled.

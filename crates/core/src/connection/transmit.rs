@@ -34,6 +34,8 @@ pub enum Barrier {
     PubComp,
     Publish,
     PubRel,
+    /// In a cluster, a PINGRESP or the end of the connection says that all before it has been dealt with.
+    Receipt,
 }
 
 /// The packet is above the client's Maximum Packet Size [MQTT-3.1.2-24].

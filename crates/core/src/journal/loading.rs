@@ -43,7 +43,8 @@ pub struct Fetched {
     pub through: Seq,
 }
 
-fn qos_of(level: u8) -> QoS {
+#[inline]
+pub fn qos_of(level: u8) -> QoS {
     QoS::from_level(level).unwrap_or(QoS::ExactlyOnce)
 }
 
@@ -57,6 +58,17 @@ pub fn content_of<'a>(message: &weir_store::Message<'a>) -> Content<'a> {
         properties: Properties::trusted(message.properties),
         payload,
         source: message.source,
+    }
+}
+
+/// `copies` are all that one session is owed of a recorded message.
+pub fn add_deliveries(message: &Message, lane: Lane, copies: &mut [Recipient], into: &mut Vec<Delivery>, cx: &Context) {
+    let (last, published) = (copies.iter().rposition(|it| !it.is_overlap).unwrap_or(0), message.envelope());
+    copies[..last].iter_mut().for_each(|it| it.is_followed = true);
+    for copy in Recipient::copies(copies) {
+        let (qos, retain) =
+            (outgoing_qos(published.qos, copy[0].qos, cx), published.retain && copy[0].retain_as_published);
+        into.push(Delivery::new(message.clone(), qos, retain, copy).recorded_in(Some(lane)));
     }
 }
 
@@ -134,19 +146,10 @@ impl Fetch {
                 ));
             }
             copies.clear();
-            copies.extend(stored.addressees().filter(|it| it.session == self.key).map(|it| Recipient {
-                qos: qos_of(it.qos),
-                retain_as_published: it.retain_as_published,
-                is_overlap: it.is_overlap,
-                ..Recipient::new(self.address, it.subscription_id)
-            }));
-            let last = copies.iter().rposition(|it| !it.is_overlap).unwrap_or(0);
-            copies[..last].iter_mut().for_each(|it| it.is_followed = true);
-            for copy in Recipient::copies(&copies) {
-                let (qos, retain) =
-                    (outgoing_qos(published, copy[0].qos, cx), stored.retain && copy[0].retain_as_published);
-                into.push(Delivery::new(message.clone(), qos, retain, copy).recorded_in(Some(stored.lane)));
-            }
+            copies.extend(
+                stored.addressees().filter(|it| it.session == self.key).map(|it| Recipient::of(it, self.address)),
+            );
+            add_deliveries(&message, stored.lane, &mut copies, into, cx);
         };
         Ok(store.load(batch, visit)? == 0)
     }

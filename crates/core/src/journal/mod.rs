@@ -5,6 +5,7 @@
 //! are *bookkeeping*, and whoever makes one asks the [`Pen`] for room first, unless it ends something that was
 //! recorded: there are only so many of those.
 
+mod handover;
 mod loading;
 mod pen;
 mod scribe;
@@ -16,11 +17,13 @@ use std::time::Duration;
 
 use weir_store::{Counters, Group, Lane, Seq, SessionKey, State};
 
-pub use loading::{Fetch, Fetched, Wanted, content_of};
+pub use handover::{Business, Receipt};
+pub use loading::{Fetch, Fetched, Wanted, add_deliveries, content_of, qos_of};
 pub use pen::{Pen, Share};
 pub use scribe::{Scribe, ScribeIo};
 
 use crate::broker::unpoisoned;
+use crate::cluster::Dispatch;
 use crate::drops::DropReason;
 use crate::session::Class;
 use crate::{Instant, Priority};
@@ -83,6 +86,7 @@ pub struct Open {
     /// Counts the requests to make all records so far safe.
     ticket: u64,
     fetches: Vec<Fetch>,
+    dispatch: Dispatch,
     /// The most valuable kind of backlog that may be shed for the publishers that wait for room.
     need: Option<Class>,
     /// The largest of their messages.
@@ -109,6 +113,7 @@ pub struct Journal {
     pub settings: JournalSettings,
     open: Mutex<Open>,
     last_session: AtomicU64,
+    key_step: AtomicU64,
     /// The last ticket whose records are safe.
     committed: AtomicU64,
     is_sync_asked: AtomicBool,
@@ -123,7 +128,7 @@ pub struct Journal {
     disk_limit: AtomicU64,
     /// See [`weir_store::Store::claimed_bytes`].
     disk_used: AtomicU64,
-    /// Writes fail, or the disk has no more than its reserve left.
+    /// Writes fail, or the disk has no more than its reserve left. In a cluster, the node is no member.
     is_impaired: AtomicBool,
     /// By shard: it waits for the scribe, and must be woken.
     is_awaited: Box<[AtomicBool]>,
@@ -136,6 +141,7 @@ impl Journal {
             settings,
             open: Mutex::new(Open { last_seq: state.last_seq, ..Open::default() }),
             last_session: state.last_session.into(),
+            key_step: 1.into(),
             committed: 0.into(),
             is_sync_asked: false.into(),
             backlog: 0.into(),
@@ -158,7 +164,8 @@ impl Journal {
     }
 
     pub fn new_key(&self) -> SessionKey {
-        self.last_session.fetch_add(1, Relaxed) + 1
+        let step = self.key_step.load(Relaxed);
+        self.last_session.fetch_add(step, Relaxed) + step
     }
 
     pub fn is_impaired(&self) -> bool {
@@ -227,7 +234,7 @@ impl Journal {
         let needed = self.disk_used() + (backlog + bytes) as u64;
         if self.is_impaired() || self.is_too_large(bytes) {
             return Verdict::Full;
-        } else if (backlog > 0 && backlog + bytes > self.most_backlog) || self.postponed.load(Relaxed) > 0 {
+        } else if self.is_backed_up(bytes) || self.postponed.load(Relaxed) > 0 {
             return Verdict::Wait;
         } else if needed <= self.disk_room() || (needed <= self.ceiling(Purpose::Passing) && !lingers()) {
             return Verdict::Room;

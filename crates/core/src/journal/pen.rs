@@ -10,6 +10,7 @@ use weir_store::{Group, Record};
 
 use super::{Fetch, Journal, Open, Purpose};
 use crate::ShardId;
+use crate::cluster::{Dispatch, Note};
 use crate::connection::ConnectionId;
 use crate::session::SessionId;
 
@@ -28,6 +29,7 @@ pub enum Share {
 pub struct Pen {
     group: Group,
     pub fetches: Vec<Fetch>,
+    pub dispatch: Dispatch,
     pub epoch: u64,
     /// The epochs before this one are safe.
     pub safe_epoch: u64,
@@ -55,9 +57,21 @@ impl Pen {
         self.group.push(record);
     }
 
+    /// It follows the records that have been made so far, and may follow later ones too.
+    pub fn note(&mut self, note: &Note<'_>) {
+        note.write(&mut self.dispatch.notes);
+    }
+
+    /// Drops what it has not handed in.
+    pub fn forget(&mut self) {
+        (self.group, self.fetches, self.dispatch) = Default::default();
+        self.must_wake = true;
+    }
+
     #[inline]
     pub fn has_business(&self) -> bool {
-        !self.group.is_empty() || !self.fetches.is_empty() || self.needs_ticket || self.must_wake || self.caught_up > 0
+        let has_requests = !self.fetches.is_empty() || !self.dispatch.is_empty() || self.needs_ticket;
+        !self.group.is_empty() || has_requests || self.must_wake || self.caught_up > 0
     }
 
     /// The bytes that it has not handed in.
@@ -145,6 +159,7 @@ impl Pen {
             journal.postponed.fetch_sub(std::mem::take(&mut self.caught_up), Relaxed);
         }
         open.fetches.append(&mut self.fetches);
+        open.dispatch.append(std::mem::take(&mut self.dispatch));
         if std::mem::take(&mut self.needs_ticket) {
             open.ticket += 1;
             self.tickets.truncate(MOST_TICKETS - 1);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use weir_store::{Disk, Freed, Group, Lane, Losses, Name, SessionKey, Shed, Store, Time, Urgency};
@@ -375,12 +375,8 @@ impl<D: Disk> Scribe<D> {
         *unpoisoned(journal.figures.lock()) = Figures { counters: self.store.counters(), loaded: cx.account.stored() };
         let claimed = self.store.claimed_bytes();
         let has_shrunk = journal.disk_used.swap(claimed, Relaxed) > claimed;
-        for shard in cx.broker.shard_ids() {
-            if journal.is_awaited[shard.index()].swap(false, SeqCst) || (has_shrunk && shard == ShardId::FIRST) {
-                cx.broker.outpost(shard).is_recalled.store(true, Release);
-                io.wake(shard);
-            }
-        }
+        journal.is_awaited[ShardId::FIRST.index()].fetch_or(has_shrunk, SeqCst);
+        journal.recall(&cx.broker).for_each(|shard| io.wake(shard));
     }
 }
 

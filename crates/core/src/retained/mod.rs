@@ -67,6 +67,7 @@ pub struct Retained {
 }
 
 /// Where a replay has got to.
+#[derive(Clone)]
 pub struct Cursor {
     /// Later messages reach the subscriber live.
     newest: Stamp,
@@ -190,6 +191,14 @@ impl Retained {
         seq
     }
 
+    pub fn all_where(&self, test: impl Fn(TopicName<'_>) -> bool) -> Vec<Message> {
+        self.messages.keys().map(|message| &message.0).filter(|it| test(it.content().topic)).cloned().collect()
+    }
+
+    pub fn remove_where(&mut self, test: impl Fn(TopicName<'_>) -> bool) {
+        self.all_where(test).iter().for_each(|message| _ = self.remove(message.content().topic));
+    }
+
     pub fn next_expiry(&self) -> Instant {
         self.expiring.first_key_value().map_or(Instant::NEVER, |((expires, _), _)| *expires)
     }
@@ -226,11 +235,15 @@ impl Retained {
     /// Starts a replay, unless it plainly has nothing to find.
     pub fn cursor(&self, filter: TopicFilter<'_>) -> Option<Cursor> {
         self.candidates(filter, Bound::Included(filter.literal_prefix())).next()?;
+        Some(self.cursor_for_any())
+    }
+
+    pub fn cursor_for_any(&self) -> Cursor {
         let mut shared = self.past.lock().expect(UNPOISONED);
         let past = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&past);
         past.lock().expect(UNPOISONED).newest = self.last_stamp;
-        Some(Cursor { newest: self.last_stamp, passed: Vec::new(), past })
+        Cursor { newest: self.last_stamp, passed: Vec::new(), past }
     }
 
     /// Finds the next match, taking one from `steps` for each topic that it looks at.

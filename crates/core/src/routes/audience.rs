@@ -132,7 +132,9 @@ impl Audience {
             return;
         }
         let mut is_seen = vec![false; self.stored.len()];
-        for first in self.recipients.iter_mut().rev().filter(|it| !it.is_overlap && it.storage == Storage::Disk) {
+        for first in
+            self.recipients.iter_mut().rev().filter(|it| !it.is_overlap && matches!(it.storage, Storage::Disk(_)))
+        {
             let at = self.stored.partition_point(|(address, ..)| *address < first.address);
             first.is_followed = std::mem::replace(&mut is_seen[at], true);
             if first.is_followed {

@@ -21,6 +21,10 @@ pub enum Pace {
     Offline,
 }
 
+impl Pace {
+    pub const ALL: [Self; 5] = [Self::Ready, Self::Busy, Self::Congested, Self::Lagging, Self::Offline];
+}
+
 pub struct Gauge {
     pace: AtomicU8,
     /// Twice its key in the journal, plus one if it outlasts the broker.
@@ -38,7 +42,7 @@ impl Gauge {
     }
 
     pub fn get(&self) -> Pace {
-        [Pace::Ready, Pace::Busy, Pace::Congested, Pace::Lagging, Pace::Offline][usize::from(self.pace.load(Relaxed))]
+        Pace::ALL[usize::from(self.pace.load(Relaxed))]
     }
 
     pub fn set(&self, pace: Pace) {
@@ -91,6 +95,11 @@ impl Gauge {
     pub fn add_recorded(&self, count: u64, payload_bytes: u64) {
         self.recorded[0].fetch_add(count, Relaxed);
         self.recorded[1].fetch_add(payload_bytes, Relaxed);
+    }
+
+    pub fn set_recorded(&self, (count, payload_bytes): (u64, u64)) {
+        self.recorded[0].store(count, Relaxed);
+        self.recorded[1].store(payload_bytes, Relaxed);
     }
 
     /// Some sizes are estimates, so the figures stop at zero, and the bytes go with the last message.

@@ -8,19 +8,34 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use weir_codec::{QoS, TopicName};
-use weir_store::SessionKey;
+use weir_store::{Addressee, Lane, SessionKey};
 
 use super::{Gauge, Pace};
 use crate::ShardId;
 use crate::access::Login;
+use crate::journal::qos_of;
 use crate::session::SessionId;
-use crate::slab::shrink_if_sparse;
+use crate::slab::{Key, shrink_if_sparse};
 
 /// Where a session lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address {
     pub shard: ShardId,
     pub session: SessionId,
+}
+
+impl Address {
+    /// In a cluster's routes a session goes by its key, wherever it lives.
+    #[inline]
+    pub fn of(key: SessionKey) -> Self {
+        Self { shard: ShardId::FIRST, session: Key::from(key).into() }
+    }
+
+    /// The reverse of [`Self::of`].
+    #[inline]
+    pub fn key(self) -> SessionKey {
+        Key::from(self.session).into()
+    }
 }
 
 /// What a delivery needs to know of a subscription.
@@ -55,12 +70,34 @@ impl Recipient {
             is_followed: false,
         }
     }
+
+    #[inline]
+    pub fn of(addressee: Addressee, address: Address) -> Self {
+        let Addressee { session: key, qos, retain_as_published, is_overlap, subscription_id } = addressee;
+        Self { qos: qos_of(qos), retain_as_published, is_overlap, key, ..Self::new(address, subscription_id) }
+    }
+
+    /// Marks each recorded copy that is not its session's last.
+    pub fn mark_followed(list: &mut [Self]) {
+        let is_recorded = |it: &Self| !it.is_overlap && matches!(it.storage, Storage::Disk(_));
+        if list.iter().filter(|it| is_recorded(it)).nth(1).is_some() {
+            let mut seen = foldhash::HashSet::default();
+            list.iter_mut().rev().filter(|it| is_recorded(it)).for_each(|it| it.is_followed = !seen.insert(it.key));
+        }
+    }
+}
+
+impl From<Recipient> for Addressee {
+    #[inline]
+    fn from(Recipient { key, qos, retain_as_published, is_overlap, subscription_id, .. }: Recipient) -> Self {
+        Self { session: key, qos: qos as u8, retain_as_published, is_overlap, subscription_id }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Storage {
     Memory,
-    Disk,
+    Disk(Lane),
     /// It would have been recorded, but for a configured limit on the queue.
     OverLimit,
 }

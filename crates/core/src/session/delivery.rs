@@ -13,7 +13,7 @@ use crate::budget::Tier;
 use crate::connection::{Barrier, Connection, Handling, TooLarge};
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::{Purpose, lane_of};
+use crate::journal::Purpose;
 use crate::log::Summary;
 use crate::message::{Content, Message, Parcel, Verbatim};
 use crate::routes::{Pace, Recipient, Storage};
@@ -162,19 +162,22 @@ impl Session {
         let envelope = parcel.content.envelope;
         let qos = outgoing_qos(envelope.qos, copy[0].qos, cx);
         let retain = envelope.retain && copy[0].retain_as_published;
-        let is_recorded = copy[0].storage == Storage::Disk && envelope.seq != 0;
+        let lane = match copy[0].storage {
+            Storage::Disk(lane) if envelope.seq != 0 => Some(lane),
+            _ => None,
+        };
         if copy[0].storage == Storage::OverLimit && (qos != QoS::AtMostOnce || cx.settings().queue_qos0_messages) {
             return self.count_drops(DropReason::QueueLimit, 1, cx);
         }
         if let Some(connection) = connection.as_deref_mut()
             && !self.has_waiting()
-            && self.send_at_once(parcel, (qos, retain, is_recorded), copy, connection, cx)
+            && self.send_at_once(parcel, (qos, retain, lane), copy, connection, cx)
         {
             return;
         }
 
-        if is_recorded {
-            self.keep_recorded(parcel, qos, retain, copy, cx);
+        if let Some(lane) = lane {
+            self.keep_recorded(parcel, (qos, retain, lane), copy, cx);
         } else if let Some(reason) = self.objection(parcel, qos, cx) {
             return self.count_drops(reason, 1, cx);
         } else {
@@ -203,22 +206,21 @@ impl Session {
     fn send_at_once(
         &mut self,
         parcel: &mut Parcel<'_>,
-        (qos, retain, is_recorded): (QoS, bool, bool),
+        (qos, retain, lane): (QoS, bool, Option<weir_store::Lane>),
         copy: &[Recipient],
         connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
-        if qos == QoS::AtMostOnce && !is_recorded && connection.uplink.is_none() {
+        if qos == QoS::AtMostOnce && lane.is_none() && connection.uplink.is_none() {
             let subscription_ids = Recipient::subscription_ids(copy);
             let handling = Handling { qos, retain, dup: false, packet_id: None, subscription_ids };
             let sent = transmit(&self.client_id, &parcel.content, parcel.stored.as_ref(), handling, connection, cx);
             return sent.map_err(|TooLarge| self.count_drops(DropReason::TooLarge, 1, cx)).unwrap_or(true);
         }
-        if !self.window.takes_another(cx) || (parcel.stored.is_none() && !is_recorded) {
+        if !self.window.takes_another(cx) || (parcel.stored.is_none() && lane.is_none()) {
             return false;
         }
         let message = parcel.store(cx).clone();
-        let lane = is_recorded.then(|| lane_of(message.priority()));
         let delivery = Delivery::new(message, qos, retain, copy).recorded_in(lane);
         let is_lasting = self.lasting_key().is_some();
         let Some(fate) = send(&delivery, &self.client_id, is_lasting, &mut self.window, connection, cx) else {

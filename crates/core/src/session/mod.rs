@@ -254,6 +254,13 @@ impl Session {
         self.drops.finish(Some((self.id, &self.client_id)), cx);
     }
 
+    /// Accounts for what stays behind when it goes on on another node, before it is dropped.
+    pub fn depart(&mut self, cx: &mut Context) {
+        self.unsubscribe_all(cx);
+        self.suspend(cx);
+        cx.timers.clear(Timer::Session(self.id), &mut self.alarm);
+    }
+
     /// Accounts for all that a detached session still holds, before it is dropped.
     pub fn end(&mut self, cx: &mut Context) {
         let owed = self.window.messages() + self.queue.as_ref().map_or(0, |queue| queue.len());

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::Session;
 use super::queue::{ENTRY_COST, Growth};
 use crate::Instant;
+use crate::cluster::Note;
 use crate::context::Context;
 use crate::routes::Pace;
 
@@ -64,7 +65,7 @@ fn step(allowance: usize) -> usize {
 
 impl Session {
     /// Nobody waits for a returning client to work through its backlog.
-    pub(super) fn start_pacing(&mut self, cx: &Context) {
+    pub(super) fn start_pacing(&mut self, cx: &mut Context) {
         if let Some(queue) = &mut self.queue {
             queue.pacing = Pacing::Lagging;
         }
@@ -156,8 +157,11 @@ impl Session {
     }
 
     #[inline]
-    fn set_pace(&mut self, pace: Pace, cx: &Context) {
+    fn set_pace(&mut self, pace: Pace, cx: &mut Context) {
         if pace != self.pace {
+            if cx.broker.cluster.is_some() {
+                self.announce_pace(pace, cx);
+            }
             if pace == Pace::Congested {
                 cx.broker.congested.fetch_add(1, Relaxed);
             } else if self.pace == Pace::Congested {
@@ -166,5 +170,16 @@ impl Session {
             self.pace = pace;
             self.gauge.set(pace);
         }
+    }
+}
+
+impl Session {
+    /// Other nodes learn from its own record whether it is connected, and care whether it is busy only when they
+    /// choose a member of a share group.
+    #[cold]
+    fn announce_pace(&self, pace: Pace, cx: &mut Context) {
+        let is_behind = |pace| matches!(pace, Pace::Congested | Pace::Lagging);
+        let matters = is_behind(pace) || is_behind(self.pace) || self.subscriptions.has_shared();
+        self.key().filter(|_| matters && pace != Pace::Offline).inspect(|key| cx.pen.note(&Note::Pace(*key, pace)));
     }
 }

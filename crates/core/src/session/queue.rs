@@ -140,6 +140,8 @@ pub struct Replay {
     /// What the cursor has passed and has not been queued, because some of it must be read from the disk.
     pub found: VecDeque<Message>,
     pub is_fetching: bool,
+    /// It was made before the other nodes of the cluster knew of its subscription.
+    pub is_early: bool,
 }
 
 pub enum Head {
@@ -265,6 +267,15 @@ impl Queue {
         self.replay_cost += replay.cost;
         self.replays.push_back((self.next_serial, replay));
         self.next_serial += 1;
+    }
+
+    /// They move to the back, behind whatever has come live since they were made.
+    pub fn restart_early_replays(&mut self, cursor: &Cursor, floor: Seq) {
+        let first = self.replays.len() - self.replays.iter().rev().take_while(|(_, replay)| replay.is_early).count();
+        for (serial, replay) in self.replays.range_mut(first..) {
+            (*serial, replay.cursor, replay.floor, replay.is_early) = (self.next_serial, cursor.clone(), floor, false);
+            self.next_serial += 1;
+        }
     }
 
     pub fn replay(&mut self) -> Option<&mut Replay> {

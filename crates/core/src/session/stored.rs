@@ -137,10 +137,30 @@ fn head_weight(cx: &Context) -> usize {
 }
 
 impl Session {
+    #[inline]
+    pub fn key(&self) -> Option<SessionKey> {
+        self.stored.as_ref().map(|stored| stored.key)
+    }
+
     /// Its key, if what it is promised must outlast the broker.
     #[inline]
     pub fn lasting_key(&self) -> Option<SessionKey> {
-        self.stored.as_ref().map(|stored| stored.key).filter(|_| self.expiry_secs > 0)
+        self.key().filter(|_| self.expiry_secs > 0)
+    }
+
+    /// Its key, if its subscriptions and its will are recorded. In a cluster, other nodes need those of any session.
+    pub fn public_key(&self, cx: &Context) -> Option<SessionKey> {
+        self.key().filter(|_| self.expiry_secs > 0 || cx.broker.cluster.is_some())
+    }
+
+    /// For one that has no recorded messages.
+    pub fn leave_journal(&mut self) {
+        self.stored = None;
+    }
+
+    /// Counts a recorded message that is about to be delivered, if its publisher could not.
+    pub fn expect_recorded(&self, payload_len: usize) {
+        self.gauge.add_recorded(1, payload_len as u64);
     }
 
     /// Records a lasting session's promise.
@@ -165,7 +185,8 @@ impl Session {
     pub fn record_head(&mut self, cx: &mut Context) {
         let (Some(stored), Some(journal)) = (&mut self.stored, &cx.broker.journal) else { return };
         let key = stored.key;
-        if !stored.is_postponed && cx.pen.has_room(journal) {
+        // In a cluster it must be ahead of the release of its seat, and CONNECT waits for room instead.
+        if !stored.is_postponed && (cx.pen.has_room(journal) || cx.broker.cluster.is_some()) {
             self.write_head(key, cx);
         } else if !std::mem::replace(&mut stored.is_postponed, true) {
             cx.pen.postpone(journal, self.id);
@@ -174,13 +195,13 @@ impl Session {
     }
 
     /// Only a will with a delay outlasts the broker, and only if the disk has room: its client may have come to
-    /// drain it. A new one is postponed with the session's own record. The end of one never is.
+    /// drain it. A new one is postponed with the session's own record. The end of one never is. A cluster
+    /// has every will, in case its node dies.
     pub fn record_will(&mut self, cx: &mut Context) {
         let (Some(stored), Some(journal)) = (&mut self.stored, &cx.broker.journal) else { return };
-        let will =
-            self.will.as_ref().filter(|will| will.delay_secs > 0 && self.expiry_secs > 0 && !stored.is_postponed);
-        let will =
-            will.filter(|will| cx.pen.fits(journal, claim_of_state(will.message.content().len()), Purpose::Sequel));
+        let is_lasting = |will: &Will| will.delay_secs > 0 && self.expiry_secs > 0 && !stored.is_postponed;
+        let fits = |will: &Will| cx.pen.fits(journal, claim_of_state(will.message.content().len()), Purpose::Sequel);
+        let will = self.will.as_ref().filter(|will| cx.broker.cluster.is_some() || (is_lasting(will) && fits(will)));
         let will =
             will.map(|will| (will.delay_secs, will.message.content().to_record(lane_of(will.message.priority()))));
         if std::mem::replace(&mut stored.has_will, will.is_some()) || will.is_some() {
@@ -198,7 +219,7 @@ impl Session {
 
     pub fn cancel_will(&mut self, cx: &mut Context) -> Option<Box<Will>> {
         let will = self.will.take();
-        if will.as_ref().is_some_and(|will| will.delay_secs > 0) {
+        if will.is_some() {
             self.record_will(cx);
         }
         will
@@ -235,12 +256,11 @@ impl Session {
     pub(super) fn keep_recorded(
         &mut self,
         parcel: &mut Parcel<'_>,
-        qos: QoS,
-        retain: bool,
+        (qos, retain, lane): (QoS, bool, Lane),
         copy: &[Recipient],
         cx: &mut Context,
     ) {
-        let (seq, lane) = (parcel.content.envelope.seq, lane_of(cx.broker.priority_of(parcel.content.topic)));
+        let seq = parcel.content.envelope.seq;
         let Some(stored) = self.stored.as_mut().filter(|stored| stored.key == copy[0].key) else { return };
         let tail = &mut stored.tails[usize::from(lane == Lane::Critical)];
         let is_at_hand = tail.loaded >= tail.last;

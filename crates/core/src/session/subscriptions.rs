@@ -12,7 +12,9 @@ use super::Session;
 use super::queue::Replay;
 use crate::access::Login;
 use crate::budget::block;
+use crate::cluster;
 use crate::context::Context;
+use crate::retained::{Cursor, Retained};
 use crate::routes::{Recipient, Routes, Subscriber};
 use crate::slab::shrink_if_sparse;
 use crate::stats::Stat;
@@ -30,6 +32,11 @@ impl Subscriptions {
     #[inline]
     pub fn cost(&self) -> usize {
         self.cost
+    }
+
+    /// It looks at only so many, and takes a session with more to have one.
+    pub fn has_shared(&self) -> bool {
+        self.filters.len() > 16 || self.filters.iter().any(|filter| filter.starts_with(b"$share/"))
     }
 }
 
@@ -61,8 +68,8 @@ impl Session {
         cx: &mut Context,
     ) -> Result<(), &'static str> {
         let is_new = self.find(filter, cx).is_none();
-        let is_recorded = self.lasting_key().is_some() && (is_new || !self.has(filter, options, subscription_id, cx));
-        self.check_limits(filter, is_new, is_recorded, cx)?;
+        let key = self.public_key(cx).filter(|_| is_new || !self.has(filter, options, subscription_id, cx));
+        self.check_limits(filter, is_new, key.is_some(), cx)?;
         let wants_retained = match options.retain_handling {
             _ if filter.group.is_some() => false,
             RetainHandling::Always => true,
@@ -70,9 +77,9 @@ impl Session {
             RetainHandling::Never => false,
         };
         self.route(filter, options, subscription_id, wants_retained, cx);
-        if is_recorded {
+        if let Some(session) = key {
             let (filter, options) = (filter.as_bytes(), options.encode(Version::V5));
-            self.record(cx, |session| Record::Subscribe { session, filter, options, subscription_id });
+            cx.pen.write(&Record::Subscribe { session, filter, options, subscription_id });
         }
         Ok(())
     }
@@ -120,7 +127,11 @@ impl Session {
             filter,
             Subscriber { recipient, no_local, gauge: Arc::clone(&self.gauge), guard: self.guard(filter) },
         );
-        if wants_retained && let Some(cursor) = cx.broker.retained().cursor(filter.filter) {
+        let is_early = cx.broker.cluster.is_some() && self.stored.is_some();
+        let cursor = |retained: &Retained| {
+            if is_early { Some(retained.cursor_for_any()) } else { retained.cursor(filter.filter) }
+        };
+        if wants_retained && let Some(cursor) = cursor(&cx.broker.retained()) {
             let replay = Replay {
                 filter: Arc::downgrade(&text),
                 cursor,
@@ -129,11 +140,18 @@ impl Session {
                 floor: self.floor(false),
                 found: VecDeque::new(),
                 is_fetching: false,
+                is_early,
             };
             self.queue.get_or_insert_default().push_replay(replay);
         }
         drop(routes);
         self.recharge(cx);
+    }
+
+    /// Every node now knows of its subscriptions, so whatever is retained after `cursor` reaches it live.
+    pub fn restart_early_replays(&mut self, cursor: &Cursor) {
+        let floor = self.floor(false);
+        self.queue.iter_mut().for_each(|queue| queue.restart_early_replays(cursor, floor));
     }
 
     fn guard(&self, filter: SubscriptionFilter<'_>) -> Option<Arc<Login>> {
@@ -183,6 +201,8 @@ impl Session {
             Err("the store cannot take it")
         } else if !cx.account.has_room(growth + unwritten, tier) {
             Err("there is no room within memory_limit")
+        } else if is_new && is_recorded && cx.directory_refuses(cluster::subscription_cost(filter)) {
+            Err("the cluster's sessions and subscriptions take a fifth of memory_limit")
         } else {
             Ok(())
         }
@@ -196,7 +216,7 @@ impl Session {
         entry.remove();
         shrink_if_sparse(filters, |text| hasher.hash_one(&**text));
         self.unroute(filter, cx);
-        self.record(cx, |session| Record::Unsubscribe { session, filter: text });
+        self.public_key(cx).inspect(|&session| cx.pen.write(&Record::Unsubscribe { session, filter: text }));
         self.recharge(cx);
         Reason::SUCCESS
     }

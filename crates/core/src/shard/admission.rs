@@ -54,7 +54,9 @@ enum Retention {
 /// Whether only the name of a retained message stays in memory.
 pub(super) fn is_stubbed(content: &Content<'_>, cx: &Context) -> bool {
     let (broker, len) = (&cx.broker, content.properties.as_bytes().len() + content.payload.len());
-    broker.journal.is_some() && (len > 16 << 10 || (len > 64 && broker.retained_bytes() > broker.retained_room() / 8))
+    broker.journal.is_some()
+        && broker.cluster.is_none()
+        && (len > 16 << 10 || (len > 64 && broker.retained_bytes() > broker.retained_room() / 8))
 }
 
 fn retention(content: &Content<'_>, cx: &Context) -> Retention {

@@ -43,6 +43,7 @@ impl Shard {
         let session = connection.session();
         if connection.uplink.is_none() {
             self.see_off(id, ending);
+            session.into_iter().for_each(|session| self.hold_receipt(id, session));
         }
         let (connection, cx) = (&mut self.connections[id], &mut self.cx);
         let unread =
@@ -138,13 +139,20 @@ impl Shard {
         self.sessions[id].unsubscribe_all(&mut self.cx);
         self.publish_will(id);
         self.sessions[id].end(&mut self.cx);
+        self.remove_session(id);
+    }
+
+    pub(super) fn remove_session(&mut self, id: SessionId) {
         let hash = |id: &SessionId| self.cx.hasher.hash_one(&*self.sessions[*id].client_id);
         if let Ok(entry) = self.by_client_id.find_entry(hash(&id), |other| *other == id) {
             entry.remove();
         }
         shrink_if_sparse(&mut self.by_client_id, hash);
-        self.sessions.remove(id);
         self.cx.broker.clients.give(1);
+        let Some(session) = self.sessions.remove(id) else { return };
+        if session.key().is_some_and(|key| self.seats.forget(key)) {
+            self.release_seat(&session.client_id);
+        }
     }
 
     /// Publishes the wills of connected clients, as Mosquitto does before it stops. One that the journal

@@ -20,7 +20,7 @@ use crate::connection::{Barrier, ConnectionId, Ending, Pause, Phase, Terms};
 use crate::message::{Content, Envelope, SortedProperties};
 use crate::session::{Class, NEVER_EXPIRES, Session, SessionId, Will};
 use crate::stats::Stat;
-use crate::{ListenerSettings, Settings, sys};
+use crate::{ListenerSettings, Settings, cluster, sys};
 
 const LONGEST_TAKEOVER: Duration = Duration::from_secs(3);
 /// A client that returns to drain a full broker must get in, although a restored session has no password yet.
@@ -61,7 +61,11 @@ impl Shard {
         let result = check(&connect, &identity, &settings, listener)
             .map_err(Stop::End)
             .and_then(|()| self.await_turn(id, &connect, &mut identity, listener))
-            .and_then(|()| Ok(self.admit_client(id, &connect, &identity, listener)?));
+            .and_then(|()| {
+                let admit = |shard: &mut Self| Ok(shard.admit_client(id, &connect, &identity, listener)?);
+                let is_seated = self.cx.broker.cluster.is_some() && self.has_seat(&identity.client_id);
+                if is_seated { self.holding_seat(&identity.client_id, admit) } else { admit(self) }
+            });
         let has_ended = matches!(result, Err(Stop::End(_)));
         self.cx.stats[Stat::ConnectsReceived] += u64::from(has_ended || result.is_ok());
         if result.is_ok() {
@@ -88,6 +92,10 @@ impl Shard {
             return Err(Stop::Leave);
         }
         self.authenticate(id, &mut identity.login, &listener.security)?;
+        if self.cx.broker.cluster.is_some() {
+            let may_look_on = identity.is_assigned && connect.will.is_none() && asked_expiry(connect) == 0;
+            self.await_seat(id, &identity.client_id, (connect.clean_start, may_look_on))?;
+        }
         if self.awaits_predecessor(id, &identity.client_id) {
             Err(Stop::Pause(Pause::Reader))
         } else if self.session_awaits_journal(connect, identity) {
@@ -174,6 +182,19 @@ impl Shard {
         if resumed.is_none() && expiry_secs > 0 && self.cx.journal_refuses(identity.claim_of_state(), is_new_kind) {
             return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "the store cannot take another session"));
         }
+        let is_seated = self.cx.broker.cluster.is_some() && self.has_seat(client_id);
+        let will_len = |will: Option<&Will>| will.map_or(0, |will| will.message.content().len());
+        let named = client_id.len() + identity.login.username.as_deref().map_or(0, str::len);
+        let listed = match old {
+            Some(old) => {
+                2 * will_len(will.as_deref())
+                    .saturating_sub(will_len(self.sessions[old].will.as_deref()) + LOGIN_LEEWAY)
+            }
+            None => cluster::session_cost(named + will_len(will.as_deref())),
+        };
+        if is_seated && listed > 0 && self.cx.directory_refuses(listed) {
+            return Err(Ending::refusal(Reason::QUOTA_EXCEEDED, "out of memory (no room in the cluster's directory)"));
+        }
         if old.is_some() {
             self.cx.broker.clients.take(usize::from(resumed.is_none()));
         } else if !self.cx.broker.clients.try_take(1) {
@@ -195,14 +216,17 @@ impl Shard {
         session.attach(connection, cx);
         if resumed.is_some() {
             session.record_head(cx);
-        } else if expiry_secs > 0 {
+        } else if expiry_secs > 0 || is_seated {
             session.enter_journal(cx);
+            self.seats.by_key.extend(session.key().filter(|_| is_seated).map(|key| (key, session_id)));
         }
         if resumed.is_some() || session.will.is_some() {
             session.record_will(cx);
         }
         // The old session must not come back after a crash, with identifiers that the client has forgotten.
-        if discards_stored && cx.broker.is_journal_working() {
+        // In a cluster, a new one and its will must outlive this node.
+        let is_promise = discards_stored || (is_seated && (expiry_secs > 0 || session.will.is_some()));
+        if is_promise && cx.broker.is_journal_working() {
             connection.hold(Barrier::ConnAck, cx);
         }
         _ = connection.send(&connack, cx);
@@ -215,7 +239,7 @@ impl Shard {
 
     /// As in Mosquitto, the old will is published only if a connected session is discarded. One that is
     /// waiting out its delay is cancelled by any new connection [MQTT-3.1.2-8].
-    fn take_over(&mut self, old: SessionId, is_resumed: bool) {
+    pub(super) fn take_over(&mut self, old: SessionId, is_resumed: bool) {
         if is_resumed || self.sessions[old].connection.is_none() {
             self.sessions[old].will = None;
         }

@@ -18,6 +18,9 @@ impl Shard {
         self.release_held();
         self.end_epoch(io);
         let mut dirty = std::mem::replace(&mut self.cx.buffers.dirty, std::mem::take(&mut self.flushing));
+        if self.lacks_lease(self.cx.now) {
+            self.fence(&dirty);
+        }
         self.cx.buffers.begin_flush();
         dirty.drain(..).for_each(|id| self.flush_one(id, io));
         self.flushing = dirty;

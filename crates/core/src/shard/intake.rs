@@ -40,7 +40,7 @@ impl From<Box<Ending>> for Stop {
 }
 
 /// The connections that wait, by [`Pause`]. One that is not reading its replies is resumed by its write, and one that
-/// is logging in by its verdict.
+/// is logging in by its verdict, and one that waits for the cluster by an event.
 #[derive(Default)]
 pub(super) struct Paused([(Vec<ConnectionId>, Alarm); Pause::Replies as usize]);
 
@@ -250,6 +250,9 @@ impl Shard {
                     }
                     self.cx.stats[Stat::PacketsReceived] += 1;
                     *rest = &rest[header.packet_len()..];
+                    if self.connections[id].pause.is_some() {
+                        break;
+                    }
                 }
             }
         }
@@ -315,6 +318,7 @@ impl Shard {
     pub fn writable(&mut self, id: ConnectionId) {
         if let Some(connection) = self.connections.get_mut(id)
             && connection.output.flow == Flow::Blocked
+            && connection.pause != Some(Pause::Cluster)
         {
             connection.output.flow = Flow::Open;
             connection.uplink.iter_mut().for_each(|uplink| uplink.watchdog.note_drained(self.cx.now));

@@ -9,6 +9,7 @@ mod bridge_status;
 mod bridges;
 mod burst;
 mod close;
+mod cluster;
 mod connect;
 mod deadlines;
 mod errands;
@@ -26,6 +27,7 @@ mod requests;
 mod restore;
 mod room;
 mod routing;
+mod seats;
 mod upkeep;
 mod uplink;
 
@@ -40,7 +42,9 @@ use intake::Paused;
 pub use operator::{BridgeView, SessionView, Untouched};
 use post::Post;
 pub use reception::Newcomer;
+pub(crate) use record::is_recorded_for;
 pub(crate) use restore::restore;
+use seats::Seats;
 use upkeep::Upkeep;
 
 use crate::budget::Charge;
@@ -103,6 +107,9 @@ pub struct Shard {
     /// Those that the next flush asks for, and a count that tells them apart.
     dials: Vec<Dial>,
     tickets: u64,
+    seats: Seats,
+    /// Connections that are not written to until the node has its lease again.
+    fenced: Vec<ConnectionId>,
     /// For [`crate::Settings::standing_bytes`], on the first shard.
     standing_charge: Charge,
 }
@@ -130,6 +137,8 @@ impl Shard {
             bridges: Vec::new(),
             dials: Vec::new(),
             tickets: 0,
+            seats: Seats::default(),
+            fenced: Vec::new(),
             standing_charge: cx.account.charge(if id == ShardId::FIRST { cx.settings.standing_bytes } else { 0 }),
             cx,
         }
@@ -158,6 +167,9 @@ impl Shard {
     pub fn finish_turn(&mut self, io: &mut impl Io) {
         if !self.errands.is_empty() {
             self.run_errands(io);
+        }
+        if self.cx.broker.cluster.is_some() {
+            self.follow_cluster(io);
         }
         self.retry(Pause::Turn, io);
         if self.is_recalled() {

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use weir_codec::{Reason, TopicFilter, TopicName, Version};
-use weir_store::Record;
+use weir_codec::{Properties, QoS, Reason, TopicFilter, TopicName, Version};
+use weir_store::{Lane, Record};
 
 use super::Shard;
 use crate::connection::{Ending, Peer};
+use crate::message::{Content, Envelope};
 use crate::session::{NEVER_EXPIRES, Session, SessionId};
+use crate::sys;
 
 pub struct SessionView<'s> {
     pub client_id: &'s str,
@@ -110,6 +112,12 @@ impl Shard {
         let _open = cx.broker.journal.as_ref().map(|journal| journal.open());
         let (found, next) = cx.broker.retained_after(filter, passed, cx.now);
         for topic in found.iter().map(|view| TopicName::trusted(view.topic.as_bytes())) {
+            if cx.broker.cluster.is_some() && sys::clients_may_publish(topic) {
+                let envelope = Envelope::new(QoS::AtMostOnce, true, cx.now, None);
+                let content = Content { envelope, topic, properties: Properties::default(), payload: &[], source: &[] };
+                cx.pen.write(&Record::Message(weir_store::Message { displaces: 1, ..content.to_record(Lane::Normal) }));
+                continue;
+            }
             let seq = cx.broker.edit_retained(|retained| retained.remove(topic));
             (seq != 0).then(|| cx.pen.write(&Record::Retained { seq, len: 0 }));
         }

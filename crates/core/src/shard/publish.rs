@@ -11,7 +11,9 @@ use super::intake::{Stop, next_header};
 use super::mount::mounted_topic;
 use super::record::{Entry, is_recorded_for};
 use super::room::Room;
+use super::seats::go_elsewhere;
 use crate::budget::{Charge, Tier};
+use crate::cluster::Cluster;
 use crate::connection::{Barrier, ConnectionId, Ending, Pause};
 use crate::drops::DropReason;
 use crate::journal::{Journal, Share};
@@ -27,6 +29,8 @@ const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
 /// What holds for a run of PUBLISH packets from one client.
 struct Run<'a> {
     connection: ConnectionId,
+    session: SessionId,
+    /// What `routes` call it.
     publisher: Address,
     version: Version,
     max_qos: QoS,
@@ -36,6 +40,7 @@ struct Run<'a> {
     bridge: Option<Arc<BridgeSettings>>,
     routes: &'a Routes,
     journal: Option<&'a Journal>,
+    cluster: Option<&'a Cluster>,
     /// Whether a plain QoS 0 packet may be forwarded as it is.
     is_verbatim: bool,
     /// Whether the publisher can be asked to wait for a reader.
@@ -53,6 +58,8 @@ impl Shard {
     ) -> Result<(), Stop> {
         if self.awaits_mailbox() {
             return Err(Stop::Pause(Pause::Shard));
+        } else if self.is_onlooker(session) {
+            return Err(go_elsewhere().into());
         }
         let (broker, connection) = (Arc::clone(&self.cx.broker), &self.connections[id]);
         let settings = self.cx.settings();
@@ -61,16 +68,19 @@ impl Shard {
             settings.upgrade_outgoing_qos || (settings.queue_qos0_messages && broker.journal.is_some());
         let run = Run {
             connection: id,
-            publisher: Address { shard: self.cx.shard, session },
+            session,
+            publisher: self.public_address(session),
             version: connection.terms.version,
             max_qos: listener.map_or(QoS::ExactlyOnce, |listener| listener.max_qos),
             mount_point: listener.and_then(|listener| listener.mount_point.clone()),
             has_acl: listener.is_some_and(|listener| listener.security.acl.is_some()),
             bridge: connection.uplink.as_ref().map(|uplink| Arc::clone(&uplink.settings)),
-            routes: &broker.routes(),
+            routes: &broker.public_routes(),
             journal: broker.journal.as_deref(),
+            cluster: broker.cluster.as_deref(),
             may_stall: connection.stall_debt.has_credit(self.cx.now),
             is_verbatim: !(may_store_qos0
+                || broker.cluster.is_some()
                 || listener.is_none_or(|listener| listener.mount_point.is_some())
                 || self.cx.log.kinds.contains(LogKind::Debug)),
         };
@@ -138,9 +148,7 @@ impl Shard {
         let Publish { qos, mut retain, packet_id, payload, .. } = publish;
         let mut renamed = Vec::new();
         let topic = match (&run.bridge, &run.mount_point) {
-            (Some(_), _)
-                if qos == QoS::AtMostOnce && self.take_answer(run.connection, run.publisher.session, topic) =>
-            {
+            (Some(_), _) if qos == QoS::AtMostOnce && self.take_answer(run.connection, run.session, topic) => {
                 return Ok(None);
             }
             (Some(bridge), _) => {
@@ -155,7 +163,7 @@ impl Shard {
             }
             (None, None) => topic,
         };
-        let source = retain.then(|| self.sessions[run.publisher.session].source(&self.cx));
+        let source = retain.then(|| self.sessions[run.session].source(&self.cx));
         let content = Content {
             envelope: Envelope::new(qos, retain, self.cx.now, sorted.lifetime_secs),
             topic,
@@ -182,13 +190,7 @@ impl Shard {
         self.cx.stats[Stat::PayloadBytesReceived] += payload.len() as u64;
         let (dup, topic, payload_len) = (publish.dup, content.topic, payload.len());
         let summary = || Summary { dup, qos, retain, packet_id, topic, payload_len };
-        log!(
-            self.cx,
-            Debug,
-            "Received PUBLISH from {:.200} {}",
-            self.sessions[run.publisher.session].client_id,
-            summary()
-        );
+        log!(self.cx, Debug, "Received PUBLISH from {:.200} {}", self.sessions[run.session].client_id, summary());
         self.carry_out(run, Parcel { content, verbatim, stored: None }, packet_id, admission)?;
         Ok(publish.topic.filter(|_| is_plain && admission == Admission::Granted))
     }
@@ -204,7 +206,7 @@ impl Shard {
             }
             Room::Pending => Err(Stop::Pause(Pause::Shard)),
             Room::Lacking => {
-                self.count_drop(Some(run.publisher.session), DropReason::Refused);
+                self.count_drop(Some(run.session), DropReason::Refused);
                 Err(Ending::new(
                     Reason::QUOTA_EXCEEDED,
                     format!("out of memory (no room for {len} bytes of properties)"),
@@ -240,7 +242,7 @@ impl Shard {
             return Ok(Admission::Refused(DropReason::Refused));
         }
         if let Some(id) = packet_id.filter(|_| content.envelope.qos == QoS::ExactlyOnce) {
-            let inbound = &self.sessions[run.publisher.session].inbound;
+            let inbound = &self.sessions[run.session].inbound;
             if inbound.contains(id) {
                 return Ok(Admission::Repeated); // [MQTT-4.3.3-10]
             } else if inbound.growth().is_some_and(|bytes| !self.cx.account.has_room(bytes, Tier::Client)) {
@@ -256,10 +258,15 @@ impl Shard {
                 Admission::Refused(DropReason::Refused | DropReason::NoRoom) if self.may_soon_fit(run, content) => {
                     Err(Pause::Intake)
                 }
-                admission @ (Admission::Granted | Admission::LiveOnly | Admission::ClearOnly) => match run.journal {
-                    Some(journal) => self.judge_for_disk(journal, run, content, admission),
-                    None => Ok(admission),
-                },
+                admission @ (Admission::Granted | Admission::LiveOnly | Admission::ClearOnly) => {
+                    match (run.journal, run.cluster) {
+                        (None, _) => Ok(admission),
+                        (Some(journal), None) => self.judge_for_disk(journal, run, content, admission),
+                        (Some(journal), Some(cluster)) => {
+                            self.judge_for_cluster((cluster, journal), content, (run.routes, run.publisher), admission)
+                        }
+                    }
+                }
                 admission => Ok(admission),
             }
         }
@@ -269,7 +276,7 @@ impl Shard {
     #[inline]
     fn may_write(&self, run: &Run<'_>, topic: TopicName<'_>) -> bool {
         (sys::clients_may_publish(topic) || (run.bridge.is_some() && sys::bridges_may_publish(topic)))
-            && (!run.has_acl || self.audience.is_for(topic) || self.sessions[run.publisher.session].may_write(topic))
+            && (!run.has_acl || self.audience.is_for(topic) || self.sessions[run.session].may_write(topic))
     }
 
     #[inline]
@@ -281,7 +288,7 @@ impl Shard {
         admission: Admission,
     ) -> Result<Admission, Pause> {
         let qos = content.envelope.qos;
-        let has_origin = qos == QoS::ExactlyOnce && self.sessions[run.publisher.session].lasting_key().is_some();
+        let has_origin = qos == QoS::ExactlyOnce && self.sessions[run.session].lasting_key().is_some();
         let is_taken = admission != Admission::ClearOnly
             && self.admit_to_disk(journal, content, run.routes, run.publisher, has_origin)?;
         Ok(match is_taken {
@@ -316,7 +323,7 @@ impl Shard {
         packet_id: Option<PacketId>,
         admission: Admission,
     ) -> Result<(), Box<Ending>> {
-        let (content, session) = (parcel.content, run.publisher.session);
+        let (content, session) = (parcel.content, run.session);
         let qos = content.envelope.qos;
         let reason = match admission {
             Admission::Repeated => Reason::SUCCESS,
@@ -350,6 +357,7 @@ impl Shard {
                 Admission::Repeated => true,
                 _ => {
                     content.envelope.retain
+                        || run.cluster.is_some()
                         || entry.origin.is_some()
                         || self.audience.any_lasting(|granted| is_recorded_for(&content, granted, true, &self.cx))
                 }

@@ -14,7 +14,7 @@ use crate::drops::DropReason;
 use crate::journal::{Journal, Purpose, Report, Share, Verdict, Wanted, lane_of};
 use crate::mail::Errand;
 use crate::message::{Content, MAX_COPIED_LEN, Message, Parcel};
-use crate::routes::{Address, Recipient, Routes, Storage, Subscriber};
+use crate::routes::{Address, Routes, Storage, Subscriber};
 use crate::session::{Session, SessionId, outgoing_qos};
 use crate::time::Timer;
 
@@ -24,7 +24,7 @@ const COALESCING: Duration = Duration::from_secs(5);
 const RETRY_RETAINED: Duration = Duration::from_millis(50);
 
 /// A client with no more messages than this waiting is keeping up.
-const SHORT_BACKLOG: u64 = 64;
+pub(super) const SHORT_BACKLOG: u64 = 64;
 
 /// What a message changes in the journal.
 #[derive(Clone, Copy, Default)]
@@ -37,7 +37,7 @@ pub(super) struct Entry {
 
 /// Whether a message is recorded for a session in the journal, whose subscription was granted this QoS.
 #[inline]
-pub(super) fn is_recorded_for(content: &Content<'_>, granted: QoS, is_lasting: bool, cx: &Context) -> bool {
+pub(crate) fn is_recorded_for(content: &Content<'_>, granted: QoS, is_lasting: bool, cx: &Context) -> bool {
     outgoing_qos(content.envelope.qos, granted, cx) != QoS::AtMostOnce
         || (is_lasting && cx.settings().queue_qos0_messages)
 }
@@ -94,16 +94,14 @@ impl Shard {
             let storage = if key == 0 || !is_recorded_for(content, copy[0].qos, is_lasting, cx) {
                 Storage::Memory
             } else if gauge.note_recorded(content.payload.len(), settings) {
-                Storage::Disk
+                Storage::Disk(lane_of(cx.broker.priority_of(content.topic)))
             } else {
                 Storage::OverLimit
             };
             for recipient in copy {
                 (recipient.storage, recipient.key) = (storage, key);
-                if storage == Storage::Disk {
-                    let Recipient { qos, retain_as_published, is_overlap, subscription_id, .. } = *recipient;
-                    Addressee { session: key, qos: qos as u8, retain_as_published, is_overlap, subscription_id }
-                        .encode(list);
+                if matches!(storage, Storage::Disk(_)) {
+                    Addressee::from(*recipient).encode(list);
                 }
             }
         });
@@ -175,7 +173,9 @@ impl Shard {
     /// once there is room.
     pub(super) fn route_will(&mut self, journal: &Journal, parcel: &mut Parcel<'_>, keeps: Option<bool>) {
         let (entry, len) = (Entry { keeps, origin: None, share: Share::Bookkeeping }, parcel.content.len());
-        if journal.is_too_large(len) {
+        if self.cx.broker.cluster.is_some() {
+            return self.route_through_cluster(journal, &parcel.content, entry);
+        } else if journal.is_too_large(len) {
             return self.route(parcel, entry, None);
         } else if self.cx.pen.has_room(journal) && self.cx.pen.fits(journal, len, Purpose::Sequel) {
             return self.route_through_journal(journal, parcel, entry);

@@ -9,10 +9,11 @@ use weir_store::claim_of_state;
 use super::Shard;
 use super::intake::{Stop, next_header};
 use super::mount::mounted_filter;
-use crate::Instant;
+use super::seats::go_elsewhere;
 use crate::connection::{Barrier, ConnectionId, Ending, Pause, TooLarge};
 use crate::session::{Class, Session, SessionId};
 use crate::stats::Stat;
+use crate::{Instant, sys};
 
 /// What a change of subscription counts towards the turn, as if it were that many bytes of output.
 const SUBSCRIPTION_WORK: usize = 1024;
@@ -63,11 +64,18 @@ impl Shard {
         if matches!(&packet, Packet::Subscribe(subscribe) if self.subscriptions_await_journal(session, subscribe)) {
             return Err(Stop::Pause(Pause::Shard));
         }
+        let asks_for_more = |it: &Subscribe<'_>| !it.requests().all(|(filter, _)| sys::is_own_filter(filter));
+        if self.is_onlooker(session) && matches!(&packet, Packet::Subscribe(subscribe) if asks_for_more(subscribe)) {
+            return Err(go_elsewhere().into());
+        }
         log!(self.cx, Debug, "Received {kind} from {:.200}", self.sessions[session].client_id);
         match packet {
             Packet::Subscribe(subscribe) => self.subscribe(id, session, &subscribe)?,
             Packet::Unsubscribe(unsubscribe) => self.unsubscribe(id, session, &unsubscribe)?,
-            Packet::PingReq => self.reply(id, session, &Packet::PingResp)?,
+            Packet::PingReq => {
+                self.hold_receipt(id, session);
+                self.reply(id, session, &Packet::PingResp)?;
+            }
             Packet::Disconnect(notice) => return Err(self.disconnect(session, notice).into()),
             _ => return Err(unexpected().into()),
         }
@@ -84,7 +92,7 @@ impl Shard {
 
     fn subscriptions_await_journal(&mut self, session: SessionId, request: &Subscribe<'_>) -> bool {
         let bytes = || request.requests().map(|(filter, _)| claim_of_state(filter.as_bytes().len())).sum();
-        self.sessions[session].lasting_key().is_some() && self.cx.journal_keeps_waiting(bytes())
+        self.sessions[session].public_key(&self.cx).is_some() && self.cx.journal_keeps_waiting(bytes())
     }
 
     fn subscribe(&mut self, id: ConnectionId, session: SessionId, request: &Subscribe<'_>) -> Result<(), Box<Ending>> {
@@ -166,8 +174,17 @@ impl Shard {
 
     /// An impaired journal takes no new subscription, and a client that repeats its old ones must not wait.
     fn hold_for_subscriptions(&mut self, id: ConnectionId, session: SessionId) {
-        if self.cx.broker.is_journal_working() && self.sessions[session].lasting_key().is_some() {
+        if self.cx.broker.cluster.is_some() && self.sessions[session].key().is_some() {
+            self.await_settling(id);
+        } else if self.cx.broker.is_journal_working() && self.sessions[session].lasting_key().is_some() {
             self.connections[id].hold(Barrier::SubAck, &mut self.cx);
+        }
+    }
+
+    /// A client that has this answer may go to another node, and expect all that it did here to have happened there.
+    pub(super) fn hold_receipt(&mut self, id: ConnectionId, session: SessionId) {
+        if self.cx.broker.cluster.is_some() && !self.is_onlooker(session) {
+            self.connections[id].hold(Barrier::Receipt, &mut self.cx);
         }
     }
 

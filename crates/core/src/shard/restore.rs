@@ -8,7 +8,6 @@ use weir_store::{Disk, Identity, Lane, Record, SessionKey, Store};
 
 use super::Shard;
 use crate::Instant;
-use crate::access::Login;
 use crate::bridge::{Role, Roster};
 use crate::drops::DropReason;
 use crate::journal::content_of;
@@ -78,7 +77,7 @@ fn measure<D: Disk>(store: &mut Store<D>, key: SessionKey) -> io::Result<[(u64, 
 }
 
 impl Shard {
-    fn restore_session(
+    pub(super) fn restore_session(
         &mut self,
         key: SessionKey,
         client_id: &str,
@@ -97,9 +96,8 @@ impl Shard {
         let is_fresh = owner.is_some_and(|owner| owner.port != 0);
         session.role =
             Roster::bridge_of(kept).map(|name| Box::new(Role { name: name.into(), is_fresh, ..Role::default() }));
-        let listener = owner.map_or(u16::MAX, |owner| cx.settings().listener_of(&owner));
-        let username = owner.and_then(|owner| owner.username).map(|name| String::from_utf8_lossy(name).into());
-        session.log_in(listener, Login { username, ..Login::default() }.under(client_id, listener, cx.settings()), cx);
+        let (listener, login) = cx.settings().stored_login(client_id, owner);
+        session.log_in(listener, login, cx);
         for (filter, (options, subscription_id)) in &kept.subscriptions {
             if let (Ok(filter), Ok(options)) =
                 (SubscriptionFilter::parse(filter), SubscribeOptions::decode(*options, Version::V5))

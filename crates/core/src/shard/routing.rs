@@ -17,6 +17,15 @@ use crate::session::{ENTRY_COST, SessionId};
 use crate::sys;
 
 impl Shard {
+    /// What [`crate::Broker::public_routes`] call a session.
+    #[inline]
+    pub(super) fn public_address(&self, session: SessionId) -> Address {
+        match self.cx.broker.cluster {
+            Some(_) => Address::of(self.sessions[session].key().unwrap_or(0)),
+            None => Address { shard: self.cx.shard, session },
+        }
+    }
+
     #[inline]
     pub(super) fn gather(&mut self, routes: &Routes, topic: TopicName<'_>, publisher: Option<Address>) {
         self.audience.gather(
@@ -24,7 +33,7 @@ impl Shard {
             topic,
             publisher,
             !self.cx.settings().allow_duplicate_messages,
-            self.cx.broker.journal.is_some(),
+            self.cx.broker.journal.is_some() && self.cx.broker.cluster.is_none(),
         );
     }
 
@@ -32,8 +41,12 @@ impl Shard {
     /// is given.
     #[inline]
     pub(super) fn route(&mut self, parcel: &mut Parcel<'_>, entry: Entry, journal: Option<&Journal>) {
-        if let Some(journal) = journal {
-            return self.route_through_journal(journal, parcel, entry);
+        match journal {
+            Some(journal) if self.cx.broker.cluster.is_some() => {
+                return self.route_through_cluster(journal, &parcel.content, entry);
+            }
+            Some(journal) => return self.route_through_journal(journal, parcel, entry),
+            None => {}
         }
         if let Some(keeps) = entry.keeps {
             self.retain_in_memory(parcel, keeps);
@@ -65,9 +78,11 @@ impl Shard {
     /// Publishes a will, or a message of the broker's own. There is nobody to refuse or to keep waiting.
     pub(super) fn publish_unbidden(&mut self, content: &Content<'_>, publisher: Option<SessionId>) {
         let broker = Arc::clone(&self.cx.broker);
-        let (routes, reach) = (broker.routes(), self.reach_of(broker.priority_of(content.topic)));
+        let (is_public, reach) =
+            (sys::clients_may_publish(content.topic), self.reach_of(broker.priority_of(content.topic)));
+        let routes = if is_public { broker.public_routes() } else { broker.routes() };
         let keeps = self.keeps(content, publisher.is_none() || fits_retained(content, &self.cx), publisher);
-        let address = publisher.map(|session| Address { shard: self.cx.shard, session });
+        let address = publisher.map(|session| self.public_address(session));
         if !self.cx.account.has_room(0, Tier::Backlog) && lingers(content, &routes, address, &self.cx) {
             self.find_room(0, Tier::Backlog, reach);
         }
@@ -78,7 +93,7 @@ impl Shard {
             self.audience.clear();
         }
         let mut parcel = Parcel { content: *content, verbatim: None, stored: None };
-        match broker.journal.as_deref().filter(|_| sys::clients_may_publish(content.topic)) {
+        match broker.journal.as_deref().filter(|_| is_public) {
             Some(journal) => self.route_will(journal, &mut parcel, keeps),
             None => self.route(&mut parcel, Entry { keeps, ..Entry::default() }, None),
         }

@@ -5,10 +5,13 @@ use super::views::Bridge;
 use super::{Admin, lists, status};
 
 /// A leaf of `$SYS`, its name here, and its help. One whose name ends in `_total` is a counter.
-const COUNTS: [(&str, &str, &str); 28] = [
+const COUNTS: [(&str, &str, &str); 31] = [
     ("memory/used", "memory_used_bytes", "Bytes of memory_limit in use."),
     ("memory/limit", "memory_limit_bytes", "The memory_limit."),
     ("memory/retained", "memory_retained_bytes", "The part that retained messages take."),
+    ("memory/directory", "memory_directory_bytes", "The part that the whole cluster's sessions take."),
+    ("cluster/nodes", "cluster_nodes", "Members of the cluster, or 0 while this node is none."),
+    ("cluster/sessions", "cluster_sessions", "Sessions on all nodes."),
     ("heap/maximum", "memory_peak_bytes", "The most that has been in use."),
     ("disk/used", "disk_used_bytes", "Bytes of disk_limit in use."),
     ("disk/limit", "disk_limit_bytes", "The disk_limit. Backlogs may take 80% of it."),
@@ -77,7 +80,8 @@ pub fn answer(admin: &Admin) -> Reply {
     let overview = &survey.overview;
     out.family("build_info", "The version.", [(label("version", crate::VERSION), 1)]);
     out.single("healthy", "Whether /healthz passes.", Some(survey.problems.is_empty().into()));
-    let states = ["ok", "nearly-full", "full"].map(|it| (label("status", it), (it == overview.status).into()));
+    let states =
+        ["ok", "nearly-full", "full", "cut-off"].map(|it| (label("status", it), (it == overview.status).into()));
     out.family("status", "Whether this is the status.", states);
     out.single("uptime_seconds", "Time since the start.", Some(overview.uptime_secs));
     out.single("resident_memory_bytes", "The process's resident memory.", resident_bytes());

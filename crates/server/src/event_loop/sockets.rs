@@ -184,7 +184,7 @@ impl Io for Sockets {
     }
 
     fn wake_scribe(&mut self) {
-        self.fleet.scribe.get().inspect(|scribe| scribe.unpark());
+        self.fleet.wake_scribe.get().inspect(|wake| wake());
     }
 
     fn log(&mut self, kind: LogKind, line: String) {

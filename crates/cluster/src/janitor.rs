@@ -1,0 +1,52 @@
+//! Keeps the stream from growing, whenever this node is the one to.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+use weir_core::{Envoy, Position, Root, Shelf};
+
+use crate::log::Log;
+use crate::node::Node;
+use crate::reader::Librarian;
+use crate::{Outcome, RETRY_INTERVAL};
+
+/// By then most messages have been delivered, and need no filing.
+const GRACE: Duration = Duration::from_secs(1);
+const PURGES_AT_ONCE: usize = 8;
+
+pub async fn compact(node: &Node, log: &Log) -> Outcome<()> {
+    let mut librarian = Librarian::new(node, log);
+    loop {
+        let mut pins = node.until(Envoy::compaction).await;
+        _ = timeout(GRACE, node.until(|envoy| envoy.is_compaction_overdue().then_some(()))).await;
+        node.until(|envoy| envoy.is_read_by_all(pins.position).then_some(())).await;
+        while let Some(mut reading) = node.look(|envoy| envoy.plan_filing(&mut pins)) {
+            if librarian.fill(&mut reading).await? {
+                let chore = node.look(|envoy| envoy.filing(&reading));
+                node.submit(chore).await;
+            }
+        }
+        stream::iter(node.look(|envoy| envoy.litter()))
+            .for_each_concurrent(PURGES_AT_ONCE, |it| {
+                purge(log, log.subjects.of(Shelf::Queue(it.key, it.is_critical)), it.before)
+            })
+            .await;
+
+        let mut root = Root(Vec::new());
+        for chore in node.look(Envoy::anchor) {
+            root.0.push(node.submit(chore).await);
+        }
+        let rooted = node.submit(Envoy::rooting(&root, &pins)).await;
+        purge(log, log.subjects.whole_log(), pins.position).await;
+        purge(log, log.subjects.of(Shelf::Anchor), root.0[0]).await;
+        purge(log, log.subjects.of(Shelf::Root), rooted).await;
+    }
+}
+
+async fn purge(log: &Log, filter: String, before: Position) {
+    // To JetStream, a position below 2 would mean all of them.
+    while before > 1 && log.purge(&filter, before).await.is_err() {
+        sleep(RETRY_INTERVAL).await;
+    }
+}

@@ -1,0 +1,159 @@
+//! Appends to the log, reads it by position, and purges it.
+
+use std::time::Duration;
+
+use async_nats::connection::State;
+use async_nats::{Client, HeaderMap, Message, Request, StatusCode, Subscriber};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+use weir_config::Cluster;
+use weir_core::{Blob, Envoy, PIECE_BYTES, PUSHED_BYTES, Position, Round, Shelf};
+
+use crate::Outcome;
+use crate::connect::connect;
+use crate::node::Node;
+use crate::stream::{self, Subjects};
+
+/// No more than a subscription holds.
+pub const HEADS_AT_ONCE: usize = 48;
+/// A write gets another second for each of these.
+const BYTES_PER_SECOND: usize = 8 << 20;
+
+pub struct Log {
+    pub client: Client,
+    pub subjects: Subjects,
+    /// For one request.
+    patience: Duration,
+    _charge: Box<dyn std::any::Any>,
+}
+
+/// A round as JetStream's messages, to be sent as often as it takes.
+pub struct Batch {
+    pieces: Vec<(String, Bytes)>,
+    head: (String, Bytes),
+    follows: Position,
+}
+
+impl Batch {
+    pub fn bytes(&self) -> usize {
+        self.pieces.iter().chain([&self.head]).map(|(_, bytes)| bytes.len()).sum()
+    }
+}
+
+/// Where the stream has a message that it has passed on.
+pub fn position_of(message: &Message) -> Option<Position> {
+    message.headers.as_ref()?.get(async_nats::header::NATS_SEQUENCE)?.as_str().parse().ok()
+}
+
+impl Log {
+    pub async fn open(node: &Node, config: &Cluster) -> Outcome<Self> {
+        let capacity = (node.look(|envoy| envoy.memory_limit()) / 64 / PUSHED_BYTES).clamp(64, 256);
+        let client = connect(config, capacity).await?;
+        stream::prepare(&client, config, node).await?;
+        let _charge = Box::new(node.look(|envoy: &mut Envoy| envoy.charge(capacity * PUSHED_BYTES)));
+        Ok(Self { client, subjects: Subjects(config.name.clone()), patience: config.timeout / 5, _charge })
+    }
+
+    pub fn batch(&self, Round { blobs, head, follows: (token, follows) }: Round) -> Batch {
+        let mut pieces = Vec::new();
+        for (shelf, Blob(bytes)) in blobs {
+            let is_unpushed = matches!(shelf, Shelf::Log(_)) && bytes.len() > PUSHED_BYTES;
+            let (subject, bytes) =
+                (self.subjects.of(if is_unpushed { Shelf::Log(None) } else { shelf }), Bytes::from(bytes));
+            pieces.extend(bytes.chunks(PIECE_BYTES).map(|piece| (subject.clone(), bytes.slice_ref(piece))));
+        }
+        Batch { pieces, head: (self.subjects.head(token), head.into()), follows }
+    }
+
+    /// JetStream stores all of it or none, and none unless it follows its node's last head. So it is safe to repeat.
+    pub async fn append(&self, batch: &Batch) -> Outcome<()> {
+        if self.client.connection_state() != State::Connected {
+            return Err("no NATS server takes it".into());
+        }
+        let id = format!("{:x}", fastrand::u128(..));
+        let headers = |index: usize| {
+            let mut headers = HeaderMap::new();
+            if !batch.pieces.is_empty() {
+                headers.insert("Nats-Batch-Id", id.as_str());
+                headers.insert("Nats-Batch-Sequence", (index + 1).to_string());
+            }
+            headers
+        };
+        let mut last = headers(batch.pieces.len());
+        last.insert("Nats-Expected-Last-Subject-Sequence", batch.follows.to_string());
+        if !batch.pieces.is_empty() {
+            last.insert("Nats-Batch-Commit", "1");
+        }
+        for (index, (subject, piece)) in batch.pieces.iter().enumerate() {
+            self.client.publish_with_headers(subject.clone(), headers(index), piece.clone()).await?;
+        }
+        let request = Request::new().headers(last).payload(batch.head.1.clone());
+        let patience = self.patience + Duration::from_secs((batch.bytes() / BYTES_PER_SECOND) as u64);
+        stream::checked(stream::ask(&self.client, batch.head.0.clone(), request, patience).await?).map(drop)
+    }
+
+    pub async fn listen(&self, rest: impl std::fmt::Display) -> Outcome<Subscriber> {
+        Ok(self.client.subscribe(self.subjects.bell(rest)).await?)
+    }
+
+    fn getting(&self) -> String {
+        format!("$JS.API.DIRECT.GET.{}", self.subjects.0)
+    }
+
+    /// Any replica may answer, so `None` may only mean that this one is behind.
+    async fn get(&self, request: Value) -> Outcome<Option<Message>> {
+        let reply = timeout(self.patience, self.client.request(self.getting(), request.to_string().into())).await;
+        let reply = reply.map_err(|_| "JetStream does not answer")??;
+        match reply.status {
+            None => Ok(Some(reply)),
+            Some(StatusCode::NOT_FOUND) => Ok(None),
+            Some(status) => Err(format!("JetStream answers a read with status {status}").into()),
+        }
+    }
+
+    pub async fn root(&self) -> Outcome<Option<Bytes>> {
+        Ok(self.get(json!({ "last_by_subj": self.subjects.of(Shelf::Root) })).await?.map(|root| root.payload))
+    }
+
+    pub async fn blob(&self, position: Position) -> Outcome<Option<Bytes>> {
+        let Some(first) = self.get(json!({ "seq": position })).await? else { return Ok(None) };
+        let len = Blob::len_from(&first.payload).ok_or(weir_core::Unreadable)?;
+        if len <= first.payload.len() {
+            return Ok(Some(first.payload));
+        }
+        let mut whole = Vec::with_capacity(len);
+        whole.extend_from_slice(&first.payload);
+        for next in (position + 1..).take(len.div_ceil(PIECE_BYTES) - 1) {
+            let Some(piece) = self.get(json!({ "seq": next })).await? else { return Ok(None) };
+            whole.extend_from_slice(&piece.payload);
+        }
+        Ok(Some(whole.into()))
+    }
+
+    /// The next [`HEADS_AT_ONCE`], or as many as the replica that answers has.
+    pub async fn heads_after(&self, position: Position) -> Outcome<Vec<(Position, Bytes)>> {
+        let (inbox, mut heads) = (self.client.new_inbox(), Vec::new());
+        let mut replies = self.client.subscribe(inbox.clone()).await?;
+        let request =
+            json!({ "seq": position + 1, "next_by_subj": self.subjects.pushed("head.*"), "batch": HEADS_AT_ONCE });
+        self.client.publish_with_reply(self.getting(), inbox, request.to_string().into()).await?;
+        loop {
+            let reply =
+                timeout(self.patience, replies.next()).await.ok().flatten().ok_or("JetStream does not answer")?;
+            match reply.status {
+                None => heads.push((position_of(&reply).ok_or(weir_core::Unreadable)?, reply.payload)),
+                Some(StatusCode::NO_RESPONDERS) => return Err("JetStream does not answer".into()),
+                Some(_) => return Ok(heads),
+            }
+        }
+    }
+
+    /// Removes what these subjects have before a position.
+    pub async fn purge(&self, filter: &str, before: Position) -> Outcome<()> {
+        let request = json!({ "filter": filter, "seq": before });
+        stream::checked(stream::call(&self.client, "PURGE", &self.subjects.0, &request, self.patience * 5).await?)
+            .map(drop)
+    }
+}

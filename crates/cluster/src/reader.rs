@@ -1,0 +1,201 @@
+//! Gives the envoy every round in order. JetStream pushes most of them, and whatever is missed is asked for.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use async_nats::Subscriber;
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use tokio::time::{Instant, sleep, timeout};
+use weir_core::{Blob, Head, LogKind, Position, Reading, Root, Token, Unreadable};
+
+use crate::Outcome;
+use crate::log::{HEADS_AT_ONCE, Log, position_of};
+use crate::node::Node;
+
+/// How long a push is waited for, while the node has a round on its way.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
+const BLOBS_AT_ONCE: usize = 4;
+const MOST_PUSHED_PARTS: usize = 64;
+
+pub struct Reader<'a> {
+    node: &'a Node,
+    log: &'a Log,
+    heads: Subscriber,
+    parts: Subscriber,
+    /// Parts whose heads have not been read yet.
+    pushed: BTreeMap<Position, Bytes>,
+}
+
+impl<'a> Reader<'a> {
+    /// Reads the newest anchor, and the log from there to about its end.
+    pub async fn start(node: &'a Node, log: &'a Log, token: Token) -> Outcome<Self> {
+        let (heads, parts) = (log.listen("head.*").await?, log.listen(format_args!("to.{token:x}")).await?);
+        let mut reader = Self { node, log, heads, parts, pushed: BTreeMap::new() };
+        let root = log.root().await?.map(|root| Root::read(&root)).transpose()?;
+        for position in root.into_iter().flat_map(|root| root.0) {
+            let blob = reader.blob(position).await?;
+            node.with(|envoy| envoy.load(&blob))?;
+            reader.check_room()?;
+        }
+        while reader.take_all(log.heads_after(reader.position()).await?).await? == HEADS_AT_ONCE {
+            reader.check_room()?;
+        }
+        reader.check_room().map(|()| reader)
+    }
+
+    fn check_room(&self) -> Outcome<()> {
+        let complaint = "its sessions and retained messages need a higher memory_limit than this node has";
+        Ok(self.node.look(|envoy| envoy.fits()).then_some(()).ok_or(complaint)?)
+    }
+
+    fn position(&self) -> Position {
+        self.node.look(|envoy| envoy.position())
+    }
+
+    /// Ends when the node is a member no more.
+    pub async fn follow(mut self) -> Outcome<()> {
+        while !self.node.look(|envoy| envoy.is_gone()) {
+            match timeout(POLL_INTERVAL, self.heads.next()).await {
+                Ok(None) => return Err("its connection to NATS has ended".into()),
+                Ok(Some(head)) => {
+                    let Some(at) = position_of(&head) else { continue };
+                    while Head::read(&head.payload)?.start(at) > self.position() + 1 {
+                        self.poll().await?;
+                    }
+                    self.take(at, &head.payload).await?;
+                }
+                Err(_) if self.node.look(|envoy| envoy.pending_for()).is_some() => self.poll().await?,
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The watch on the node's own round ends a silence that goes on for too long.
+    async fn poll(&mut self) -> Outcome<()> {
+        let heads = self.log.heads_after(self.position()).await.unwrap_or_default();
+        if self.take_all(heads).await? == 0 {
+            sleep(RETRY_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    async fn take_all(&mut self, heads: Vec<(Position, Bytes)>) -> Outcome<usize> {
+        for (at, head) in &heads {
+            self.take(*at, head).await?;
+        }
+        Ok(heads.len())
+    }
+
+    async fn take(&mut self, at: Position, head: &[u8]) -> Outcome<()> {
+        let (node, head, position) = (self.node, Head::read(head)?, self.position());
+        if at <= position {
+            return Ok(());
+        } else if head.start(at) != position + 1 {
+            return Err(format!("its log has a gap after message {position} of the stream").into());
+        }
+        node.until(|envoy| (envoy.may_read() || node.is_stopping()).then_some(())).await;
+        let body = match head.body_blob(at) {
+            Some(position) => Some(self.blob(position).await?),
+            None => None,
+        };
+        let head = body.as_ref().map_or(head, |body| head.with_body(Blob::contents(body)));
+        while let Some(part) = self.parts.next().now_or_never().flatten() {
+            let has_room = self.pushed.len() < MOST_PUSHED_PARTS;
+            self.pushed.extend(position_of(&part).filter(|_| has_room).map(|position| (position, part.payload)));
+        }
+        let wanted = stream::iter(node.look(|envoy| envoy.parts_wanted(at, &head)));
+        let blobs: Vec<_> = wanted
+            .map(|position| self.blob(position).map(move |blob| blob.map(|blob| (position, blob))))
+            .buffered(BLOBS_AT_ONCE)
+            .try_collect()
+            .await?;
+        let parts: Vec<_> = blobs.iter().map(|(position, blob)| (*position, &blob[..])).collect();
+        node.with(|envoy| envoy.read(at, &head, &parts))?;
+        node.ring();
+        self.pushed = self.pushed.split_off(&at);
+        Ok(())
+    }
+
+    /// One that the log is known to have.
+    async fn blob(&self, position: Position) -> Outcome<Bytes> {
+        if let Some(blob) = self.pushed.get(&position) {
+            return Ok(blob.clone());
+        }
+        let deadline = Instant::now() + self.node.timeout * 2;
+        loop {
+            match self.log.blob(position).await {
+                Ok(Some(blob)) => return Ok(blob),
+                _ if Instant::now() < deadline => sleep(RETRY_INTERVAL).await,
+                Ok(None) => return Err(format!("message {position} of its stream is gone").into()),
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+}
+
+/// Reads queued messages back.
+pub struct Librarian<'a> {
+    node: &'a Node,
+    log: &'a Log,
+    /// Every reading since then has missed a blob.
+    missing_since: Option<Instant>,
+}
+
+impl<'a> Librarian<'a> {
+    pub fn new(node: &'a Node, log: &'a Log) -> Self {
+        Self { node, log, missing_since: None }
+    }
+
+    /// Says whether it is complete. If not, it must be planned again, since its messages may have been filed. A blob
+    /// that stays missing is given up, so that it does not hold up the messages behind it.
+    pub async fn fill(&mut self, reading: &mut Reading) -> Result<bool, Unreadable> {
+        let is_given_up = self.missing_since.is_some_and(|since| since.elapsed() > self.node.timeout * 4);
+        let (log, mut missing) = (self.log, None);
+        let mut blobs = stream::iter(reading.positions())
+            .map(|position| log.blob(position).map(move |blob| (position, blob)))
+            .buffered(BLOBS_AT_ONCE);
+        while let Some((position, blob)) = blobs.next().await {
+            match blob {
+                Ok(Some(blob)) => reading.take(position, &blob)?,
+                Ok(None) => missing = Some(position),
+                Err(_) => {
+                    self.missing_since = None;
+                    sleep(RETRY_INTERVAL).await;
+                    return Ok(false);
+                }
+            }
+        }
+        self.missing_since = missing.map(|_| self.missing_since.unwrap_or_else(Instant::now));
+        match missing {
+            Some(position) if is_given_up => {
+                let line = format_args!(
+                    "Error: message {position} of the cluster's stream is gone, with the queued messages in it."
+                );
+                self.node.log(LogKind::Error, line);
+            }
+            Some(_) => sleep(RETRY_INTERVAL).await,
+            None => {}
+        }
+        Ok(missing.is_none() || is_given_up)
+    }
+
+    /// Answers the shards.
+    pub async fn serve(mut self) -> Outcome<()> {
+        let node = self.node;
+        loop {
+            node.until(|envoy| envoy.has_fetches().then_some(())).await;
+            match node.look(|envoy| envoy.plan_fetches()) {
+                Some(mut reading) => match self.fill(&mut reading).await? {
+                    true => node.with(|envoy| envoy.answer(reading)),
+                    false => node.look(|envoy| envoy.put_back(reading)),
+                },
+                None => sleep(RETRY_INTERVAL).await,
+            }
+            // A reading of nothing has not waited, and the other tasks need their turn.
+            tokio::task::yield_now().await;
+        }
+    }
+}

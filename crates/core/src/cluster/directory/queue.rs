@@ -1,0 +1,170 @@
+//! Where in the log a session's messages are.
+
+use std::collections::VecDeque;
+
+use weir_store::Seq;
+
+use crate::cluster::Position;
+
+/// With the slack of its queue.
+pub const SPAN_COST: usize = 2 * size_of::<Span>();
+
+/// The messages of one queue that are in one blob.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    pub position: Position,
+    pub last: Seq,
+    /// How many have not been sent.
+    pub waiting: u32,
+    /// About what they all take.
+    pub bytes: u32,
+}
+
+/// What some spans add up to.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub spans: usize,
+    pub waiting: u64,
+    pub bytes: u64,
+}
+
+impl Totals {
+    /// Follows a change to a part of it.
+    pub fn follow(&mut self, before: Self, after: Self) {
+        self.spans = self.spans + after.spans - before.spans;
+        self.waiting = self.waiting + after.waiting - before.waiting;
+        self.bytes = self.bytes + after.bytes - before.bytes;
+    }
+}
+
+/// Oldest first. A span stays for as long as one of its messages waits or is in flight.
+#[derive(Default)]
+pub struct Queue {
+    spans: VecDeque<Span>,
+    /// This many at the front are in blobs of the queue's own.
+    filed: usize,
+    waiting: u64,
+    bytes: u64,
+}
+
+impl Queue {
+    pub fn totals(&self) -> Totals {
+        Totals { spans: self.spans.len(), waiting: self.waiting, bytes: self.bytes }
+    }
+
+    /// Each with whether it is filed.
+    pub fn spans(&self) -> impl Iterator<Item = (Span, bool)> {
+        self.spans.iter().enumerate().map(|(at, span)| (*span, at < self.filed))
+    }
+
+    pub fn after(&self, seq: Seq) -> impl Iterator<Item = &Span> {
+        self.spans.range(self.spans.partition_point(|span| span.last <= seq)..)
+    }
+
+    pub fn unfiled(&self) -> impl Iterator<Item = &Span> + Clone {
+        self.spans.range(self.filed..)
+    }
+
+    pub fn first_filed(&self) -> Option<Position> {
+        self.spans.front().filter(|_| self.filed > 0).map(|span| span.position)
+    }
+
+    pub fn last(&self) -> Seq {
+        self.spans.back().map_or(0, |span| span.last)
+    }
+
+    pub fn push(&mut self, span: Span, is_filed: bool) {
+        self.waiting += u64::from(span.waiting);
+        self.bytes += u64::from(span.bytes);
+        self.filed += usize::from(is_filed);
+        self.spans.push_back(span);
+    }
+
+    pub fn note_sent(&mut self, seq: Seq) {
+        let at = self.spans.partition_point(|span| span.last < seq);
+        if let Some(span) = self.spans.get_mut(at).filter(|span| span.waiting > 0) {
+            span.waiting -= 1;
+            self.waiting -= 1;
+        }
+    }
+
+    /// Lets go of the spans that end by `taken`, unless they hold one of `in_flight`, which is sorted. Says whether
+    /// any was filed.
+    pub fn trim(&mut self, taken: Seq, in_flight: &[Seq]) -> bool {
+        let (done, filed_before) = (self.spans.partition_point(|span| span.last <= taken), self.filed);
+        let (mut kept, mut previous) = (Vec::new(), 0);
+        for (at, span) in self.spans.drain(..done).enumerate() {
+            self.waiting -= u64::from(span.waiting);
+            let next = in_flight.get(in_flight.partition_point(|seq| *seq <= previous));
+            if next.is_some_and(|seq| *seq <= span.last) {
+                kept.push(Span { waiting: 0, ..span });
+            } else {
+                self.bytes -= u64::from(span.bytes);
+                self.filed -= usize::from(at < filed_before);
+            }
+            previous = span.last;
+        }
+        kept.into_iter().rev().for_each(|span| self.spans.push_front(span));
+        self.shrink();
+        self.filed < filed_before
+    }
+
+    /// Puts `blob` in the place of the unfiled spans that it covers. Says whether there still were any.
+    pub fn file(&mut self, blob: Span) -> bool {
+        let end = self.spans.partition_point(|span| span.last <= blob.last);
+        if end <= self.filed {
+            return false;
+        }
+        let mut waiting = 0;
+        for span in self.spans.drain(self.filed..end) {
+            waiting += span.waiting;
+            self.bytes -= u64::from(span.bytes);
+        }
+        self.bytes += u64::from(blob.bytes);
+        self.spans.insert(self.filed, Span { waiting, ..blob });
+        self.filed += 1;
+        self.shrink();
+        true
+    }
+
+    fn shrink(&mut self) {
+        if self.spans.len() * 2 < self.spans.capacity().saturating_sub(4) {
+            self.spans.shrink_to(self.spans.len() * 3 / 2);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn queue_of(lasts: &[Seq]) -> Queue {
+        let mut queue = Queue::default();
+        lasts.iter().for_each(|last| queue.push(Span { position: *last, last: *last, waiting: 2, bytes: 10 }, false));
+        queue
+    }
+
+    fn lasts(queue: &Queue) -> Vec<(Seq, bool)> {
+        queue.spans().map(|(span, is_filed)| (span.last, is_filed)).collect()
+    }
+
+    #[test]
+    fn an_exchange_pins_only_the_span_of_its_message() {
+        let mut queue = queue_of(&[10, 20, 30, 40]);
+        assert!(!queue.trim(35, &[15]));
+        assert_eq!(lasts(&queue), [(20, false), (40, false)]);
+        assert_eq!((queue.totals().waiting, queue.totals().bytes), (2, 20));
+    }
+
+    #[test]
+    fn filing_keeps_the_count_of_what_waits_and_comes_too_late_for_what_has_gone() {
+        let mut queue = queue_of(&[10, 20, 30]);
+        queue.note_sent(9);
+        assert!(queue.file(Span { position: 99, last: 20, waiting: 0, bytes: 15 }));
+        assert_eq!((lasts(&queue), queue.first_filed()), (vec![(20, true), (30, false)], Some(99)));
+        assert_eq!((queue.totals().waiting, queue.totals().bytes), (5, 25));
+        assert!(queue.trim(30, &[]));
+        assert!(!queue.file(Span { position: 100, last: 30, waiting: 0, bytes: 5 }));
+        assert_eq!((queue.totals().spans, queue.totals().waiting, queue.totals().bytes), (0, 0, 0));
+    }
+}

@@ -1,0 +1,256 @@
+//! What the nodes' records do to the sessions, the routes and the retained messages.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use weir_codec::{SubscribeOptions, SubscriptionFilter, Version};
+use weir_store::{Identity, Lane, Record, Seq, SessionKey, SessionRecord};
+
+use super::seats::SEAT_COST;
+use super::{Change, Directory, Number, Queue, Span};
+use crate::access::Login;
+use crate::cluster::note::QueueName;
+use crate::cluster::{session_cost, subscription_cost};
+use crate::context::Context;
+use crate::journal::content_of;
+use crate::message::Message;
+use crate::routes::{Address, Gauge, Pace, Recipient, Subscriber};
+use crate::{Instant, ShardId};
+
+/// What is known of a session beside its [`weir_store::Session`].
+pub struct Entry {
+    pub owner: Number,
+    /// Where this node would put it.
+    pub home: ShardId,
+    pub gauge: Arc<Gauge>,
+    /// The others, then the `critical`.
+    pub queues: [Queue; 2],
+    login: Option<Arc<Login>>,
+    /// Its part of the directory's bytes, apart from its subscriptions.
+    bytes: usize,
+    is_touched: bool,
+}
+
+impl Entry {
+    /// How many messages it has not been sent, and about their bytes.
+    pub fn backlog(&self) -> (u64, u64) {
+        let [others, critical] = self.queues.each_ref().map(Queue::totals);
+        (others.waiting + critical.waiting, others.bytes + critical.bytes)
+    }
+}
+
+/// The last message to have left a queue. Its lanes leave in one order.
+fn taken(session: &weir_store::Session, is_critical: bool) -> Seq {
+    let of = |lane| session.taken[lane as usize];
+    if is_critical { of(Lane::Critical) } else { of(Lane::Low).max(of(Lane::Normal)) }
+}
+
+impl Directory {
+    pub fn taken(&self, (key, is_critical): QueueName) -> Seq {
+        self.state.sessions.get(&key).map_or(Seq::MAX, |session| taken(session, is_critical))
+    }
+
+    pub fn queue(&self, (key, is_critical): QueueName) -> Option<&Queue> {
+        self.entries.get(&key).map(|entry| &entry.queues[usize::from(is_critical)])
+    }
+
+    #[inline]
+    pub(super) fn record(&mut self, record: &Record<'_>, cx: &mut Context) {
+        match *record {
+            Record::Message(message) => return self.retain(&message, cx),
+            Record::Session(key, head) => return self.open(key, head, cx),
+            Record::SessionEnd(key) => self.end(key, cx),
+            Record::Subscribe { session, filter, options, subscription_id } => {
+                let is_new = self.state.sessions.get(&session).is_some_and(|it| !it.subscriptions.contains_key(filter));
+                let cost = self.route(session, filter, (options, subscription_id));
+                self.named_bytes += if is_new { cost } else { 0 };
+            }
+            Record::Unsubscribe { session, filter } => {
+                if self.state.sessions.get(&session).is_some_and(|it| it.subscriptions.contains_key(filter)) {
+                    self.named_bytes -= self.unroute(session, filter);
+                }
+            }
+            Record::Taken { session, lane, seq } => self.note_progress(session, Some((lane, seq))),
+            Record::Sent { session, seq, lane, copy, .. } => {
+                self.note_progress(session, lane.filter(|_| !copy.is_followed).map(|lane| (lane, seq)));
+            }
+            Record::Received { session, .. } | Record::Finished { session, .. } => self.note_progress(session, None),
+            _ => {}
+        }
+        self.state.apply(record, 0);
+        if let Record::Will(key, _) = *record {
+            self.recount(key);
+        }
+    }
+
+    fn retain(&mut self, record: &weir_store::Message<'_>, cx: &mut Context) {
+        let content = content_of(record);
+        let message = record.is_kept.then(|| Message::new(&content, cx));
+        cx.broker.edit_retained(|retained| match message {
+            Some(message) => retained.insert(message, &cx.account),
+            None => _ = retained.displace(content.topic, &cx.account),
+        });
+        let expires = content.envelope.expires();
+        self.changes.extend((record.is_kept && expires != Instant::NEVER).then_some(Change::Expiring(expires)));
+    }
+
+    fn open(&mut self, key: SessionKey, head: SessionRecord<'_>, cx: &Context) {
+        let Some(seat) = self.seats.get_mut(head.client_id) else { return };
+        seat.key = Some(key);
+        let entry = self.entries.entry(key).or_insert_with(|| Entry {
+            owner: seat.owner,
+            home: cx.broker.home_of(&String::from_utf8_lossy(head.client_id)),
+            gauge: Arc::new(Gauge::new(Pace::Offline)),
+            queues: Default::default(),
+            login: None,
+            bytes: 0,
+            is_touched: false,
+        });
+        entry.gauge.set_key(key, head.expiry_secs > 0);
+        show_pace(&entry.gauge, if head.disconnected.is_some() { Pace::Offline } else { Pace::Ready }, cx);
+        let is_new_owner = self.state.sessions.get(&key).is_none_or(|old| *old.owner != *head.owner);
+        self.state.apply(&Record::Session(key, head), 0);
+        self.recount(key);
+        if is_new_owner {
+            self.guard(key, cx);
+        }
+    }
+
+    fn recount(&mut self, key: SessionKey) {
+        let (Some(entry), Some(session)) = (self.entries.get_mut(&key), self.state.sessions.get(&key)) else { return };
+        let will = session.will().map_or(0, |(_, will)| content_of(&will).len());
+        let bytes = session_cost(session.client_id.len() + session.owner.len() + will) - SEAT_COST;
+        self.named_bytes = self.named_bytes + bytes - std::mem::replace(&mut entry.bytes, bytes);
+    }
+
+    /// Puts a session's subscriptions under this node's access rules.
+    pub fn guard(&mut self, key: SessionKey, cx: &Context) {
+        let (Some(entry), Some(session)) = (self.entries.get_mut(&key), self.state.sessions.get(&key)) else { return };
+        let client_id = String::from_utf8_lossy(&session.client_id);
+        let login = cx.settings().stored_login(&client_id, Identity::decode(&session.owner)).1;
+        let old = std::mem::replace(&mut entry.login, login.filter(|login| login.has_rules()));
+        if old.is_some() || entry.login.is_some() {
+            session.subscriptions.iter().for_each(|(filter, terms)| _ = self.route(key, filter, *terms));
+        }
+    }
+
+    /// Returns what the subscription takes.
+    fn route(&self, key: SessionKey, filter: &[u8], (options, subscription_id): (u8, u32)) -> usize {
+        let (Some(entry), Ok(filter)) = (self.entries.get(&key), SubscriptionFilter::parse(filter)) else { return 0 };
+        if let Ok(SubscribeOptions { qos, no_local, retain_as_published, .. }) =
+            SubscribeOptions::decode(options, Version::V5)
+        {
+            let recipient = Recipient { qos, retain_as_published, ..Recipient::new(Address::of(key), subscription_id) };
+            let guard = entry.login.clone().filter(|login| !login.covers(filter.filter));
+            let subscriber = Subscriber { recipient, no_local, gauge: Arc::clone(&entry.gauge), guard };
+            self.cluster.routes_mut().insert(filter, subscriber);
+        }
+        subscription_cost(filter)
+    }
+
+    /// Likewise.
+    fn unroute(&self, key: SessionKey, filter: &[u8]) -> usize {
+        let Ok(filter) = SubscriptionFilter::parse(filter) else { return 0 };
+        self.cluster.routes_mut().remove(filter, Address::of(key));
+        subscription_cost(filter)
+    }
+
+    fn end(&mut self, key: SessionKey, cx: &Context) {
+        let (Some(entry), Some(session)) = (self.entries.remove(&key), self.state.sessions.get(&key)) else { return };
+        let subscriptions: usize = session.subscriptions.keys().map(|filter| self.unroute(key, filter)).sum();
+        self.named_bytes -= entry.bytes + subscriptions;
+        self.seats.get_mut(&session.client_id).into_iter().for_each(|seat| _ = seat.key.take_if(|own| *own == key));
+        show_pace(&entry.gauge, Pace::Offline, cx);
+        for (queue, is_critical) in entry.queues.iter().zip([false, true]) {
+            self.totals[usize::from(is_critical)].follow(queue.totals(), Default::default());
+            self.litter.extend(queue.first_filed().map(|_| ((key, is_critical), self.position)));
+        }
+        if self.entries.len() * 4 < self.entries.capacity() {
+            self.entries.shrink_to(self.entries.len() * 2);
+        }
+    }
+
+    /// A note may be older than a record of the same round that says that the client has gone.
+    pub(super) fn set_pace(&mut self, key: SessionKey, pace: Pace, cx: &Context) {
+        let entry = self.entries.get(&key).filter(|entry| entry.gauge.get() != Pace::Offline);
+        entry.inspect(|entry| show_pace(&entry.gauge, pace, cx));
+    }
+
+    /// So that no publisher goes on waiting for a session of a directory that is given up.
+    pub fn calm(&self, cx: &Context) {
+        self.entries.values().for_each(|entry| show_pace(&entry.gauge, Pace::Offline, cx));
+    }
+
+    #[inline]
+    fn edit<T>(&mut self, (key, is_critical): QueueName, edit: impl FnOnce(&mut Queue) -> T) -> Option<T> {
+        let entry = self.entries.get_mut(&key)?;
+        let queue = &mut entry.queues[usize::from(is_critical)];
+        let (before, result) = (queue.totals(), edit(queue));
+        self.totals[usize::from(is_critical)].follow(before, queue.totals());
+        entry.gauge.set_recorded(entry.backlog());
+        Some(result)
+    }
+
+    pub(super) fn push(&mut self, name: QueueName, span: Span, is_filed: bool) {
+        self.edit(name, |queue| queue.push(span, is_filed));
+    }
+
+    pub(super) fn file(&mut self, name: QueueName, blob: Span) {
+        if self.edit(name, |queue| queue.file(blob)) != Some(true) {
+            self.litter.insert(name, self.position);
+        }
+    }
+
+    /// `sent` is a message that has left its lane.
+    #[inline]
+    fn note_progress(&mut self, key: SessionKey, sent: Option<(Lane, Seq)>) {
+        // What has been shed meanwhile is counted already.
+        if let Some((lane, seq)) = sent.filter(|(lane, seq)| *seq > self.taken((key, *lane == Lane::Critical))) {
+            self.edit((key, lane == Lane::Critical), |queue| queue.note_sent(seq));
+        }
+        if self.entries.get_mut(&key).is_some_and(|entry| !std::mem::replace(&mut entry.is_touched, true)) {
+            self.touched.push(key);
+        }
+    }
+
+    pub(super) fn trim_touched(&mut self) {
+        while let Some(key) = self.touched.pop() {
+            self.trim(key);
+        }
+    }
+
+    fn trim(&mut self, key: SessionKey) {
+        let (Some(entry), Some(session)) = (self.entries.get_mut(&key), self.state.sessions.get(&key)) else { return };
+        entry.is_touched = false;
+        let queues = [false, true].map(|is_critical| (is_critical, taken(session, is_critical)));
+        let in_flight = session.in_flight();
+        for (is_critical, taken) in queues {
+            if self.edit((key, is_critical), |queue| queue.trim(taken, &in_flight)) == Some(true) {
+                self.litter.insert((key, is_critical), self.position);
+            }
+        }
+    }
+
+    pub(super) fn shed(&mut self, session: SessionKey, through: Seq) {
+        self.trim(session);
+        let Some(before) = self.queue((session, false)).map(Queue::totals) else { return };
+        self.state.apply(&Record::Taken { session, lane: Lane::Normal, seq: through }, 0);
+        self.trim(session);
+        let entry = &self.entries[&session];
+        if Some(entry.owner) == self.own {
+            let after = entry.queues[0].totals();
+            let (count, bytes) = ((before.waiting - after.waiting) as usize, before.bytes - after.bytes);
+            let shed = weir_store::Shed { session, lane: Lane::Normal, through, count, bytes, payload_bytes: bytes };
+            self.changes.push(Change::Shed(shed));
+        }
+    }
+}
+
+fn show_pace(gauge: &Gauge, pace: Pace, cx: &Context) {
+    match (gauge.get() == Pace::Congested, pace == Pace::Congested) {
+        (false, true) => _ = cx.broker.congested.fetch_add(1, Relaxed),
+        (true, false) => _ = cx.broker.congested.fetch_sub(1, Relaxed),
+        _ => {}
+    }
+    gauge.set(pace);
+}

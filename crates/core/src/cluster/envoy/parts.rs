@@ -1,0 +1,166 @@
+//! Sorts a round's messages into parts, so that each node reads only those for its own sessions.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use weir_store::{Addressee, Lane, Message, Record, SessionKey, Writer};
+
+use crate::cluster::directory::{Directory, Entry, Number, Span};
+use crate::cluster::note::QueueName;
+use crate::cluster::round::Draft;
+use crate::cluster::{Blob, Note, Shelf};
+use crate::context::Context;
+use crate::journal::{content_of, qos_of};
+use crate::routes::{Address, Pace, Recipient, Storage};
+use crate::shard::is_recorded_for;
+
+/// A part ends at this size, so that a session's next few messages can be read without many others.
+const PART_BYTES: usize = 192 << 10;
+/// About what a message takes in a blob beyond its own bytes.
+const MESSAGE_OVERHEAD: usize = 32;
+
+/// In a blob, an addressee's key is followed by two bits that say what becomes of its copy.
+fn marked(addressee: Addressee, storage: Storage) -> Addressee {
+    let mark = match storage {
+        Storage::Memory => 0,
+        Storage::Disk(_) => 1,
+        Storage::OverLimit => 2,
+    };
+    Addressee { session: addressee.session << 2 | mark, ..addressee }
+}
+
+/// The recipients of a message in a blob, each with its addressee as it is written there.
+pub fn recipients_of<'a>(message: &Message<'a>) -> impl Iterator<Item = (Recipient, Addressee)> + use<'a> {
+    let lane = message.lane;
+    message.addressees().map(move |addressee| {
+        let storage = [Storage::Memory, Storage::Disk(lane), Storage::OverLimit, Storage::Memory];
+        let (key, storage) = (addressee.session >> 2, storage[addressee.session as usize & 3]);
+        (Recipient { key, storage, ..Recipient::of(addressee, Address::of(key)) }, addressee)
+    })
+}
+
+#[derive(Default)]
+struct Part {
+    blob: Blob,
+    messages: u64,
+    owed: HashMap<QueueName, Span>,
+}
+
+/// An addressee, with the node that has its session.
+type Copy = (Number, Addressee, Storage);
+
+impl Part {
+    fn add(&mut self, message: &Message<'_>, copies: &[Copy], list: &mut Vec<u8>) {
+        self.messages += 1;
+        list.clear();
+        for (_, addressee, storage) in copies {
+            marked(*addressee, *storage).encode(list);
+            if let Storage::Disk(lane) = storage {
+                let span = self.owed.entry((addressee.session, *lane == Lane::Critical)).or_default();
+                if std::mem::replace(&mut span.last, self.messages) != self.messages {
+                    span.waiting += 1;
+                    span.bytes += (content_of(message).len() + MESSAGE_OVERHEAD) as u32;
+                }
+            }
+        }
+        let plain =
+            Message { seq: self.messages, addressees: list, source: &[], is_kept: false, displaces: 0, ..*message };
+        self.blob.push(&Note::Record(Record::Message(plain)));
+    }
+
+    fn close(self, readers: &[Number], directory: &Directory, draft: &mut Draft) {
+        let only = directory.members.get(&readers[0]).filter(|_| readers.len() == 1).map(|member| member.token);
+        let (piece, mut list) = (draft.add(Shelf::Log(only), self.blob), Vec::new());
+        readers.iter().for_each(|number| _ = Writer(&mut list).number(*number));
+        draft.body.push(&Note::Part { piece, readers: &list });
+        for (queue, span) in self.owed {
+            draft.body.push(&Note::Owed(queue, Span { position: piece, ..span }));
+        }
+    }
+}
+
+pub struct Sorter<'a> {
+    directory: &'a Directory,
+    cx: &'a Context,
+    open: BTreeMap<Number, Part>,
+    /// What this round adds to each backlog, if backlogs have a limit.
+    added: HashMap<SessionKey, (u64, u64)>,
+    copies: Vec<Copy>,
+    list: Vec<u8>,
+}
+
+impl<'a> Sorter<'a> {
+    pub fn new(directory: &'a Directory, cx: &'a Context) -> Self {
+        Self { directory, cx, open: BTreeMap::new(), added: HashMap::default(), copies: Vec::new(), list: Vec::new() }
+    }
+
+    pub fn open_parts(&self) -> u64 {
+        self.open.len() as u64
+    }
+
+    pub fn open_bytes(&self) -> usize {
+        self.open.values().map(|part| part.blob.0.len()).sum()
+    }
+
+    pub fn add(&mut self, message: &Message<'_>, draft: &mut Draft) {
+        self.list_copies(message);
+        let by_node = || self.copies.chunk_by(|a, b| a.0 == b.0);
+        // A large message is written once, however many nodes want it.
+        if content_of(message).len() >= PART_BYTES && !self.copies.is_empty() {
+            let (readers, mut part): (Vec<Number>, _) =
+                (by_node().map(|copies| copies[0].0).collect(), Part::default());
+            for (node, earlier) in readers.iter().filter_map(|node| self.open.remove_entry(node)) {
+                earlier.close(&[node], self.directory, draft);
+            }
+            part.add(message, &self.copies, &mut self.list);
+            return part.close(&readers, self.directory, draft);
+        }
+        for copies in by_node() {
+            let (node, part) = (copies[0].0, self.open.entry(copies[0].0).or_default());
+            part.add(message, copies, &mut self.list);
+            if part.blob.0.len() >= PART_BYTES {
+                self.open.remove(&node).into_iter().for_each(|part| part.close(&[node], self.directory, draft));
+            }
+        }
+    }
+
+    /// Sorted by node. A session that has ended since the message was routed is left out.
+    fn list_copies(&mut self, message: &Message<'_>) {
+        self.copies.clear();
+        let mut storage = Storage::Memory;
+        for addressee in message.addressees() {
+            let Some(entry) = self.directory.entries.get(&addressee.session) else { continue };
+            if !addressee.is_overlap {
+                storage = self.storage_for(message, addressee, entry);
+            }
+            self.copies.push((entry.owner, addressee, storage));
+        }
+        self.copies.sort_by_key(|(node, ..)| *node);
+    }
+
+    fn storage_for(&mut self, message: &Message<'_>, addressee: Addressee, entry: &Entry) -> Storage {
+        let (settings, is_lasting) = (self.cx.settings(), entry.gauge.key().1);
+        if !is_lasting || !is_recorded_for(&content_of(message), qos_of(addressee.qos), true, self.cx) {
+            return Storage::Memory;
+        } else if settings.max_queued_messages.is_none() && settings.max_queued_bytes.is_none() {
+            return Storage::Disk(message.lane);
+        }
+        // Mosquitto's limits are on top of what may be in flight.
+        let is_online = entry.gauge.get() != Pace::Offline;
+        let window = if is_online { settings.max_inflight_messages.unwrap_or(u16::MAX).into() } else { 0 };
+        let (backlog, added) = (entry.backlog(), self.added.entry(addressee.session).or_default());
+        let (count, bytes) = ((backlog.0 + added.0).checked_sub(window), backlog.1 + added.1);
+        let reaches = |limit: Option<usize>, used: u64| limit.is_some_and(|most| used >= most as u64);
+        if count
+            .is_some_and(|it| reaches(settings.max_queued_messages, it) || reaches(settings.max_queued_bytes, bytes))
+        {
+            return Storage::OverLimit;
+        }
+        *added = (added.0 + 1, added.1 + (content_of(message).len() + MESSAGE_OVERHEAD) as u64);
+        Storage::Disk(message.lane)
+    }
+
+    pub fn finish(self, draft: &mut Draft) {
+        self.open.into_iter().for_each(|(node, part)| part.close(&[node], self.directory, draft));
+    }
+}

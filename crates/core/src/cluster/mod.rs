@@ -1,0 +1,209 @@
+//! Several brokers as one. `docs/cluster-design.md` gives the protocol and its format.
+//!
+//! Every node reads one log and adds it up to the same [`directory`]. The [`Envoy`] takes the scribe's place: it
+//! turns what the shards record into rounds for that log, and the rounds that it reads into [`Event`]s for them.
+
+mod directory;
+mod envoy;
+mod note;
+mod round;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use weir_store::{Seq, SessionKey};
+
+pub use envoy::{Anchor, Chore, Envoy, Litter, Pins, Reading};
+pub use note::Note;
+pub use round::{Blob, Head, PIECE_BYTES, PUSHED_BYTES, Position, Root, Round, Shelf, Token, Unreadable};
+
+use crate::broker::unpoisoned;
+use crate::budget::Charge;
+use crate::connection::ConnectionId;
+use crate::mail::Batch;
+use crate::retained::Cursor;
+use crate::routes::Routes;
+use crate::{Instant, ShardId};
+
+/// Every node holds all the retained messages and the whole directory. Each may take one part in this many of its
+/// budget, which leaves room for the sessions of a node that dies.
+pub const SHARE_OF_BUDGET: usize = 5;
+
+/// What a shard has for the log beside its records.
+#[derive(Default)]
+pub struct Dispatch {
+    /// Encoded [`Note`]s.
+    pub notes: Vec<u8>,
+    /// Connections that wait until every node knows of their subscriptions.
+    pub askers: Vec<(ShardId, ConnectionId)>,
+}
+
+impl Dispatch {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.notes.is_empty() && self.askers.is_empty()
+    }
+
+    pub fn append(&mut self, later: Self) {
+        self.notes.extend(later.notes);
+        self.askers.extend(later.askers);
+    }
+}
+
+/// A session that another node had.
+pub struct Arrival {
+    pub key: SessionKey,
+    pub kept: weir_store::Session,
+    /// As [`weir_store::Store::backlog`] gives them.
+    pub backlogs: [(u64, u64, Seq); 3],
+    _charge: Charge,
+}
+
+/// What the log means for one shard, in the log's order.
+pub enum Event {
+    /// Its recipients are named by their keys.
+    Messages(Batch),
+    /// This node now has the seat of a client id.
+    Seated(Box<str>, Option<Box<Arrival>>),
+    /// The client has connected to another node, with or without a clean start.
+    Wanted(Box<str>, bool),
+    /// With what is retained at that place in the log.
+    Settled(ConnectionId, Cursor),
+    Expiring(Instant),
+    /// The node is no member any more, and has no seats.
+    Expelled,
+}
+
+#[derive(Default)]
+struct Inbox {
+    events: Mutex<Vec<Event>>,
+    has_events: AtomicBool,
+    /// Of the messages that have been posted and not delivered.
+    weight: AtomicUsize,
+}
+
+/// What the shards and the envoy share.
+pub struct Cluster {
+    /// The subscriptions of all nodes.
+    routes: RwLock<Routes>,
+    inboxes: Box<[Inbox]>,
+    inbox_capacity: usize,
+    /// Until then, no other node takes this one for dead.
+    lease: AtomicU64,
+    /// Some node is far behind with its reading.
+    is_ahead: AtomicBool,
+    /// The queues are full, and some of them are about to be shed.
+    is_shedding: AtomicBool,
+    directory_bytes: AtomicUsize,
+    /// What is on its way into the directory from this node.
+    promised_bytes: AtomicUsize,
+    directory_room: usize,
+    /// The shards that have not dealt with [`Event::Expelled`] yet.
+    uncleared: AtomicUsize,
+    nodes: AtomicUsize,
+    sessions: AtomicUsize,
+}
+
+impl Cluster {
+    pub fn new(memory_limit: usize, shards: usize) -> Self {
+        Self {
+            routes: RwLock::default(),
+            inboxes: (0..shards).map(|_| Inbox::default()).collect(),
+            inbox_capacity: (memory_limit / 64 / shards).min(4 << 20),
+            lease: 0.into(),
+            is_ahead: false.into(),
+            is_shedding: false.into(),
+            directory_bytes: 0.into(),
+            promised_bytes: 0.into(),
+            directory_room: memory_limit / SHARE_OF_BUDGET,
+            uncleared: 0.into(),
+            nodes: 0.into(),
+            sessions: 0.into(),
+        }
+    }
+
+    pub fn routes(&self) -> RwLockReadGuard<'_, Routes> {
+        unpoisoned(self.routes.read())
+    }
+
+    fn routes_mut(&self) -> RwLockWriteGuard<'_, Routes> {
+        unpoisoned(self.routes.write())
+    }
+
+    pub fn has_lease(&self, now: Instant) -> bool {
+        now.0 < self.lease.load(SeqCst)
+    }
+
+    pub fn is_ahead(&self) -> bool {
+        self.is_ahead.load(SeqCst)
+    }
+
+    pub fn is_shedding(&self) -> bool {
+        self.is_shedding.load(SeqCst)
+    }
+
+    /// Its bytes and its room.
+    pub fn directory_use(&self) -> (u64, u64) {
+        (self.directory_bytes.load(Relaxed) as u64, self.directory_room as u64)
+    }
+
+    /// Sets room in the directory aside, if there is any.
+    pub fn promise(&self, bytes: usize) -> bool {
+        let left = self.directory_room.saturating_sub(self.directory_bytes.load(Relaxed));
+        let add = |promised| Some(promised + bytes).filter(|sum| *sum <= left);
+        self.promised_bytes.fetch_update(Relaxed, Relaxed, add).is_ok()
+    }
+
+    /// By their names on `$SYS`.
+    pub fn counts(&self) -> [(&'static str, u64); 3] {
+        [
+            ("cluster/nodes", self.nodes.load(Relaxed) as u64),
+            ("cluster/sessions", self.sessions.load(Relaxed) as u64),
+            ("memory/directory", self.directory_use().0),
+        ]
+    }
+
+    /// Returns whether the shard must be woken.
+    fn post(&self, shard: ShardId, event: Event) -> bool {
+        let inbox = &self.inboxes[shard.index()];
+        if let Event::Messages(batch) = &event {
+            inbox.weight.fetch_add(batch.weight(), SeqCst);
+        }
+        let mut events = unpoisoned(inbox.events.lock());
+        events.push(event);
+        !inbox.has_events.swap(true, Release)
+    }
+
+    fn is_any_inbox_full(&self) -> bool {
+        self.inboxes.iter().any(|inbox| inbox.weight.load(SeqCst) >= self.inbox_capacity)
+    }
+
+    pub fn take_events(&self, shard: ShardId) -> Vec<Event> {
+        let inbox = &self.inboxes[shard.index()];
+        if !inbox.has_events.load(Acquire) {
+            return Vec::new();
+        }
+        let mut events = unpoisoned(inbox.events.lock());
+        inbox.has_events.store(false, Release);
+        std::mem::take(&mut events)
+    }
+
+    /// Returns whether the envoy may have been waiting for this.
+    pub fn note_delivered(&self, shard: ShardId, weight: usize) -> bool {
+        self.inboxes[shard.index()].weight.fetch_sub(weight, SeqCst) >= self.inbox_capacity
+    }
+
+    pub fn note_cleared(&self) {
+        self.uncleared.fetch_sub(1, SeqCst);
+    }
+}
+
+/// What a session takes in the directory, with its seat. `named` is the length of its id, user name and will.
+pub fn session_cost(named: usize) -> usize {
+    768 + 2 * named
+}
+
+pub fn subscription_cost(filter: weir_codec::SubscriptionFilter<'_>) -> usize {
+    Routes::cost(filter) + filter.as_bytes().len() + 192
+}

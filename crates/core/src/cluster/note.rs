@@ -1,0 +1,164 @@
+//! What heads, parts and anchors are made of.
+
+use weir_store::{Reader, Record, Seq, SessionKey, Writer};
+
+use super::directory::{Number, Span};
+use super::{Position, Token, Unreadable};
+use crate::routes::Pace;
+
+/// The kinds below this are the journal's.
+const FIRST_KIND: u8 = 64;
+
+/// A session, and whether its `critical` queue is meant or the other.
+pub type QueueName = (SessionKey, bool);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note<'a> {
+    Record(Record<'a>),
+    /// `succeeds` is the token that the same process had before, or 0.
+    Join {
+        name: &'a [u8],
+        succeeds: Token,
+    },
+    Leave,
+    /// Asks for a client id's seat.
+    Claim {
+        client_id: &'a [u8],
+        is_clean: bool,
+    },
+    Release {
+        client_id: &'a [u8],
+    },
+    Pace(SessionKey, Pace),
+    /// A blob of messages starts at this piece of the round. `readers` are the numbers of the nodes that want it.
+    Part {
+        piece: u64,
+        readers: &'a [u8],
+    },
+    /// A part adds to a queue. The span's position counts from the round's start.
+    Owed(QueueName, Span),
+    /// A blob of the queue's own takes the place of its spans in parts, up to this one's last message.
+    Filed(QueueName, Span),
+    /// The queue that is not `critical` gives up its messages as far as this one.
+    Shed(SessionKey, Seq),
+    /// The log is not needed up to this position, and had this volume there.
+    Anchored(Position, u64),
+
+    // These are only in anchors.
+    Standing {
+        position: Position,
+        volume: u64,
+        last_number: Number,
+    },
+    Member {
+        number: Number,
+        token: Token,
+        name: &'a [u8],
+        last: Position,
+        seen: (Position, u64),
+    },
+    Seat {
+        client_id: &'a [u8],
+        owner: Number,
+    },
+    Waiter {
+        client_id: &'a [u8],
+        node: Number,
+        is_clean: bool,
+    },
+    Span {
+        queue: QueueName,
+        span: Span,
+        is_filed: bool,
+    },
+    Litter(QueueName, Position),
+}
+
+fn write_span<'w, 'b>(out: &'w mut Writer<'b>, (key, is_critical): QueueName, span: Span) -> &'w mut Writer<'b> {
+    out.number(key).number(is_critical).number(span.position).number(span.last).number(span.waiting).number(span.bytes)
+}
+
+fn read_span(r: &mut Reader<'_>) -> Option<(QueueName, Span)> {
+    let queue = (r.number()?, r.flag()?);
+    Some((queue, Span { position: r.number()?, last: r.number()?, waiting: r.number()?, bytes: r.number()? }))
+}
+
+impl<'a> Note<'a> {
+    #[inline]
+    pub fn write(&self, bytes: &mut Vec<u8>) {
+        if let Self::Record(record) = self {
+            return record.write(bytes);
+        }
+        let out = &mut Writer(bytes);
+        match *self {
+            Self::Record(_) => out,
+            Self::Join { name, succeeds } => out.number(64u8).bytes(name).number(succeeds),
+            Self::Leave => out.number(65u8),
+            Self::Claim { client_id, is_clean } => out.number(66u8).bytes(client_id).number(is_clean),
+            Self::Release { client_id } => out.number(67u8).bytes(client_id),
+            Self::Pace(key, pace) => out.number(68u8).number(key).number(pace as u8),
+            Self::Part { piece, readers } => out.number(69u8).number(piece).bytes(readers),
+            Self::Owed(queue, span) => write_span(out.number(70u8), queue, span),
+            Self::Filed(queue, span) => write_span(out.number(71u8), queue, span),
+            Self::Shed(key, through) => out.number(72u8).number(key).number(through),
+            Self::Anchored(position, volume) => out.number(73u8).number(position).number(volume),
+            Self::Standing { position, volume, last_number } => {
+                out.number(74u8).number(position).number(volume).number(last_number)
+            }
+            Self::Member { number, token, name, last, seen } => {
+                out.number(75u8).number(number).number(token).bytes(name).number(last).number(seen.0).number(seen.1)
+            }
+            Self::Seat { client_id, owner } => out.number(76u8).bytes(client_id).number(owner),
+            Self::Waiter { client_id, node, is_clean } => {
+                out.number(77u8).bytes(client_id).number(node).number(is_clean)
+            }
+            Self::Span { queue, span, is_filed } => write_span(out.number(78u8), queue, span).number(is_filed),
+            Self::Litter((key, is_critical), at) => out.number(79u8).number(key).number(is_critical).number(at),
+        };
+    }
+
+    #[inline]
+    fn read(r: &mut Reader<'a>) -> Option<Self> {
+        if *r.0.first()? < FIRST_KIND {
+            return Record::read(r).map(Self::Record);
+        }
+        Some(match r.number::<u8>()? {
+            64 => Self::Join { name: r.bytes()?, succeeds: r.number()? },
+            65 => Self::Leave,
+            66 => Self::Claim { client_id: r.bytes()?, is_clean: r.flag()? },
+            67 => Self::Release { client_id: r.bytes()? },
+            68 => Self::Pace(r.number()?, *Pace::ALL.get(r.number::<usize>()?)?),
+            69 => Self::Part { piece: r.number()?, readers: r.bytes()? },
+            70 => read_span(r).map(|(queue, span)| Self::Owed(queue, span))?,
+            71 => read_span(r).map(|(queue, span)| Self::Filed(queue, span))?,
+            72 => Self::Shed(r.number()?, r.number()?),
+            73 => Self::Anchored(r.number()?, r.number()?),
+            74 => Self::Standing { position: r.number()?, volume: r.number()?, last_number: r.number()? },
+            75 => Self::Member {
+                number: r.number()?,
+                token: r.number()?,
+                name: r.bytes()?,
+                last: r.number()?,
+                seen: (r.number()?, r.number()?),
+            },
+            76 => Self::Seat { client_id: r.bytes()?, owner: r.number()? },
+            77 => Self::Waiter { client_id: r.bytes()?, node: r.number()?, is_clean: r.flag()? },
+            78 => {
+                let (queue, span) = read_span(r)?;
+                Self::Span { queue, span, is_filed: r.flag()? }
+            }
+            79 => Self::Litter((r.number()?, r.flag()?), r.number()?),
+            _ => return None,
+        })
+    }
+
+    /// It ends with the first error.
+    #[inline]
+    pub(super) fn all_in(bytes: &'a [u8]) -> impl Iterator<Item = Result<Self, Unreadable>> {
+        let mut reader = Reader(bytes);
+        std::iter::from_fn(move || {
+            reader.0.first()?;
+            Some(Self::read(&mut reader).ok_or(Unreadable).inspect_err(|_| reader.0 = &[]))
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! How a cluster's envoy takes the scribe's place.
+
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+
+use weir_store::Group;
+
+use super::{Fetch, Figures, Journal};
+use crate::broker::unpoisoned;
+use crate::cluster::Dispatch;
+use crate::{Broker, ShardId};
+
+/// A session's key ends in this many bits that say which node made it.
+const NODE_BITS: u32 = 24;
+
+/// All that the shards had handed in.
+pub struct Business {
+    pub group: Group,
+    pub dispatch: Dispatch,
+    pub receipt: Receipt,
+}
+
+/// To be shown once that is safe.
+pub struct Receipt {
+    ticket: u64,
+    claim: usize,
+    bookkeeping: usize,
+}
+
+impl Journal {
+    pub fn most_backlog(&self) -> usize {
+        self.most_backlog
+    }
+
+    pub fn take_business(&self) -> Business {
+        let mut open = self.open();
+        let (group, bookkeeping) = (std::mem::take(&mut open.group), std::mem::take(&mut open.bookkeeping));
+        let receipt = Receipt { ticket: open.ticket, claim: group.claim(), bookkeeping };
+        Business { group, dispatch: std::mem::take(&mut open.dispatch), receipt }
+    }
+
+    pub fn take_fetches(&self) -> Vec<Fetch> {
+        std::mem::take(&mut self.open().fetches)
+    }
+
+    /// Says whether that changes anything.
+    pub fn note_written(&self, Receipt { ticket, claim, bookkeeping }: Receipt) -> bool {
+        self.backlog.fetch_sub(claim, Relaxed);
+        self.bookkeeping.fetch_sub(bookkeeping, Relaxed);
+        self.committed.swap(ticket, SeqCst) != ticket || claim > 0
+    }
+
+    /// No connection may be waiting for it any more.
+    pub fn forget_unwritten(&self) {
+        let Business { receipt, .. } = self.take_business();
+        self.take_fetches();
+        self.committed.store(receipt.ticket, SeqCst);
+        self.backlog.store(0, Relaxed);
+        self.bookkeeping.store(0, Relaxed);
+    }
+
+    /// Returns what it was.
+    pub fn set_impaired(&self, is_impaired: bool) -> bool {
+        self.is_impaired.swap(is_impaired, SeqCst)
+    }
+
+    /// So that no other node's sessions get the same.
+    pub fn number_keys(&self, node: u32) {
+        self.last_session.store(u64::from(node) % (1 << NODE_BITS), Relaxed);
+        self.key_step.store(1 << NODE_BITS, Relaxed);
+    }
+
+    pub fn set_figures(&self, queued_bytes: u64, loaded: (u64, u64)) {
+        self.disk_used.store(queued_bytes, Relaxed);
+        *unpoisoned(self.figures.lock()) = Figures { loaded, ..Figures::default() };
+    }
+
+    /// The shards that were waiting, and must now be woken.
+    pub fn recall(&self, broker: &Broker) -> impl Iterator<Item = ShardId> {
+        let waiting = broker.shard_ids().filter(|shard| self.is_awaited[shard.index()].swap(false, SeqCst));
+        waiting.inspect(|shard| broker.outpost(*shard).is_recalled.store(true, Release))
+    }
+
+    /// Whether a message of this size must wait for those ahead of it.
+    #[inline]
+    pub fn is_backed_up(&self, bytes: usize) -> bool {
+        let backlog = self.backlog.load(Relaxed);
+        backlog > 0 && backlog + bytes > self.most_backlog
+    }
+}

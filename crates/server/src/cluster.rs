@@ -1,0 +1,47 @@
+//! Runs a cluster's envoy on a thread.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use weir_cluster::{Bell, Host};
+use weir_config::Cluster;
+use weir_core::{Envoy, Instant};
+
+use crate::fleet::Fleet;
+use crate::process;
+use crate::storage::Effects;
+
+impl Host for Effects {
+    fn now(&self) -> Instant {
+        self.0.now()
+    }
+}
+
+pub struct EnvoyThread(JoinHandle<std::io::Result<()>>, Bell);
+
+impl EnvoyThread {
+    /// It gives the node a while to join, so that the first clients are not refused for nothing.
+    pub fn start(config: &Cluster, fleet: &Arc<Fleet>) -> Result<Self, String> {
+        let envoy = Envoy::new(&fleet.broker, &config.node, config.timeout).expect("the broker was made as a node");
+        let (bell, effects, own) = (Bell::default(), Effects(Arc::clone(fleet)), config.clone());
+        let (for_shards, for_envoy) = (bell.clone(), bell.clone());
+        _ = fleet.wake_scribe.set(Box::new(move || for_shards.ring()));
+        let handle = process::spawn("cluster".into(), move || weir_cluster::run(envoy, &own, for_envoy, effects))?;
+        let deadline = fleet.now() + config.timeout;
+        while fleet.broker.is_cut_off() && fleet.now() < deadline && !handle.is_finished() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        if handle.is_finished() {
+            return Err(Self(handle, bell).finish().err().unwrap_or_default());
+        }
+        Ok(Self(handle, bell))
+    }
+
+    /// To be called once the shards have stopped.
+    pub fn finish(self) -> Result<(), String> {
+        self.1.stop();
+        let result = self.0.join().map_err(|_| "the cluster's thread failed")?;
+        result.map_err(|error| format!("cannot start the cluster's thread: {error}"))
+    }
+}
