@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -56,6 +57,9 @@ pub struct Weir {
     pub port: u16,
     pub child: Child,
     pub folder: Arc<TempDir>,
+    /// The other nodes, if it stands for a whole cluster.
+    pub peers: Vec<Weir>,
+    turn: AtomicUsize,
     is_ended: bool,
     log: Arc<Mutex<String>>,
 }
@@ -102,7 +106,8 @@ impl Weir {
             let port = free_port();
             let mut child = command(folder.path(), port).stderr(Stdio::piped()).spawn().unwrap();
             let (stderr, log) = (BufReader::new(child.stderr.take().unwrap()), Arc::<Mutex<String>>::default());
-            let weir = Self { port, child, folder: Arc::clone(&folder), is_ended: false, log: Arc::clone(&log) };
+            let (folder, peers, turn) = (Arc::clone(&folder), Vec::new(), AtomicUsize::new(0));
+            let weir = Self { port, child, folder, peers, turn, is_ended: false, log: Arc::clone(&log) };
             std::thread::spawn(move || stderr.lines().for_each(|line| *log.lock().unwrap() += &(line.unwrap() + "\n")));
             let has_begun = |log: &String| log.contains(" running") || log.starts_with("Error");
             let log = eventually("the start", || Some(weir.log()).filter(has_begun));
@@ -159,8 +164,17 @@ impl Weir {
         self.store().read_dir().unwrap().filter_map(|file| file.ok()?.metadata().ok()).map(|file| file.len()).sum()
     }
 
+    pub fn nodes(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.peers)
+    }
+
+    /// That of each node in turn.
+    pub fn next_port(&self) -> u16 {
+        self.nodes().nth(self.turn.fetch_add(1, Ordering::Relaxed) % (1 + self.peers.len())).unwrap().port
+    }
+
     pub fn log(&self) -> String {
-        self.log.lock().unwrap().clone()
+        self.nodes().map(|node| node.log.lock().unwrap().clone()).collect()
     }
 
     /// Waits for a line that holds all the parts.
@@ -188,7 +202,7 @@ impl Drop for Weir {
         _ = self.child.kill();
         _ = self.child.wait();
         if std::thread::panicking() {
-            let log = self.log();
+            let log = self.log.lock().unwrap().clone();
             let last: Vec<&str> = log.lines().rev().take(25).collect();
             last.iter().rev().for_each(|line| eprintln!("  | {line}"));
         } else {

@@ -16,7 +16,7 @@ pub struct Client {
 impl Weir {
     /// Tests put a second listener on the same port of 127.0.0.2.
     pub fn tcp(&self, host: &str) -> TcpStream {
-        let stream = TcpStream::connect((host, self.port)).unwrap();
+        let stream = TcpStream::connect((host, self.next_port())).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream
     }
@@ -52,9 +52,14 @@ impl Weir {
         self.connect(&hello(id, 5).lasting()).subscribed(filter, qos).leave();
     }
 
-    /// The first value of a `$SYS/broker/` topic that satisfies `is_it`.
+    /// The first value of a `$SYS/broker/` topic that satisfies `is_it`. Those of a cluster's nodes are added up.
     pub fn sys(&self, leaf: &str, is_it: impl Fn(&str) -> bool) -> String {
-        let mut reader = self.client("", 5).subscribed(&format!("$SYS/broker/{leaf}"), 0);
+        let reader = || self.client("", 5).subscribed(&format!("$SYS/broker/{leaf}"), 0);
+        if !self.peers.is_empty() {
+            let sum = || self.nodes().map(|_| reader().message().text().parse::<u64>().unwrap()).sum::<u64>();
+            return eventually(leaf, || Some(sum().to_string()).filter(|value| is_it(value)));
+        }
+        let mut reader = reader();
         std::iter::repeat_with(|| reader.message().text().to_owned()).find(|value| is_it(value)).unwrap()
     }
 

@@ -34,7 +34,7 @@ pub fn on_any_version(config: &str, test: impl Fn(&Weir, u8) + Sync) {
 }
 
 /// Each thread's name says which case failed.
-fn side_by_side<const N: usize>(cases: [u8; N], test: impl Fn(u8) + Sync) {
+pub fn side_by_side<const N: usize>(cases: [u8; N], test: impl Fn(u8) + Sync) {
     let (test, parent) = (&test, std::thread::current());
     std::thread::scope(|scope| {
         for case in cases {

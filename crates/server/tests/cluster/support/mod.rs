@@ -1,0 +1,38 @@
+mod load;
+mod nats;
+#[path = "../../outside/pki.rs"]
+#[expect(unused, reason = "these tests use only part of what they share with the others")]
+mod pki;
+#[path = "../../wire/support/mod.rs"]
+#[expect(unused, reason = "likewise")]
+mod wire;
+
+pub use load::*;
+pub use nats::*;
+pub use pki::Pki;
+pub use wire::*;
+
+/// No node is taken for dead, however busy the machine is.
+pub const PATIENT: &str = "cluster_timeout 60s\n";
+
+/// Starts a node, and waits until it is a member.
+pub fn node(urls: &str, name: &str, config: &str) -> Weir {
+    let weir = Weir::start(&format!("cluster_url {urls}\ncluster_node {name}\n{config}"));
+    weir.logged(&["Joined the cluster"]);
+    weir
+}
+
+/// Stands in for the wire tests' own: the broker that `test` gets is three nodes.
+pub fn on_any_shards(config: &str, test: impl Fn(&Weir) + Sync) {
+    let nats = Nats::alone();
+    let [mut first, second, third] =
+        [1, 2, 3].map(|shards| node(&nats.url(), &format!("n{shards}"), &format!("{PATIENT}shards {shards}\n{config}")));
+    first.peers = vec![second, third];
+    test(&first);
+}
+
+pub use on_any_shards as in_memory;
+
+pub fn on_any_version(config: &str, test: impl Fn(&Weir, u8) + Sync) {
+    side_by_side([3, 4, 5], |level| on_any_shards(config, |weir| test(weir, level)));
+}
