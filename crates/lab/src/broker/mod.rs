@@ -34,8 +34,11 @@ pub enum Place {
 #[derive(Clone, Debug)]
 pub struct Remote {
     pub url: Url,
+    /// Further addresses of the same broker, such as a cluster's other nodes.
+    pub other_urls: Vec<Url>,
     pub tls: TlsFiles,
-    pub pid: Option<i32>,
+    /// Their figures are summed.
+    pub pids: Vec<i32>,
     /// Where `weir-lab watch` listens.
     pub watch: Option<String>,
 }
@@ -46,6 +49,35 @@ pub enum Launch {
     Program(PathBuf),
     /// For the shell, with `{port}`, `{dir}` and `{config}`.
     Command(String),
+}
+
+impl Remote {
+    pub const MOST_ADDRESSES: usize = 64;
+
+    pub fn new(mut urls: Vec<Url>, tls: TlsFiles, pids: Vec<i32>, watch: Option<String>) -> Parsed<Self> {
+        if !(1..=Self::MOST_ADDRESSES).contains(&urls.len()) {
+            return Err(format!("a broker has 1 to {} addresses", Self::MOST_ADDRESSES));
+        }
+        let url = urls.remove(0);
+        if urls.iter().any(|other| other.scheme != url.scheme) {
+            return Err("the addresses of one broker need the same scheme".to_owned());
+        }
+        let login = |url: &Url| {
+            [&url.credentials.username, &url.credentials.password].map(|it| Some(it.as_ref()?.reveal().to_owned()))
+        };
+        if urls.iter().any(|other| login(other) != [None, None] && login(other) != login(&url)) {
+            return Err("the addresses of one broker share a login: give it in the first".to_owned());
+        }
+        Ok(Self { url, other_urls: urls, tls, pids, watch })
+    }
+
+    pub fn urls(&self) -> impl Iterator<Item = &Url> {
+        [&self.url].into_iter().chain(&self.other_urls)
+    }
+
+    fn addresses(&self) -> String {
+        self.urls().map(Url::to_string).collect::<Vec<_>>().join(",")
+    }
 }
 
 impl Broker {
@@ -62,10 +94,10 @@ impl Broker {
             Place::Remote(remote) if remote.tls.is_set() && !remote.url.scheme.is_tls() => {
                 return Err(format!("certificates are given, but {} has no TLS: use mqtts:// or wss://", remote.url));
             }
-            Place::Remote(remote) if remote.pid.is_some() && remote.watch.is_some() => {
+            Place::Remote(remote) if !remote.pids.is_empty() && remote.watch.is_some() => {
                 return Err("give `pid` for a broker on this machine, or `watch` for one on another".to_owned());
             }
-            Place::Remote(remote) => (remote.url.to_string(), remote.url.credentials.clone()),
+            Place::Remote(remote) => (remote.addresses(), remote.url.credentials.clone()),
             Place::Spawned(Launch::Program(program)) => (file_name(&program.to_string_lossy()), Credentials::default()),
             Place::Spawned(Launch::Command(command))
                 if !command.contains("{port}") && !command.contains("{config}") =>
@@ -113,7 +145,7 @@ impl Broker {
     /// A program's checksum tells one build from the next.
     fn whereabouts(&self) -> String {
         match &self.place {
-            Place::Remote(remote) => remote.url.to_string(),
+            Place::Remote(remote) => remote.addresses(),
             Place::Spawned(Launch::Command(command)) => redact::line(command),
             Place::Spawned(Launch::Program(program)) => {
                 let checksum = process::find(program).ok().and_then(|path| std::fs::read(path).ok());

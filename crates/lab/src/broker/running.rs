@@ -54,11 +54,14 @@ fn certificates(folder: &Path, setup: &Setup) -> Result<TlsFiles> {
 }
 
 impl Broker {
-    /// One for each of its addresses.
-    pub fn endpoints(&self, remote: &Remote) -> Result<Vec<Endpoint>> {
-        let mut url = remote.url.clone();
-        url.credentials = self.credentials.clone();
-        Endpoint::resolve(&url, &remote.tls)
+    /// For each of its URLs, one for each address of that host.
+    pub fn endpoints(&self, remote: &Remote) -> Result<Vec<Vec<Endpoint>>> {
+        let resolve = |url: &Url| {
+            let mut url = url.clone();
+            url.credentials = self.credentials.clone();
+            Endpoint::resolve(&url, &remote.tls)
+        };
+        remote.urls().map(resolve).collect()
     }
 }
 

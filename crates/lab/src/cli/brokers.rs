@@ -13,7 +13,8 @@ use crate::session::preflight::Leave;
 #[derive(Args)]
 #[command(next_help_heading = "Brokers")]
 pub struct Brokers {
-    /// A broker that runs already: mqtt://, mqtts://, ws:// or wss://, then [USER:PASSWORD@]HOST[:PORT]
+    /// A broker that runs already: mqtt://, mqtts://, ws:// or wss://, then [USER:PASSWORD@]HOST[:PORT]. Several URLs
+    /// with commas between are the nodes of one broker, and clients take them in turn
     #[arg(long, value_name = "URL")]
     broker: Vec<String>,
     /// A program that takes `-c mosquitto.conf`, started afresh on loopback for each trial
@@ -28,9 +29,9 @@ pub struct Brokers {
     /// One more line for a spawned broker's config
     #[arg(long, value_name = "LINE")]
     config: Vec<String>,
-    /// The process of --broker, if it is on this machine
-    #[arg(long, requires = "broker", value_parser = values::within::<i32>(1..=i32::MAX as u64))]
-    pid: Option<i32>,
+    /// The process of --broker, if it is on this machine. The figures of several, with commas between, are summed
+    #[arg(long, requires = "broker", value_delimiter = ',', value_parser = values::within::<i32>(1..=i32::MAX as u64))]
+    pid: Vec<i32>,
     /// Where `weir-lab watch` listens beside --broker
     #[arg(long, value_name = "HOST:PORT", requires = "broker")]
     watch: Option<String>,
@@ -71,17 +72,20 @@ impl Brokers {
             self.spawn.iter().cloned().map(Launch::Program).chain(self.spawn_cmd.iter().cloned().map(Launch::Command));
         let tls =
             TlsFiles { ca: self.ca.clone(), cert: self.cert.clone(), key: self.key.clone(), insecure: self.insecure };
-        let urls = self.broker.iter().map(|text| Url::parse(text).map_err(|why| anyhow::anyhow!("--broker: {why}")));
+        let urls =
+            self.broker.iter().map(|text| Url::parse_list(text).map_err(|why| anyhow::anyhow!("--broker: {why}")));
         let urls = urls.collect::<Result<Vec<_>>>()?;
-        let has_tls = urls.iter().any(|url| url.scheme.is_tls());
-        let remote = |url: Url| {
-            let tls = if url.scheme.is_tls() || !has_tls { tls.clone() } else { TlsFiles::default() };
-            Place::Remote(Box::new(Remote { url, tls, pid: self.pid, watch: self.watch.clone() }))
+        let has_tls = urls.iter().flatten().any(|url| url.scheme.is_tls());
+        let remote = |urls: Vec<Url>| {
+            let tls = if urls[0].scheme.is_tls() || !has_tls { tls.clone() } else { TlsFiles::default() };
+            let remote = Remote::new(urls, tls, self.pid.clone(), self.watch.clone());
+            remote.map(|remote| Place::Remote(Box::new(remote))).map_err(|why| anyhow::anyhow!("--broker: {why}"))
         };
-        let places: Vec<Place> = spawned.map(Place::Spawned).chain(urls.into_iter().map(remote)).collect();
+        let places: Vec<Place> =
+            spawned.map(Place::Spawned).map(Ok).chain(urls.into_iter().map(remote)).collect::<Result<_>>()?;
         ensure!(self.config.is_empty() || places.len() > self.broker.len(), "--config is for --spawn and --spawn-cmd");
         ensure!(
-            self.broker.len() < 2 || (self.pid.is_none() && self.watch.is_none()),
+            self.broker.len() < 2 || (self.pid.is_empty() && self.watch.is_none()),
             "--pid and --watch are for one --broker; name several in a scenario"
         );
         let is_for_named = self.username.is_some() || self.password_file.is_some() || self.prefix.is_some();

@@ -68,9 +68,9 @@ pub struct WatchArgs {
     /// Anyone who can reach it can read the figures. A port alone is on loopback, and 0 picks one
     #[arg(long, value_name = "[HOST:]PORT", value_parser = address)]
     listen: SocketAddr,
-    /// The broker's process. Without it, only the host is watched
-    #[arg(long, value_parser = values::within::<i32>(1..=i32::MAX as u64))]
-    pid: Option<i32>,
+    /// The broker's process, or several with commas between. Without it, only the host is watched
+    #[arg(long, value_delimiter = ',', value_parser = values::within::<i32>(1..=i32::MAX as u64))]
+    pid: Vec<i32>,
     #[arg(long, default_value = "24h", value_parser = values::length)]
     duration: Duration,
 }
@@ -111,10 +111,10 @@ fn link(arguments: LinkArgs) -> Result<()> {
 }
 
 fn watch(WatchArgs { listen, pid, duration }: WatchArgs) -> Result<()> {
-    Watcher::local(pid)?.read()?;
+    Watcher::local(&pid)?.read()?;
     let listener = TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
     print(&format!("{} answers --watch for {}\n", listener.local_addr()?, units::show_duration(duration)))?;
-    let server = thread::spawn(move || remote::serve(&listener, pid));
+    let server = thread::spawn(move || remote::serve(&listener, &pid));
     serve_for(duration, || server.is_finished());
     if server.is_finished() { server.join().expect("the watcher does not panic") } else { Ok(()) }
 }

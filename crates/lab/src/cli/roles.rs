@@ -117,7 +117,8 @@ impl Meeting {
         let [broker @ crate::broker::Broker { place: Place::Remote(remote), .. }] = &brokers[..] else {
             bail!("give one --broker URL, which the other side connects to as well");
         };
-        let endpoints = broker.endpoints(remote)?;
+        ensure!(remote.other_urls.is_empty(), "--broker takes one address here");
+        let endpoints = broker.endpoints(remote)?.concat();
         let is_far = endpoints.iter().any(|endpoint| !endpoint.address.ip().to_canonical().is_loopback());
         let must_be_gentle = is_far && !self.brokers.i_own_this_broker;
         objection.filter(|_| must_be_gentle).map_or(Ok(()), |why| Err(consent::refusal(&remote.url, &why)))?;

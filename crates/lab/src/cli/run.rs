@@ -52,8 +52,8 @@ pub fn outline(scenario: &Scenario, run: &results::Run) -> Result<String> {
 /// What is finished gets its report even if the rest is interrupted.
 pub fn conduct(scenario: &Scenario, run: results::Run, folder: Option<&Folder>, leave: Leave) -> Result<Results> {
     interrupt::catch()?;
-    let endpoints = &preflight::check(scenario, leave)?;
-    let session = Session { scenario, endpoints, folder };
+    let nodes = &preflight::check(scenario, leave)?;
+    let session = Session { scenario, nodes, folder };
     let Some(folder) = folder else {
         let mut results = Results { run, trials: Vec::new() };
         return session.run(&mut results).map(|()| results);

@@ -8,6 +8,7 @@ use weir_codec::{Ack, AckKind, ConnAck, Header, Notice, Packet, PacketKind, Prop
 
 use super::Job;
 use super::books::Books;
+use super::layout::Member;
 use super::publisher::{Publisher, Turn};
 use super::site::{Act, Site};
 use super::subscriber::Subscriber;
@@ -62,15 +63,16 @@ pub struct Client<'t> {
 
 impl<'t> Client<'t> {
     /// `group_number` counts publishers' groups first.
-    pub fn new(job: &'t Job<'t>, group_number: usize, index: usize, role: Role<'t>) -> Self {
+    pub fn new(job: &'t Job<'t>, group_number: usize, member: &Member, role: Role<'t>) -> Self {
         let group = job.plan.groups().nth(group_number).expect("members belong to the plan's groups");
+        let direct = if group.is_far { job.far } else { member.node(job.nodes) };
         let mut client = Self {
             group,
             group_number,
-            index,
+            index: member.index,
             role,
             presence: &job.presences[group_number],
-            endpoint: group.link.map_or(if group.is_far { job.far } else { job.direct }, |link| &job.linked[link]),
+            endpoint: group.link.map_or(direct, |link| &job.linked[link]),
             connection: None,
             stage: Stage::Away,
             stage_since: 0,

@@ -22,6 +22,15 @@ pub struct Member {
     /// Into [`Layout::topics`], each with the place of the subscriber's filter that it matches.
     pub topics: Vec<(usize, usize)>,
     pub filters: Vec<String>,
+    /// Its place in the round of a broker's addresses.
+    turn: usize,
+}
+
+impl Member {
+    /// Which of a broker's addresses it dials.
+    pub fn node<'n, T>(&self, nodes: &'n [T]) -> &'n T {
+        &nodes[self.turn % nodes.len()]
+    }
 }
 
 pub struct Layout {
@@ -41,8 +50,9 @@ pub struct Part {
 
 fn members<'p>(groups: impl Iterator<Item = &'p Group>) -> impl Iterator<Item = (Member, &'p Group)> {
     groups.enumerate().flat_map(|(number, group)| {
-        (0..group.clients)
-            .map(move |index| (Member { group: number, index, topics: Vec::new(), filters: Vec::new() }, group))
+        (0..group.clients).map(move |index| {
+            (Member { group: number, index, topics: Vec::new(), filters: Vec::new(), turn: 0 }, group)
+        })
     })
 }
 
@@ -50,8 +60,10 @@ impl Layout {
     pub fn new(plan: &Plan, prefix: &str, run: &str) -> Result<Self> {
         let named = |group: &Group, index, number| format!("{prefix}{}", group.topic_of(run, index, number));
         let (mut numbers, mut topics, mut streams_on) = (HashMap::default(), Vec::new(), Vec::new());
-        let (mut publishers, mut streams) = (Vec::new(), 0);
+        // A topic's subscribers take their turns after its first publisher's, so that its messages cross nodes.
+        let (mut publishers, mut streams, mut last_turns) = (Vec::new(), 0, Vec::new());
         for (mut member, group) in members(plan.publishers.iter().map(|role| &role.group)) {
+            member.turn = publishers.len();
             let levels = plan.publishers[member.group].qos.len();
             streams += levels * group.topic_numbers(member.index).len();
             ensure!(streams <= MOST_STREAMS, "publishers times their topics are over {}", show(MOST_STREAMS as f64));
@@ -59,6 +71,7 @@ impl Layout {
                 let topic = *numbers.entry(named(group, member.index, number)).or_insert_with_key(|name| {
                     topics.push(name.clone());
                     streams_on.push(0);
+                    last_turns.push(member.turn);
                     topics.len() - 1
                 });
                 streams_on[topic] += levels;
@@ -87,6 +100,10 @@ impl Layout {
             }
             member.topics.sort_unstable();
             member.topics.dedup_by_key(|(topic, _)| *topic);
+            member.turn = member.topics.first().map_or(subscribers.len(), |(topic, _)| {
+                last_turns[*topic] += 1;
+                last_turns[*topic]
+            });
             flows += member.topics.iter().map(|(topic, _)| streams_on[*topic]).sum::<usize>();
             let most = show(MOST_FLOWS as f64);
             ensure!(

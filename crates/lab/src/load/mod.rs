@@ -62,8 +62,9 @@ pub struct Brief<'t> {
     pub tag: u32,
     pub seed: u64,
     pub clock: Clock,
-    pub direct: &'t Endpoint,
-    /// The same, if there is no far broker.
+    /// The broker's addresses.
+    pub nodes: &'t [Endpoint],
+    /// The first of them, if there is no far broker.
     pub far: &'t Endpoint,
     /// One for each of the plan's links.
     pub linked: &'t [Endpoint],

@@ -66,12 +66,7 @@ pub fn enrol<'t>(job: &'t Job<'t>, part: &Part, first_stream: usize) -> (Vec<Cli
         });
         let subscriber =
             Subscriber::new(&plan.subscribers[member.group], member.group, &member.filters, seats.collect());
-        clients.push(Client::new(
-            job,
-            plan.publishers.len() + member.group,
-            member.index,
-            Role::Subscriber(subscriber),
-        ));
+        clients.push(Client::new(job, plan.publishers.len() + member.group, member, Role::Subscriber(subscriber)));
     }
     let blank = vec![0; plan.largest_size()];
     for member in part.publishers.iter().map(|at| &layout.publishers[*at]) {
@@ -98,7 +93,7 @@ pub fn enrol<'t>(job: &'t Job<'t>, part: &Part, first_stream: usize) -> (Vec<Cli
         }
         let publisher =
             Publisher::new(role, member.index, job.paces[member.group].as_ref(), first..ledger.streams.len());
-        clients.push(Client::new(job, member.group, member.index, Role::Publisher(publisher)));
+        clients.push(Client::new(job, member.group, member, Role::Publisher(publisher)));
     }
     (clients, ledger)
 }

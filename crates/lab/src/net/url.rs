@@ -89,6 +89,17 @@ impl Url {
         Ok(Self { scheme, host: host.to_owned(), port, path, query: query.map(Secret::new), credentials })
     }
 
+    /// One URL, or several with commas between. Only a comma before a scheme parts them: a password may hold others.
+    pub fn parse_list(text: &str) -> Parsed<Vec<Self>> {
+        let starts_url = |rest: &str| rest.split_once("://").is_some_and(|(it, _)| Scheme::parse(it).is_ok());
+        let commas = text.match_indices(',').map(|(at, _)| at).filter(|at| starts_url(&text[at + 1..]));
+        let mut start = 0;
+        let urls =
+            commas.chain([text.len()]).map(|end| Self::parse(&text[std::mem::replace(&mut start, end + 1)..end]));
+        let hint = if text.contains(',') { "; in a list, each address starts with its scheme" } else { "" };
+        urls.collect::<Parsed<_>>().map_err(|why| why + hint)
+    }
+
     /// What a WebSocket asks for, token and all.
     pub fn request_target(&self) -> String {
         let path = if self.path.is_empty() { "/mqtt" } else { "" };
@@ -121,6 +132,14 @@ mod tests {
         let url = Url::parse("ws://me:p%40ss@h?token=t").unwrap();
         assert_eq!(url.request_target(), "ws://h:80/mqtt?token=t");
         assert_eq!(url.credentials.password.unwrap().reveal(), "p@ss");
+    }
+
+    #[test]
+    fn a_comma_parts_urls_but_not_a_password() {
+        let urls = Url::parse_list("mqtt://me:a,b@h:1, mqtt://i:2,mqtt://[::1]").unwrap();
+        assert!(urls.iter().map(Url::to_string).eq(["mqtt://h:1", "mqtt://i:2", "mqtt://[::1]:1883"]));
+        assert_eq!(urls[0].credentials.password.as_ref().unwrap().reveal(), "a,b");
+        assert!(Url::parse_list("mqtt://h:1,i:2").unwrap_err().contains("starts with its scheme"));
     }
 
     #[test]

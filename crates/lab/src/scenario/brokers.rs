@@ -79,9 +79,10 @@ pub fn read(table: &Table<'_>, folder: &Path) -> Result<Broker> {
         |name: &str| std::env::var(name).map(Secret::new).map_err(|_| format!("{name:?} is not set"));
     let from_file = |text: &str| password_from(&folder.join(text)).map_err(|error| format!("{error:#}"));
     let name = table.get("name", values::name)?;
-    let places = (table.get("url", Url::parse)?, table.get("spawn", program)?, table.get("command", words)?);
+    let urls = Some(table.list("url", Url::parse_list)?.concat()).filter(|urls| !urls.is_empty());
+    let places = (urls, table.get("spawn", program)?, table.get("command", words)?);
     let (config, prefix) = (config(table)?, table.get("prefix", values::prefix)?.unwrap_or_default());
-    let (pid, watch) = (table.get("pid", within(1..=i32::MAX as u64))?, table.get("watch", words)?);
+    let (pids, watch) = (table.list("pid", within(1..=i32::MAX as u64))?, table.get("watch", words)?);
     let tls = TlsFiles {
         ca: table.get("ca", path)?,
         cert: table.get("cert", path)?,
@@ -97,7 +98,9 @@ pub fn read(table: &Table<'_>, folder: &Path) -> Result<Broker> {
     table.reject_unknown()?;
     table.ensure(passwords.iter().flatten().count() <= 1, "password", "it is given in more than one way")?;
     let place = match places {
-        (Some(url), None, None) => Place::Remote(Box::new(Remote { url, tls, pid, watch })),
+        (Some(urls), None, None) => {
+            Place::Remote(Box::new(Remote::new(urls, tls, pids, watch).map_err(|why| table.error("url", why))?))
+        }
         (None, Some(program), None) => Place::Spawned(Launch::Program(program)),
         (None, None, Some(command)) => Place::Spawned(Launch::Command(command)),
         _ => bail!(table.error("broker", "give one of `url`, `spawn` and `command`")),

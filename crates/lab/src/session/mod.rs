@@ -69,7 +69,8 @@ pub fn planned_time(cell: &Cell) -> Duration {
 
 pub struct Session<'s> {
     pub scenario: &'s Scenario,
-    pub endpoints: &'s [Option<Endpoint>],
+    /// For each cell.
+    pub nodes: &'s [Vec<Endpoint>],
     pub folder: Option<&'s Folder>,
 }
 
@@ -122,8 +123,7 @@ impl Session<'_> {
             (id, label) = (format!("{id}-s{step:02}"), format!("{label}, at {}/s", show(rate)));
         }
         let (plan, started) = (&cell.plan.with_searched_rate(searched_rate.unwrap_or(0.0)), now());
-        let order =
-            Order { cell, plan, endpoint: self.endpoints[number - 1].as_ref(), seed: run.seed + u64::from(repeat) };
+        let order = Order { cell, plan, nodes: &self.nodes[number - 1], seed: run.seed + u64::from(repeat) };
         let (scores, raw, reason) = match trial::run(&order, &mut |progress| bar.show(&label, progress)) {
             Ok((scores, raw)) => (Some(scores), Some(raw), None),
             Err(error) if error.is::<Interrupted>() => return Err(error),

@@ -75,7 +75,7 @@ fn key(cell: &Cell) -> Key {
 }
 
 /// Contacts no broker, and returns the addresses of those that run already.
-pub fn allow(scenario: &Scenario, is_owner: bool) -> Result<HashMap<Key, Vec<Endpoint>>> {
+pub fn allow(scenario: &Scenario, is_owner: bool) -> Result<HashMap<Key, Vec<Vec<Endpoint>>>> {
     let (most_files, mut addresses) = (raise_file_limit()?, HashMap::new());
     for cell in &scenario.cells {
         interrupt::check()?;
@@ -88,10 +88,10 @@ pub fn allow(scenario: &Scenario, is_owner: bool) -> Result<HashMap<Key, Vec<End
                 if let Entry::Vacant(unknown) = addresses.entry(key(cell)) {
                     unknown.insert(cell.broker.endpoints(remote)?);
                 }
-                let objection =
-                    |endpoint: &Endpoint| consent::objection(endpoint.address.ip(), &cell.broker.prefix, &plan);
-                if let Some(why) = addresses[&key(cell)].iter().find_map(objection).filter(|_| !is_owner) {
-                    return Err(consent::refusal(&remote.url, &why));
+                for endpoint in addresses[&key(cell)].iter().flatten().filter(|_| !is_owner) {
+                    if let Some(why) = consent::objection(endpoint.address.ip(), &cell.broker.prefix, &plan) {
+                        return Err(consent::refusal(&endpoint.url, &why));
+                    }
                 }
             }
         }
@@ -108,26 +108,29 @@ pub struct Leave {
 }
 
 /// Returns where each cell's broker is, if it runs already. No broker is contacted unless all cells are allowed.
-pub fn check(scenario: &Scenario, Leave { is_owner, may_go_on_without_one }: Leave) -> Result<Vec<Option<Endpoint>>> {
+pub fn check(scenario: &Scenario, Leave { is_owner, may_go_on_without_one }: Leave) -> Result<Vec<Vec<Endpoint>>> {
     let addresses = allow(scenario, is_owner)?;
-    let (mut reached, mut endpoints, mut failures) = (HashMap::new(), Vec::new(), Vec::new());
+    let (mut reached, mut nodes, mut failures) = (HashMap::new(), Vec::new(), Vec::new());
     for cell in &scenario.cells {
         if let Place::Remote(remote) = &cell.broker.place
             && !reached.contains_key(&key(cell))
         {
             let own = &addresses[&key(cell)];
-            let endpoint = match (reach(own, trial::version_of(&cell.plan)), own.first()) {
-                (Ok(endpoint), _) => trial::watcher(cell, &Running::at(endpoint.clone()))?.read().map(|_| endpoint)?,
-                (Err(error), first) => {
-                    failures.push(error.context(format!("cannot connect to {}", remote.url)));
-                    let Some(first) = first.filter(|_| may_go_on_without_one) else { return Err(failures.remove(0)) };
-                    first.clone()
+            let found = remote.urls().zip(own).map(|(url, endpoints)| {
+                reach(endpoints, trial::version_of(&cell.plan)).with_context(|| format!("cannot connect to {url}"))
+            });
+            let found = match found.collect::<Result<Vec<_>>>() {
+                Ok(found) => trial::watcher(cell, &Running::at(found[0].clone()))?.read().map(|_| found)?,
+                Err(error) => {
+                    failures.push(error);
+                    let firsts: Option<_> = own.iter().map(|endpoints| endpoints.first().cloned()).collect();
+                    firsts.filter(|_| may_go_on_without_one).ok_or_else(|| failures.remove(0))?
                 }
             };
-            reached.insert(key(cell), endpoint);
+            reached.insert(key(cell), found);
         }
-        endpoints.push(reached.get(&key(cell)).cloned());
+        nodes.push(reached.get(&key(cell)).cloned().unwrap_or_default());
     }
-    let has_none = failures.len() == reached.len() && endpoints.iter().all(Option::is_some);
-    failures.into_iter().next().filter(|_| has_none).map_or(Ok(endpoints), Err)
+    let has_none = failures.len() == reached.len() && nodes.iter().all(|own| !own.is_empty());
+    failures.into_iter().next().filter(|_| has_none).map_or(Ok(nodes), Err)
 }

@@ -40,8 +40,8 @@ pub struct Order<'o> {
     pub cell: &'o Cell,
     /// The cell's, with the rate that a search has come to.
     pub plan: &'o Plan,
-    /// Where a broker that runs already was found.
-    pub endpoint: Option<&'o Endpoint>,
+    /// Where a broker that runs already was found: one for each of its URLs.
+    pub nodes: &'o [Endpoint],
     pub seed: u64,
 }
 
@@ -68,10 +68,10 @@ pub fn greet(endpoint: &Endpoint, version: Version) -> Result<()> {
 pub fn watcher(cell: &Cell, broker: &Running) -> Result<Watcher> {
     let is_here = broker.endpoint.address.ip().to_canonical().is_loopback();
     match &cell.broker.place {
-        Place::Spawned(_) => Watcher::local(broker.pid()),
+        Place::Spawned(_) => Watcher::local(broker.pid().as_slice()),
         Place::Remote(remote) => match &remote.watch {
             Some(address) => remote::Client::connect(address).map(Watcher::Remote),
-            None if is_here || remote.pid.is_some() => Watcher::local(remote.pid),
+            None if is_here || !remote.pids.is_empty() => Watcher::local(&remote.pids),
             None => Ok(Watcher::Blind),
         },
     }
@@ -80,7 +80,7 @@ pub fn watcher(cell: &Cell, broker: &Running) -> Result<Watcher> {
 /// An error is the reason why the trial is invalid, unless it is [`Interrupted`].
 pub fn run(order: &Order<'_>, on_progress: &mut dyn FnMut(Progress)) -> Result<(Scores, Raw)> {
     let Order { cell, plan, .. } = order;
-    let cores = Cores::share(order.endpoint.is_none() && cell.setup.pin)?;
+    let cores = Cores::share(order.nodes.is_empty() && cell.setup.pin)?;
     let (tag, run) = new_tag();
     let mut stage = Stage::set(order, &cores, &run)?;
     let own_base = format!("{}lab/{run}/", cell.broker.prefix);
@@ -97,7 +97,7 @@ pub fn run(order: &Order<'_>, on_progress: &mut dyn FnMut(Progress)) -> Result<(
         }
         stage.check_alive()?;
     }
-    let leftovers = order.endpoint.and_then(|endpoint| tidy::up(endpoint, plan, &layout, &run).err());
+    let leftovers = if order.nodes.is_empty() { None } else { tidy::up(order.nodes, plan, &layout, &run).err() };
     let (mut scores, raw) = measured?;
     scores.notes.extend(
         leftovers
@@ -124,6 +124,7 @@ fn measure(
     on_progress: &mut dyn FnMut(Progress),
 ) -> Result<(Scores, Raw)> {
     let (Order { cell, plan, seed, .. }, direct, clock) = (*order, &broker.endpoint, *clock);
+    let nodes = if order.nodes.is_empty() { std::slice::from_ref(direct) } else { order.nodes };
     let far = far.as_ref().map_or(direct, |far| &far.endpoint);
     let probe_topic = &format!("{}lab-probe/{run}", cell.broker.prefix);
     let listeners = Listeners::start(direct, version_of(plan), clock, run, probe_topic, nanos(plan.sample))?;
@@ -137,7 +138,7 @@ fn measure(
         tag,
         seed,
         clock,
-        direct,
+        nodes,
         far,
         linked,
         probe_topic,
@@ -154,7 +155,7 @@ fn measure(
     if counts.lost + counts.unacknowledged + counts.unsent > 0 {
         let frozen = "the broker was not answering when the drain gave up, so what is missing may not be lost";
         ensure!(!scoring::has_gone_silent(&observed, nanos(plan.drain)), frozen);
-        greet(direct, version_of(plan)).context("the broker stopped answering")?;
+        nodes.iter().try_for_each(|node| greet(node, version_of(plan))).context("the broker stopped answering")?;
     }
     ensure!(counts.written > 0 || counts.planned == 0, "no message could be sent");
     let settings = Settings {

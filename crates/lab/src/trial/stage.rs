@@ -30,7 +30,7 @@ impl Stage {
         let (Order { cell, plan, seed, .. }, clock) = (*order, Clock::start());
         let spawn = |setup: &Setup, names: &[(&str, String)], is_measured| match &cell.broker.place {
             Place::Spawned(launch) => Running::spawn(&cell.broker, launch, setup, names, cores, is_measured),
-            Place::Remote(_) => Ok(Running::at(order.endpoint.expect("it is found before the run").clone())),
+            Place::Remote(_) => Ok(Running::at(order.nodes.first().expect("it is found before the run").clone())),
         };
         let open = |at: usize, broker: &Running| {
             let (listen, faults) = (SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), plan.links[at].clone());

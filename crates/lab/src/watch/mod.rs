@@ -28,8 +28,8 @@ pub enum Watcher {
 }
 
 impl Watcher {
-    pub fn local(pid: Option<i32>) -> Result<Self> {
-        Ok(Self::Local(pid.map(Tree::new).transpose()?))
+    pub fn local(pids: &[i32]) -> Result<Self> {
+        Ok(Self::Local((!pids.is_empty()).then(|| Tree::new(pids)).transpose()?))
     }
 
     /// Fails if the broker's process has ended.

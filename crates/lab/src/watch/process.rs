@@ -1,6 +1,6 @@
-//! What a process and its descendants use, the short-lived ones included.
+//! What some processes and their descendants use, the short-lived ones included.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -19,8 +19,8 @@ pub struct Usage {
 }
 
 pub struct Tree {
-    /// An open handle, which never comes to mean another process of the same number.
-    root: Process,
+    /// Open handles, which never come to mean other processes of the same numbers.
+    roots: Vec<Process>,
     /// Each thread's at the last reading. A thread takes its count with it when it ends.
     switches: HashMap<i32, u64>,
     strangers: HashSet<i32>,
@@ -34,17 +34,20 @@ fn cpu_clock(pid: i32) -> Option<f64> {
 }
 
 impl Tree {
-    pub fn new(pid: i32) -> Result<Self> {
-        let root = Process::new(pid).ok().with_context(|| format!("there is no process {pid}"))?;
-        Ok(Self { root, switches: HashMap::new(), strangers: HashSet::new(), usage: Usage::default() })
+    pub fn new(pids: &[i32]) -> Result<Self> {
+        let open = |pid: &i32| Process::new(*pid).ok().with_context(|| format!("there is no process {pid}"));
+        let roots = BTreeSet::from_iter(pids).into_iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { roots, switches: HashMap::new(), strangers: HashSet::new(), usage: Usage::default() })
     }
 
-    fn members(&mut self, root: Stat) -> Vec<Stat> {
+    fn members(&mut self, roots: Vec<Stat>) -> Vec<Stat> {
         // Not every kernel lists a process's children, so each process is asked for its parent, but a stranger only once.
         let names = std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
         let all: HashSet<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
-        let others = all.difference(&self.strangers).filter_map(|pid| Process::new(*pid).ok()?.stat().ok());
-        let (mut others, mut members, mut asked) = (others.collect::<Vec<_>>(), vec![root], 0);
+        // A root that descends from another must not count twice.
+        let others = all.difference(&self.strangers).filter(|pid| roots.iter().all(|root| root.pid != **pid));
+        let others = others.filter_map(|pid| Process::new(*pid).ok()?.stat().ok());
+        let (mut others, mut members, mut asked) = (others.collect::<Vec<_>>(), roots, 0);
         while let Some(parent) = members.get(asked).map(|parent| parent.pid) {
             members.extend(others.extract_if(.., |other| other.ppid == parent));
             asked += 1;
@@ -55,9 +58,11 @@ impl Tree {
     }
 
     pub fn read(&mut self) -> Result<Usage> {
-        let root = self.root.stat().ok().filter(|stat| !matches!(stat.state, 'Z' | 'X'));
-        let members =
-            self.members(root.with_context(|| format!("the broker's process, {}, has ended", self.root.pid))?);
+        let stat = |root: &Process| {
+            let stat = root.stat().ok().filter(|stat| !matches!(stat.state, 'Z' | 'X'));
+            stat.with_context(|| format!("the broker's process, {}, has ended", root.pid))
+        };
+        let members = self.members(self.roots.iter().map(stat).collect::<Result<_>>()?);
         let seconds = |ticks: u64| ticks as f64 / procfs::ticks_per_second() as f64;
         let cpu = |stat: &Stat| {
             let reaped_children = seconds((stat.cutime + stat.cstime).max(0) as u64);

@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
 
 /// It returns only if it cannot go on.
-pub fn serve(listener: &TcpListener, pid: Option<i32>) -> Result<()> {
+pub fn serve(listener: &TcpListener, pids: &[i32]) -> Result<()> {
     let seats = Arc::new(());
     loop {
         let Ok((stream, _)) = listener.accept() else {
@@ -28,18 +28,18 @@ pub fn serve(listener: &TcpListener, pid: Option<i32>) -> Result<()> {
             continue;
         };
         if Arc::strong_count(&seats) <= MOST_CLIENTS {
-            let seat = Arc::clone(&seats);
+            let (seat, pids) = (Arc::clone(&seats), pids.to_vec());
             // A client's failure is its own affair.
-            thread::Builder::new().spawn(move || (answer(&stream, pid).ok(), drop(seat)))?;
+            thread::Builder::new().spawn(move || (answer(&stream, &pids).ok(), drop(seat)))?;
         }
     }
 }
 
-fn answer(mut stream: &TcpStream, pid: Option<i32>) -> Result<()> {
+fn answer(mut stream: &TcpStream, pids: &[i32]) -> Result<()> {
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(LONGEST_SILENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
-    let (mut watcher, mut line) = (Watcher::local(pid), serde_json::to_string(&Machine::this())?);
+    let (mut watcher, mut line) = (Watcher::local(pids), serde_json::to_string(&Machine::this())?);
     loop {
         stream.write_all((line + "\n").as_bytes())?;
         stream.read_exact(&mut [0])?;

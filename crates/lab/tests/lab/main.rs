@@ -3,6 +3,7 @@
 mod accounting;
 mod bad_input;
 mod link;
+mod nodes;
 mod results;
 mod runs;
 mod studies;

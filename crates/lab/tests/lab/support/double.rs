@@ -37,7 +37,8 @@ struct Hub {
     route: Route,
     arrivals: u64,
     subscriptions: Vec<(String, Writer)>,
-    logins: Vec<Vec<u8>>,
+    /// Each with the port that it came to.
+    logins: Vec<(u16, Vec<u8>)>,
     topics: Vec<String>,
 }
 
@@ -139,7 +140,7 @@ fn serve(stream: TcpStream, hub: &Mutex<Hub>, manners: &Manners) -> io::Result<(
         let (first, body) = receive(&mut reader)?;
         match first >> 4 {
             1 => {
-                hub.lock().unwrap().logins.push(body);
+                hub.lock().unwrap().logins.push((reader.get_ref().local_addr()?.port(), body));
                 send(writer, 0x20, &[0, manners.connack_code]);
             }
             3 => {
@@ -176,9 +177,18 @@ impl Double {
     }
 
     pub fn start(manners: Manners, route: impl FnMut(&mut Arrival) + Send + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let hub = Hub { route: Box::new(route), arrivals: 0, subscriptions: vec![], logins: vec![], topics: vec![] };
-        let double = Self { port: listener.local_addr().unwrap().port(), hub: Arc::new(Mutex::new(hub)) };
+        Self::listen(manners, Arc::new(Mutex::new(hub)))
+    }
+
+    /// A further port of the same broker, as a cluster's node is.
+    pub fn node(&self) -> Self {
+        Self::listen(Manners::default(), self.hub.clone())
+    }
+
+    fn listen(manners: Manners, hub: Arc<Mutex<Hub>>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let double = Self { port: listener.local_addr().unwrap().port(), hub };
         let hub = double.hub.clone();
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -197,9 +207,11 @@ impl Double {
         self.hub.lock().unwrap().arrivals
     }
 
-    /// The bodies of all CONNECT packets.
+    /// The bodies of all CONNECT packets that came to its port.
     pub fn logins(&self) -> Vec<String> {
-        self.hub.lock().unwrap().logins.iter().map(|body| String::from_utf8_lossy(body).into_owned()).collect()
+        let hub = self.hub.lock().unwrap();
+        let own = hub.logins.iter().filter(|(port, _)| *port == self.port);
+        own.map(|(_, body)| String::from_utf8_lossy(body).into_owned()).collect()
     }
 
     pub fn topics(&self) -> Vec<String> {
