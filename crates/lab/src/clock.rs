@@ -23,6 +23,12 @@ impl Clock {
         Self(Instant::now())
     }
 
+    /// One that reads so much less.
+    pub fn set_back(self, nanos: i64) -> Self {
+        let by = Duration::from_nanos(nanos.unsigned_abs());
+        Self(if nanos < 0 { self.0 - by } else { self.0 + by })
+    }
+
     #[inline]
     pub fn now(self) -> Nanos {
         let elapsed = self.0.elapsed();

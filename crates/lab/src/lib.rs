@@ -3,7 +3,9 @@
 //! A [`scenario`] is read into cells. The [`session`] checks them and runs each as a [`trial`], which starts a
 //! [`broker`], puts [`load`] on it and [`watch`]es it. [`results`] keeps what was measured, and [`report`] draws it.
 //! A [`study`] is a file of several scenarios, with the figures and findings that are to be drawn from each.
+//! With [`agents`], the load comes from other hosts.
 
+pub mod agents;
 pub mod broker;
 pub mod cli;
 pub mod clock;

@@ -6,11 +6,12 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use toml::{Table, Value};
 
+use super::agents::Agents;
 use super::brokers::Brokers;
 use super::print;
 use super::run::{conclude, conduct};
 use crate::report;
-use crate::results::Folder;
+use crate::results::{Folder, Run};
 use crate::scenario::{Scenario, Source};
 
 #[derive(Args)]
@@ -75,6 +76,8 @@ pub struct Bench {
     json: bool,
     #[command(flatten)]
     brokers: Brokers,
+    #[command(flatten)]
+    agents: Agents,
 }
 
 /// Checked here because the scenario's key has another name than the flag.
@@ -124,7 +127,9 @@ impl Bench {
         );
         let scenario = Scenario::parse(&Source { file: None, text: self.scenario()? }, "bench".as_ref(), &brokers)?;
         let folder = self.out.as_deref().map(Folder::at);
-        let results = conduct(&scenario, crate::session::describe(&scenario), folder.as_ref(), self.brokers.leave())?;
+        let fleet = self.agents.read(self.brokers.i_own_this_broker)?;
+        let run = Run { agents: self.agents.names().to_vec(), ..crate::session::describe(&scenario) };
+        let results = conduct(&scenario, run, folder.as_ref(), self.brokers.leave(), fleet.as_ref())?;
         if self.json {
             results.trials.iter().try_for_each(|trial| print(&(serde_json::to_string(trial)? + "\n")))?;
             results

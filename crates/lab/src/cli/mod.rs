@@ -1,5 +1,6 @@
 //! The command line.
 
+mod agents;
 mod bench;
 mod brokers;
 mod helpers;
@@ -35,6 +36,8 @@ enum Command {
     Bench(Box<bench::Bench>),
     /// Runs a scenario file, and writes a folder of results with a report
     Run(Box<run::Run>),
+    /// Runs its share of the clients for a `bench` or `run` on another host
+    Agent(Box<agents::Agent>),
     /// Repeats a published study, and reports whether its findings hold
     Study(Box<study::StudyArgs>),
     /// Records the handshakes of QoS 0, 1 and 2, as a capture for Wireshark and as diagrams
@@ -100,6 +103,7 @@ pub fn main() -> ExitCode {
     let status = match Command::parse() {
         Command::Bench(bench) => bench.execute(),
         Command::Run(run) => run.execute(),
+        Command::Agent(agent) => agent.execute().map(|()| 0),
         Command::Study(study) => study.execute(),
         Command::Trace(trace) => trace.execute(),
         Command::Role(role) => role.execute(),

@@ -119,7 +119,7 @@ impl Meeting {
         };
         ensure!(remote.other_urls.is_empty(), "--broker takes one address here");
         let endpoints = broker.endpoints(remote)?.concat();
-        let is_far = endpoints.iter().any(|endpoint| !endpoint.address.ip().to_canonical().is_loopback());
+        let is_far = endpoints.iter().any(|endpoint| !endpoint.is_loopback());
         let must_be_gentle = is_far && !self.brokers.i_own_this_broker;
         objection.filter(|_| must_be_gentle).map_or(Ok(()), |why| Err(consent::refusal(&remote.url, &why)))?;
         let endpoint =

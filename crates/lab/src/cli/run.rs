@@ -6,8 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::Args;
 
+use super::agents::Agents;
 use super::brokers::Brokers;
 use super::{THRESHOLD_MISSED, TRIAL_INVALID, print, remark};
+use crate::agents::{self, Fleet};
 use crate::broker::{Broker, Launch, Place};
 use crate::net::Credentials;
 use crate::results::{self, Folder, Results};
@@ -30,6 +32,8 @@ pub struct Run {
     dry_run: bool,
     #[command(flatten)]
     brokers: Brokers,
+    #[command(flatten)]
+    agents: Agents,
 }
 
 pub fn outline(scenario: &Scenario, run: &results::Run) -> Result<String> {
@@ -50,10 +54,16 @@ pub fn outline(scenario: &Scenario, run: &results::Run) -> Result<String> {
 }
 
 /// What is finished gets its report even if the rest is interrupted.
-pub fn conduct(scenario: &Scenario, run: results::Run, folder: Option<&Folder>, leave: Leave) -> Result<Results> {
+pub fn conduct(
+    scenario: &Scenario,
+    run: results::Run,
+    folder: Option<&Folder>,
+    leave: Leave,
+    fleet: Option<&Fleet>,
+) -> Result<Results> {
     interrupt::catch()?;
-    let nodes = &preflight::check(scenario, leave)?;
-    let session = Session { scenario, nodes, folder };
+    let nodes = &preflight::check(scenario, leave, fleet)?;
+    let session = Session { scenario, nodes, fleet, folder };
     let Some(folder) = folder else {
         let mut results = Results { run, trials: Vec::new() };
         return session.run(&mut results).map(|()| results);
@@ -72,6 +82,9 @@ pub fn conduct(scenario: &Scenario, run: results::Run, folder: Option<&Folder>, 
     ended.with_context(|| {
         format!("{shown} keeps {}, and the same command resumes", plural(results.trials.len(), "finished trial"))
     })?;
+    if results.trials.iter().any(|trial| trial.lost_agent) {
+        remark(&format!("With every agent running, the same command resumes {shown}, and repeats what was lost."));
+    }
     written.map(|()| results)
 }
 
@@ -96,15 +109,19 @@ pub fn any_broker() -> Result<Broker> {
 impl Run {
     pub fn execute(&self) -> Result<u8> {
         let scenario = match Scenario::read(&self.scenario, &self.brokers.read()?) {
+            Ok(scenario) if self.dry_run && !self.agents.names().is_empty() => {
+                agents::refuse_unfit(&scenario).map(|()| scenario)?
+            }
             Err(error) if self.dry_run && error.is::<NoBroker>() => Scenario::read(&self.scenario, &[any_broker()?])?,
             scenario => scenario?,
         };
-        let run = session::describe(&scenario);
+        let run = results::Run { agents: self.agents.names().to_vec(), ..session::describe(&scenario) };
         if self.dry_run {
             return print(&outline(&scenario, &run)?).map(|()| 0);
         }
         let folder = self.out.as_deref().map_or_else(|| resume::default_folder(&run, &scenario.text), Folder::at);
-        let results = conduct(&scenario, run, Some(&folder), self.brokers.leave())?;
+        let fleet = self.agents.read(self.brokers.i_own_this_broker)?;
+        let results = conduct(&scenario, run, Some(&folder), self.brokers.leave(), fleet.as_ref())?;
         print(&report::summary(&results))?;
         Ok(conclude(&results, Some(&folder)))
     }

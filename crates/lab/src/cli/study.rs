@@ -94,7 +94,8 @@ impl StudyArgs {
                 remark(&format!("{} {}: {}", study.name, experiment.id, experiment.title));
                 let own = Folder::at(&path.join(&experiment.id));
                 let leave = Leave { may_go_on_without_one: true, ..self.brokers.leave() };
-                status = status.max(status_of(&conduct(scenario, session::describe(scenario), Some(&own), leave)?));
+                status =
+                    status.max(status_of(&conduct(scenario, session::describe(scenario), Some(&own), leave, None)?));
             }
             anyhow::Ok(())
         });
@@ -126,7 +127,7 @@ impl StudyArgs {
         let scenarios = prepared.iter().flatten().map(|(scenario, _)| scenario);
         scenarios
             .into_iter()
-            .try_for_each(|scenario| preflight::allow(scenario, self.brokers.i_own_this_broker).map(drop))?;
+            .try_for_each(|scenario| preflight::allow(scenario, self.brokers.i_own_this_broker, false).map(drop))?;
         let name = if names.len() > 1 { "all" } else { &studies[0].name };
         let texts = studies.iter().map(|study| study.source.text.clone());
         let order: String = texts.chain(brokers.iter().map(Broker::identity)).chain(self.only.clone()).collect();

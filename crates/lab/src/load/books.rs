@@ -16,8 +16,6 @@ pub struct Books<'t> {
     /// From a message's planned time to its PUBACK or PUBREC.
     pub acknowledgements: Spread,
     pub payloads: &'t Payloads,
-    /// The streams of all workers.
-    pub all_streams: usize,
     /// A wildcard may bring these, which are neither the load's nor a stranger's.
     pub probe_topic: &'t str,
     pub prefix: &'t str,

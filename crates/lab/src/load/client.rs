@@ -91,7 +91,7 @@ impl<'t> Client<'t> {
     }
 
     pub fn name(&self) -> String {
-        format!("{} {}", self.group.name, self.index)
+        self.group.name_of(self.index)
     }
 
     fn next_stint(&mut self, end: Nanos) {
@@ -209,7 +209,8 @@ impl<'t> Client<'t> {
         }
         match &self.role {
             _ if site.act == Act::Connecting => return if self.presence.is_early(self.index) { now } else { NEVER },
-            Role::Subscriber(_) if site.act > Act::Loading => return if self.has_session { now } else { NEVER },
+            Role::Subscriber(_) if site.act > Act::Loading && self.has_session => return now,
+            Role::Subscriber(_) if site.act >= Act::Draining => return NEVER,
             Role::Publisher(publisher) if site.act > Act::Loading || publisher.has_sent_its_count() => {
                 return if publisher.awaits_answers() { now } else { NEVER };
             }
@@ -423,7 +424,7 @@ impl<'t> Client<'t> {
             let _ = self.write(books);
         }
         self.hang_up(books);
-        while self.stint.start < site.end && site.act > Act::Loading {
+        while self.stint.start < site.end && site.act >= Act::Draining {
             self.next_stint(site.end);
         }
     }

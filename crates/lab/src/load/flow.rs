@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::clock::Nanos;
 
 /// Sums over the pairs of consecutive messages that arrived one after the other.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Rhythm {
     pairs: u64,
     intervals: Nanos,

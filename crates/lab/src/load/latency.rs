@@ -23,8 +23,33 @@ pub struct Quantiles {
 }
 
 /// Exact to three digits.
-#[derive(Clone)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "Buckets", try_from = "Buckets")]
 pub struct Spread(Histogram<u64>);
+
+/// Those that are not empty, each as the step from the one before and its count.
+type Buckets = Vec<(Nanos, u64)>;
+
+impl From<Spread> for Buckets {
+    fn from(spread: Spread) -> Self {
+        let mut last = 0;
+        let buckets = spread.0.iter_recorded().map(|bucket| (bucket.value_iterated_to(), bucket.count_at_value()));
+        buckets.map(|(value, count)| (value - std::mem::replace(&mut last, value), count)).collect()
+    }
+}
+
+impl TryFrom<Buckets> for Spread {
+    type Error = hdrhistogram::RecordError;
+
+    fn try_from(buckets: Buckets) -> Result<Self, Self::Error> {
+        let (mut spread, mut value) = (Self::default(), 0);
+        for (step, count) in buckets {
+            value = step.saturating_add(value);
+            spread.0.record_n(value, count)?;
+        }
+        Ok(spread)
+    }
+}
 
 impl Default for Spread {
     fn default() -> Self {
@@ -73,7 +98,7 @@ impl Spread {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sample {
     pub planned: Nanos,
     pub latency: Nanos,
@@ -122,6 +147,15 @@ pub fn thin(samples: &mut Vec<Sample>) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_histogram_travels_unchanged() {
+        let (mut spread, mut random) = (Spread::default(), fastrand::Rng::with_seed(1));
+        (0..5000).for_each(|at| spread.record(random.u64(..1 << (at % 44)), random.u64(1..100)));
+        let arrived: Spread = postcard::from_bytes(&postcard::to_stdvec(&spread).unwrap()).unwrap();
+        assert_eq!(arrived.0, spread.0);
+        assert_eq!(format!("{:?}", arrived.quantiles_ms()), format!("{:?}", spread.quantiles_ms()));
+    }
 
     #[test]
     fn the_sample_is_bounded_and_favours_no_part_of_the_run() {

@@ -1,5 +1,7 @@
 //! Who sends to whom: a plan's clients and topics, split into parts that share no message.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use weir_codec::{TopicFilter, TopicName};
@@ -22,8 +24,10 @@ pub struct Member {
     /// Into [`Layout::topics`], each with the place of the subscriber's filter that it matches.
     pub topics: Vec<(usize, usize)>,
     pub filters: Vec<String>,
-    /// Its place in the round of a broker's addresses.
-    turn: usize,
+    /// Its place in the round of a broker's addresses, and in that of the agents.
+    pub(super) turn: usize,
+    /// The numbers of a publisher's streams.
+    pub(super) streams: Range<usize>,
 }
 
 impl Member {
@@ -51,7 +55,7 @@ pub struct Part {
 fn members<'p>(groups: impl Iterator<Item = &'p Group>) -> impl Iterator<Item = (Member, &'p Group)> {
     groups.enumerate().flat_map(|(number, group)| {
         (0..group.clients).map(move |index| {
-            (Member { group: number, index, topics: Vec::new(), filters: Vec::new(), turn: 0 }, group)
+            (Member { group: number, index, topics: Vec::new(), filters: Vec::new(), turn: 0, streams: 0..0 }, group)
         })
     })
 }
@@ -65,7 +69,8 @@ impl Layout {
         for (mut member, group) in members(plan.publishers.iter().map(|role| &role.group)) {
             member.turn = publishers.len();
             let levels = plan.publishers[member.group].qos.len();
-            streams += levels * group.topic_numbers(member.index).len();
+            member.streams = streams..streams + levels * group.topic_numbers(member.index).len();
+            streams = member.streams.end;
             ensure!(streams <= MOST_STREAMS, "publishers times their topics are over {}", show(MOST_STREAMS as f64));
             for number in group.topic_numbers(member.index) {
                 let topic = *numbers.entry(named(group, member.index, number)).or_insert_with_key(|name| {
@@ -121,8 +126,12 @@ impl Layout {
         Ok(Self { topics, publishers, subscribers, bytes })
     }
 
-    /// At most `most` parts, and at least one. Clients that share a topic stay together, so no count needs a lock.
-    pub fn split(&self, most: usize) -> Vec<Part> {
+    pub(super) fn whole(&self) -> Part {
+        Part { publishers: (0..self.publishers.len()).collect(), subscribers: (0..self.subscribers.len()).collect() }
+    }
+
+    /// For each topic, one that stands for all that clients of the cast connect it with.
+    pub(super) fn families(&self, cast: &Part) -> Vec<usize> {
         fn root(parents: &mut [usize], mut topic: usize) -> usize {
             while parents[topic] != topic {
                 parents[topic] = parents[parents[topic]];
@@ -131,17 +140,25 @@ impl Layout {
             topic
         }
         let mut parents: Vec<usize> = (0..self.topics.len()).collect();
-        for pair in self.publishers.iter().chain(&self.subscribers).flat_map(|member| member.topics.windows(2)) {
+        let publishers = cast.publishers.iter().map(|at| &self.publishers[*at]);
+        let members = publishers.chain(cast.subscribers.iter().map(|at| &self.subscribers[*at]));
+        for pair in members.flat_map(|member| member.topics.windows(2)) {
             let (a, b) = (root(&mut parents, pair[0].0), root(&mut parents, pair[1].0));
             parents[a] = b;
         }
+        (0..parents.len()).map(|topic| root(&mut parents, topic)).collect()
+    }
+
+    /// At most `most` parts, and at least one. Clients that share a topic stay together, so no count needs a lock.
+    pub(super) fn split(&self, cast: &Part, most: usize) -> Vec<Part> {
+        let families = self.families(cast);
         let (mut parts, mut part_of, mut turns) = (vec![Part::default(); most], HashMap::default(), (0..most).cycle());
         let mut place = |member: &Member| match member.topics.first() {
-            Some((topic, _)) => *part_of.entry(root(&mut parents, *topic)).or_insert_with(|| turns.next().unwrap_or(0)),
+            Some((topic, _)) => *part_of.entry(families[*topic]).or_insert_with(|| turns.next().unwrap_or(0)),
             None => turns.next().unwrap_or(0),
         };
-        self.publishers.iter().enumerate().for_each(|(at, member)| parts[place(member)].publishers.push(at));
-        self.subscribers.iter().enumerate().for_each(|(at, member)| parts[place(member)].subscribers.push(at));
+        cast.publishers.iter().for_each(|at| parts[place(&self.publishers[*at])].publishers.push(*at));
+        cast.subscribers.iter().for_each(|at| parts[place(&self.subscribers[*at])].subscribers.push(*at));
         parts.truncate(
             parts.iter().take_while(|part| part.publishers.len() + part.subscribers.len() > 0).count().max(1),
         );

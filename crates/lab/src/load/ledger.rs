@@ -2,9 +2,13 @@
 //!
 //! A stream is one publisher's messages on one topic at one QoS: the unit whose order MQTT keeps. An account is what
 //! one subscriber, or one share, is owed of a stream. Loss is what is left on the accounts at the end.
+//!
+//! An account is kept where its subscriber is. If the publisher is on another agent, the stream here stands in for
+//! its own, and learns from a tally what became of the messages.
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use weir_codec::QoS;
 
 use super::flow::Flow;
@@ -15,8 +19,13 @@ pub const MOST_HOLES: usize = 4_000_000;
 
 #[derive(Default)]
 pub struct Stream<'t> {
-    /// Its place among the worker's clients.
+    /// What its stamps say: its place among all of the trial's streams.
+    pub number: usize,
+    /// Its place among the worker's clients, unless it is `elsewhere`.
     pub publisher: usize,
+    pub elsewhere: Option<Box<Elsewhere>>,
+    /// A bit for each other agent that reads it.
+    pub other_readers: u64,
     pub topic: usize,
     pub topic_name: &'t str,
     pub qos: QoS,
@@ -39,6 +48,29 @@ pub struct Stream<'t> {
     pub is_stirred: bool,
 }
 
+/// What is known beforehand of a publisher on another agent.
+pub struct Elsewhere {
+    pub publisher: String,
+    pub planned: u64,
+}
+
+/// What a publisher's agent tells its subscribers' of one stream.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StreamTally {
+    number: usize,
+    readers: u64,
+    sent: u64,
+    acknowledged: Ranges,
+    refused: Ranges,
+    stranded: Ranges,
+}
+
+impl StreamTally {
+    pub fn is_read_by(&self, agent: usize) -> bool {
+        self.readers >> agent & 1 == 1
+    }
+}
+
 #[derive(Default)]
 pub struct Account {
     pub received: Ranges,
@@ -53,7 +85,7 @@ pub struct Account {
     pub position: u64,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Balance {
     pub expected: u64,
     pub lost: u64,
@@ -63,6 +95,11 @@ pub struct Balance {
 }
 
 impl Stream<'_> {
+    #[inline]
+    pub fn may_have_sent(&self, sequence: u64) -> bool {
+        sequence < self.sent || self.elsewhere.as_ref().is_some_and(|elsewhere| sequence < elsewhere.planned)
+    }
+
     /// One that was sent again, and answered, was written after all.
     pub fn unwritten(&self) -> impl Iterator<Item = Range<u64>> + Clone {
         minus(minus(self.stranded.iter(), self.acknowledged.iter()), self.refused.iter())
@@ -135,7 +172,8 @@ impl Account {
 
 #[derive(Default)]
 pub struct Ledger<'t> {
-    /// The number in the stamps of the first stream. Other workers have other numbers.
+    /// For the number in a stamp, the stream's place among all workers'. This worker's start at `first_stream`.
+    pub places: &'t [u32],
     pub first_stream: usize,
     pub streams: Vec<Stream<'t>>,
     /// For each of the layout's topics.
@@ -148,6 +186,34 @@ pub struct Ledger<'t> {
 }
 
 impl Ledger<'_> {
+    /// None if the trial has no such stream. The place is beyond `streams` if this worker has not.
+    #[inline]
+    pub fn place_of(&self, number: usize) -> Option<usize> {
+        self.places.get(number).map(|place| (*place as usize).wrapping_sub(self.first_stream))
+    }
+
+    pub fn tallies(&self) -> Vec<StreamTally> {
+        let tally = |stream: &Stream<'_>| StreamTally {
+            number: stream.number,
+            readers: stream.other_readers,
+            sent: stream.sent,
+            acknowledged: stream.acknowledged.clone(),
+            refused: stream.refused.clone(),
+            stranded: stream.stranded.clone(),
+        };
+        self.streams.iter().filter(|stream| stream.other_readers != 0).map(tally).collect()
+    }
+
+    pub fn learn(&mut self, tallies: &[StreamTally]) {
+        for tally in tallies {
+            if let Some(stream) = self.place_of(tally.number).and_then(|place| self.streams.get_mut(place)) {
+                let StreamTally { sent, acknowledged, refused, stranded, .. } = tally.clone();
+                (stream.sent, stream.acknowledged) = (sent, acknowledged);
+                (stream.refused, stream.stranded) = (refused, stranded);
+            }
+        }
+    }
+
     #[inline]
     pub fn stir(&mut self, number: usize) {
         let stream = &mut self.streams[number];

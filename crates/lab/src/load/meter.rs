@@ -67,6 +67,12 @@ impl Meter {
         self.busy = self.busy_since(self.zero_mark, now.max(self.zero_mark.at + 200 * MILLISECOND));
     }
 
+    pub fn prolong_load(&mut self, now: Nanos) {
+        let so_far = self.busy;
+        self.end_load(now);
+        self.busy = self.busy.max(so_far);
+    }
+
     /// The last tick is a short one.
     pub fn close(&mut self, now: Nanos, site: &Site<'_>, books: &mut Books<'_>) {
         self.advance(now, site, books);
@@ -84,7 +90,7 @@ impl Meter {
             bytes_from_broker: bytes_from_broker - before.bytes_from_broker,
             connected: site.connected,
             busy: self.busy_since(self.tick_mark, now),
-            latency_ms: None,
+            ..Tick::default()
         };
         let latencies = std::mem::take(&mut books.recorder.tick);
         site.job.ticks.lock().expect("no worker panics").hand_in(self.ticks, &tick, &latencies);

@@ -1,6 +1,7 @@
 //! The load: clients that send on time and account for every message.
 //!
 //! Clients that share a topic are on one worker thread, so a subscriber's books and its publishers' are the same.
+//! An agent runs only its [`Share`] of the clients, and tallies from the others make its books whole.
 
 mod books;
 mod client;
@@ -16,6 +17,7 @@ mod publisher;
 mod ranges;
 mod recorder;
 mod roster;
+mod shares;
 mod site;
 mod stamp;
 mod subscriber;
@@ -27,20 +29,22 @@ pub use counts::Counts;
 pub use flow::{Flow, Intervals};
 pub use latency::{Quantiles, Sample, Spread};
 pub use layout::Layout;
+pub use ledger::StreamTally;
 pub use outcome::{ListedFlow, Outcome};
 pub use ranges::Ranges;
+pub use shares::{Share, Shares};
 pub use stamp::STAMP_BYTES;
 pub use ticks::{Tick, Ticks};
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
 use anyhow::{Error, Result};
 
-use crate::clock::{Clock, MILLISECOND, NEVER, Nanos};
+use crate::clock::{Clock, NEVER, Nanos};
 use crate::net::Endpoint;
 use crate::scenario::{Plan, Publishers, Rate};
 use layout::Part;
@@ -57,6 +61,8 @@ pub fn client_id(run: &str, group: usize, index: usize) -> String {
 pub struct Brief<'t> {
     pub plan: &'t Plan,
     pub layout: &'t Layout,
+    /// None for all of the layout's clients.
+    pub share: Option<Share<'t>>,
     /// In topics and client identifiers, and, as a number, in payloads.
     pub run: &'t str,
     pub tag: u32,
@@ -82,6 +88,8 @@ pub struct Brief<'t> {
 pub struct Job<'t> {
     brief: Brief<'t>,
     parts: Vec<Part>,
+    /// For each stream's number, its place among the parts' streams.
+    places: Vec<u32>,
     payloads: Payloads,
     presences: Vec<Presence>,
     paces: Vec<Option<Pace>>,
@@ -100,7 +108,12 @@ impl<'t> std::ops::Deref for Job<'t> {
 
 impl<'t> Job<'t> {
     pub fn new(brief: Brief<'t>) -> Self {
-        let (plan, parts) = (brief.plan, brief.layout.split(brief.threads));
+        let Brief { plan, layout, share, .. } = brief;
+        let parts = layout.split(&share.map_or_else(|| layout.whole(), |share| share.cast(layout)), brief.threads);
+        let mut places = vec![u32::MAX; layout.publishers.last().map_or(0, |last| last.streams.end)];
+        let numbers =
+            parts.iter().flat_map(|part| &part.publishers).flat_map(|at| layout.publishers[*at].streams.clone());
+        numbers.zip(0..).for_each(|(number, place)| places[number] = place);
         let pace = |role: &Publishers| match role.rate {
             Rate::PerSecond(rate) => Some(Pace::new(plan, &role.group, rate)),
             Rate::Max | Rate::Search => None,
@@ -111,15 +124,15 @@ impl<'t> Job<'t> {
             paces: plan.publishers.iter().map(pace).collect(),
             origin: AtomicU64::new(NEVER),
             is_closing: AtomicBool::new(false),
-            ticks: Mutex::new(Ticks::new(parts.len())),
+            ticks: Mutex::new(if share.is_some() { Ticks::of_agent(parts.len()) } else { Ticks::new(parts.len()) }),
+            places,
             parts,
             brief,
         }
     }
 
-    fn streams_of(&self, publishers: impl Iterator<Item = usize>) -> usize {
-        let members = publishers.map(|at| &self.layout.publishers[at]);
-        members.map(|member| member.topics.len() * self.plan.publishers[member.group].qos.len()).sum()
+    fn streams_of(&self, part: &Part) -> usize {
+        part.publishers.iter().map(|at| self.layout.publishers[*at].streams.len()).sum()
     }
 
     pub fn workers(&self) -> usize {
@@ -135,6 +148,7 @@ enum Report {
     Ready,
     Loaded,
     Drained,
+    Tallies(Vec<StreamTally>),
     Failed(Error),
 }
 
@@ -149,25 +163,31 @@ pub enum Progress {
 
 /// The running workers. They stop when it is dropped.
 pub struct Load<'scope, 't> {
-    job: &'t Job<'t>,
+    pub job: &'t Job<'t>,
     workers: Vec<ScopedJoinHandle<'scope, Option<Outcome>>>,
     reports: Receiver<Report>,
     /// How many are ready, loaded and drained.
     reached: [usize; 3],
+    /// Those that workers have handed in, and the ways to tell them the other agents'.
+    tallies: Vec<Vec<StreamTally>>,
+    tellers: Vec<Sender<Arc<[StreamTally]>>>,
 }
 
 impl<'scope, 't: 'scope> Load<'scope, 't> {
     pub fn start(scope: &'scope Scope<'scope, '_>, job: &'t Job<'t>) -> Result<Self> {
         let (sender, reports) = mpsc::channel();
-        let (mut load, mut first_stream) = (Self { job, workers: Vec::new(), reports, reached: [0; 3] }, 0);
+        let mut load =
+            Self { job, workers: Vec::new(), reports, reached: [0; 3], tallies: Vec::new(), tellers: Vec::new() };
+        let mut first_stream = 0;
         for part in &job.parts {
-            let sender = sender.clone();
+            let (sender, (teller, told)) = (sender.clone(), mpsc::channel());
+            load.tellers.push(teller);
             let work = move || {
-                let outcome = Worker::new(job, part, first_stream, sender.clone()).and_then(Worker::run);
+                let outcome = Worker::new(job, part, first_stream, sender.clone(), told).and_then(Worker::run);
                 outcome.map_err(|error| sender.send(Report::Failed(error))).ok()
             };
             load.workers.push(thread::Builder::new().name("load".into()).spawn_scoped(scope, work)?);
-            first_stream += job.streams_of(part.publishers.iter().copied());
+            first_stream += job.streams_of(part);
         }
         Ok(load)
     }
@@ -178,6 +198,7 @@ impl<'scope, 't: 'scope> Load<'scope, 't> {
             Ok(Report::Ready) => self.reached[0] += 1,
             Ok(Report::Loaded) => self.reached[1] += 1,
             Ok(Report::Drained) => self.reached[2] += 1,
+            Ok(Report::Tallies(tallies)) => self.tallies.push(tallies),
             Ok(Report::Failed(error)) => return Err(error),
             Err(_) => {
                 anyhow::ensure!(!self.workers.iter().any(ScopedJoinHandle::is_finished), "a thread of the lab failed")
@@ -187,15 +208,28 @@ impl<'scope, 't: 'scope> Load<'scope, 't> {
         Ok([Progress::Connecting, Progress::Ready, Progress::Loaded, Progress::Drained][stages])
     }
 
-    /// Returns when the load will start: soon, but late enough for every worker to have set its timers.
-    pub fn begin(&self) -> Nanos {
-        let origin = self.job.clock.now() + 30 * MILLISECOND + 2_000 * self.job.plan.clients() as Nanos;
+    pub fn begin_at(&self, origin: Nanos) {
         self.job.origin.store(origin, Relaxed);
-        origin
     }
 
-    pub fn finish(mut self) -> Result<Outcome> {
+    /// An agent's workers hand them in when they have sent all, and again when they are closed. Each time they wait
+    /// for [`Self::tell`].
+    pub fn take_tallies(&mut self) -> Option<Vec<StreamTally>> {
+        (self.tallies.len() == self.workers.len()).then(|| self.tallies.drain(..).flatten().collect())
+    }
+
+    pub fn tell(&self, tallies: Vec<StreamTally>) {
+        let tallies = Arc::from(tallies);
+        // A worker that has failed has reported it.
+        self.tellers.iter().for_each(|teller| drop(teller.send(Arc::clone(&tallies))));
+    }
+
+    pub fn close(&self) {
         self.job.is_closing.store(true, Relaxed);
+    }
+
+    pub fn join(mut self) -> Result<Outcome> {
+        self.close();
         let mut total = Outcome::default();
         for worker in std::mem::take(&mut self.workers) {
             worker.join().expect("no worker panics").into_iter().for_each(|outcome| total.add(outcome));

@@ -1,5 +1,7 @@
 //! Closes a worker's books, and adds up those of all workers.
 
+use serde::{Deserialize, Serialize};
+
 use super::Counts;
 use super::books::Books;
 use super::client::{Client, Role};
@@ -14,6 +16,7 @@ use crate::clock::Nanos;
 /// A trial lists this many flows with faults, and as many without.
 pub const MOST_LISTED_FLOWS: usize = 5_000;
 
+#[derive(Serialize, Deserialize)]
 pub struct ListedFlow {
     pub publisher: String,
     pub subscriber: String,
@@ -27,7 +30,7 @@ pub struct ListedFlow {
     pub balance: Option<Balance>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Outcome {
     pub counts: Counts,
     /// For each group of subscribers; and its latencies, for each phase.
@@ -80,7 +83,9 @@ impl Outcome {
             ..Self::default()
         };
         for stream in &ledger.streams {
-            outcome.count_stream(stream);
+            if stream.elsewhere.is_none() {
+                outcome.count_stream(stream);
+            }
             let mut unbalanced = stream.accounts.clone().peekable();
             for flow in &ledger.flows[stream.flows.clone()] {
                 let account = unbalanced.next_if_eq(&(flow.account as usize));
@@ -131,7 +136,9 @@ impl Outcome {
         }
         let list = if lost + duplicated + out_of_order > 0 { &mut self.faulty_flows } else { &mut self.sound_flows };
         if list.len() < MOST_LISTED_FLOWS {
-            let (publisher, subscriber) = (clients[stream.publisher].name(), client.name());
+            let publisher = stream.elsewhere.as_ref().map(|elsewhere| elsewhere.publisher.clone());
+            let (publisher, subscriber) =
+                (publisher.unwrap_or_else(|| clients[stream.publisher].name()), client.name());
             let (topic, qos) = (stream.topic_name.to_owned(), stream.qos as u8);
             list.push(ListedFlow {
                 publisher,
@@ -147,7 +154,7 @@ impl Outcome {
         }
     }
 
-    pub(super) fn add(&mut self, other: Self) {
+    pub fn add(&mut self, other: Self) {
         self.counts.add(&other.counts);
         self.groups.resize_with(other.groups.len(), Default::default);
         for ((counts, spreads), (more_counts, more_spreads)) in self.groups.iter_mut().zip(&other.groups) {

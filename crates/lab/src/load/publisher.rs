@@ -272,7 +272,8 @@ impl<'t> Publisher<'t> {
                 Publish::decode(header.flags, body, self.role.group.version).ok().filter(|publish| !publish.dup);
             let Some(stamp) = publish.and_then(|publish| books.payloads.stamp(publish.payload, 0)) else { continue };
             let ledger = &mut books.ledger;
-            ledger.streams[stamp.stream - ledger.first_stream].stranded.insert(stamp.sequence, &mut ledger.holes);
+            let place = ledger.place_of(stamp.stream).expect("it stamped the message itself");
+            ledger.streams[place].stranded.insert(stamp.sequence, &mut ledger.holes);
         }
         if !self.role.group.persistent {
             self.abandon(books);
@@ -291,6 +292,6 @@ fn encode(stamp: &Stamp, packet_id: Option<PacketId>, books: &mut Books<'_>) {
     if let Some(id) = packet_id {
         books.out[start + stream.packet_id_at..][..2].copy_from_slice(&id.get().to_be_bytes());
     }
-    let stamp = Stamp { stream: books.ledger.first_stream + stamp.stream, ..*stamp };
+    let stamp = Stamp { stream: stream.number, ..*stamp };
     books.payloads.put(&stamp, stream.size, &mut books.out);
 }

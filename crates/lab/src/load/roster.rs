@@ -7,10 +7,11 @@ use super::Job;
 use super::client::{Client, Role};
 use super::flow::Flow;
 use super::layout::{Member, Part};
-use super::ledger::{Account, Ledger, Stream};
+use super::ledger::{Account, Elsewhere, Ledger, Stream};
 use super::publisher::Publisher;
 use super::subscriber::{Seat, Subscriber};
 use crate::scenario::{Publishers, Rate};
+use crate::units::nanos;
 
 /// A subscriber's place among the clients, its entry in the layout, and the filter by which it reads a topic.
 type Reader<'t> = (usize, &'t Member, &'t str);
@@ -54,10 +55,18 @@ fn open_accounts(job: &Job<'_>, qos: QoS, readers: &[Reader<'_>], ledger: &mut L
     }
 }
 
+fn elsewhere(job: &Job<'_>, member: &Member) -> Box<Elsewhere> {
+    let (role, end) = (&job.plan.publishers[member.group], job.plan.duration().map(|it| nanos(job.plan.warmup + it)));
+    let slots = job.paces[member.group].as_ref().zip(end).map(|(pace, end)| pace.slot_at(member.index, end));
+    let planned = slots.into_iter().chain(role.count).min().unwrap_or(u64::MAX);
+    Box::new(Elsewhere { publisher: role.group.name_of(member.index), planned })
+}
+
 /// Subscribers come first, so that they connect first.
 pub fn enrol<'t>(job: &'t Job<'t>, part: &Part, first_stream: usize) -> (Vec<Client<'t>>, Ledger<'t>) {
     let (plan, layout) = (job.plan, job.layout);
-    let mut ledger = Ledger { first_stream, streams_on: vec![Vec::new(); layout.topics.len()], ..Ledger::default() };
+    let streams_on = vec![Vec::new(); layout.topics.len()];
+    let mut ledger = Ledger { places: &job.places, first_stream, streams_on, ..Ledger::default() };
     let (mut clients, mut readers) = (Vec::new(), vec![Vec::<Reader<'_>>::new(); layout.topics.len()]);
     for member in part.subscribers.iter().map(|at| &layout.subscribers[*at]) {
         let seats = member.topics.iter().map(|(topic, filter)| {
@@ -69,7 +78,8 @@ pub fn enrol<'t>(job: &'t Job<'t>, part: &Part, first_stream: usize) -> (Vec<Cli
         clients.push(Client::new(job, plan.publishers.len() + member.group, member, Role::Subscriber(subscriber)));
     }
     let blank = vec![0; plan.largest_size()];
-    for member in part.publishers.iter().map(|at| &layout.publishers[*at]) {
+    for (at, member) in part.publishers.iter().map(|at| (*at, &layout.publishers[*at])) {
+        let is_here = job.share.is_none_or(|share| share.has_publisher(at));
         let (role, first) = (&plan.publishers[member.group], ledger.streams.len());
         for (topic, qos) in member.topics.iter().flat_map(|(topic, _)| role.qos.iter().map(|qos| (*topic, *qos))) {
             let (head, packet_id_at) = head(role, &layout.topics[topic], qos, &blank[..role.size]);
@@ -77,7 +87,10 @@ pub fn enrol<'t>(job: &'t Job<'t>, part: &Part, first_stream: usize) -> (Vec<Cli
             open_accounts(job, qos, &readers[topic], &mut ledger);
             ledger.streams_on[topic].push(ledger.streams.len());
             ledger.streams.push(Stream {
+                number: member.streams.start + ledger.streams.len() - first,
                 publisher: clients.len(),
+                elsewhere: (!is_here).then(|| elsewhere(job, member)),
+                other_readers: job.share.filter(|_| is_here).map_or(0, |share| share.other_readers(topic)),
                 topic,
                 topic_name: &layout.topics[topic],
                 qos,
@@ -90,6 +103,9 @@ pub fn enrol<'t>(job: &'t Job<'t>, part: &Part, first_stream: usize) -> (Vec<Cli
                 window: (role.rate == Rate::Max).then_some(role.window),
                 ..Stream::default()
             });
+        }
+        if !is_here {
+            continue;
         }
         let publisher =
             Publisher::new(role, member.index, job.paces[member.group].as_ref(), first..ledger.streams.len());

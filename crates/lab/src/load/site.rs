@@ -15,6 +15,9 @@ use crate::units::{LONGEST, nanos};
 pub enum Act {
     Connecting,
     Loading,
+    /// Only on an agent: its publishers wait for their last answers, and then it waits for the others' tallies.
+    Landing,
+    Conferring,
     Draining,
     /// Late repeats are still counted.
     Drained,

@@ -1,6 +1,6 @@
 //! A payload: a stamp that says which message it is and when it was meant to leave, then filler that can be checked.
 
-use crate::clock::Nanos;
+use crate::clock::{Nanos, SECOND};
 use crate::scenario::Filler;
 
 pub const STAMP_BYTES: usize = 16;
@@ -12,6 +12,8 @@ const SEQUENCE_BITS: u32 = 38;
 /// In steps of 16 ns, which wrap after 78 hours. Only differences are used.
 const TIME_BITS: u32 = 44;
 const TIME_SHIFT: u32 = 4;
+/// Another agent's clock can be a little ahead. An age beyond this is such a stamp's, and counts as none.
+const OLDEST: u64 = mask(TIME_BITS) - ((60 * SECOND) >> TIME_SHIFT);
 /// Neighbouring messages have different filler, so that one with another's body is found out.
 const VARIANTS: usize = 256;
 
@@ -80,7 +82,7 @@ impl Payloads {
         (name >> STREAM_BITS == self.tag).then(|| Stamp {
             stream: (name & mask(STREAM_BITS)) as usize,
             sequence: (bits >> TIME_BITS) as u64 & mask(SEQUENCE_BITS),
-            planned: now.saturating_sub(age << TIME_SHIFT),
+            planned: if age > OLDEST { now } else { now.saturating_sub(age << TIME_SHIFT) },
         })
     }
 
@@ -101,6 +103,7 @@ mod tests {
         payloads.put(&Stamp { stream: MOST_STREAMS - 1, sequence, planned }, 40, &mut out);
         let stamp = payloads.stamp(&out, planned + 1600).unwrap();
         assert_eq!((stamp.stream, stamp.sequence, stamp.planned), (MOST_STREAMS - 1, sequence, planned));
+        assert_eq!(payloads.stamp(&out, planned - 1600).unwrap().planned, planned - 1600, "it is from the future");
         assert!(payloads.is_intact(&out, sequence, 40) && !payloads.is_intact(&out, sequence - 1, 40));
         assert!(Payloads::new(0xab_cdee, 40, Filler::Random).stamp(&out, planned).is_none());
     }

@@ -202,11 +202,14 @@ impl<'t> Subscriber<'t> {
             books.counts.foreign += u64::from(topic != books.probe_topic.as_bytes());
             return Ok(());
         };
-        let number = stamp.stream.wrapping_sub(books.ledger.first_stream);
+        let Some(number) = books.ledger.place_of(stamp.stream) else {
+            books.counts.damaged += 1;
+            return Ok(());
+        };
         match books.ledger.streams.get(number) {
-            None if stamp.stream < books.all_streams => books.counts.misrouted += 1,
+            None => books.counts.misrouted += 1,
             Some(stream)
-                if stamp.sequence < stream.sent
+                if stream.may_have_sent(stamp.sequence)
                     && books.payloads.is_intact(publish.payload, stamp.sequence, stream.size) =>
             {
                 if self.is_named(topic, stream.topic_name, books.prefix) && self.find_seat(stream) {

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::latency::{Quantiles, Spread};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tick {
     pub sent: u64,
     pub delivered: u64,
@@ -14,10 +16,13 @@ pub struct Tick {
     /// Of the busiest worker, from 0 to 1.
     pub busy: f64,
     pub latency_ms: Option<Quantiles>,
+    /// Only on an agent, whose ticks are still to be merged with the others'.
+    pub latencies: Option<Spread>,
 }
 
 pub struct Ticks {
     workers: usize,
+    keeps_latencies: bool,
     open: BTreeMap<usize, (usize, Tick, Spread)>,
     pub closed: Vec<Tick>,
 }
@@ -27,7 +32,11 @@ impl Ticks {
     pub const MOST: usize = 10_000;
 
     pub fn new(workers: usize) -> Self {
-        Self { workers, open: BTreeMap::new(), closed: Vec::new() }
+        Self { workers, keeps_latencies: false, open: BTreeMap::new(), closed: Vec::new() }
+    }
+
+    pub fn of_agent(workers: usize) -> Self {
+        Self { keeps_latencies: true, ..Self::new(workers) }
     }
 
     /// Each worker hands in every tick, in order.
@@ -45,7 +54,8 @@ impl Ticks {
         tick.busy = tick.busy.max(part.busy);
         spread.add(latencies);
         if *parts == self.workers {
-            self.closed.push(Tick { latency_ms: spread.quantiles_ms(), ..tick.clone() });
+            let latencies = self.keeps_latencies.then(|| spread.clone());
+            self.closed.push(Tick { latency_ms: spread.quantiles_ms(), latencies, ..tick.clone() });
             self.open.remove(&index);
         }
     }

@@ -1,8 +1,9 @@
 //! One thread of load: an event loop over its clients, which goes from connecting to loading to draining.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -11,7 +12,7 @@ use mio::Events;
 use super::books::Books;
 use super::client::{Client, Role};
 use super::layout::Part;
-use super::ledger::MOST_HOLES;
+use super::ledger::{MOST_HOLES, StreamTally};
 use super::meter::Meter;
 use super::outcome::Outcome;
 use super::recorder::Recorder;
@@ -37,6 +38,8 @@ pub struct Worker<'t> {
     books: Books<'t>,
     meter: Meter,
     reports: Sender<Report>,
+    /// The other agents'.
+    tallies: Receiver<Arc<[StreamTally]>>,
     has_reported_ready: bool,
     timers: BTreeSet<(Nanos, usize)>,
     /// Clients whose last read left more.
@@ -48,7 +51,13 @@ pub struct Worker<'t> {
 }
 
 impl<'t> Worker<'t> {
-    pub fn new(job: &'t Job<'t>, part: &Part, first_stream: usize, reports: Sender<Report>) -> Result<Self> {
+    pub fn new(
+        job: &'t Job<'t>,
+        part: &Part,
+        first_stream: usize,
+        reports: Sender<Report>,
+        tallies: Receiver<Arc<[StreamTally]>>,
+    ) -> Result<Self> {
         let (clients, ledger) = roster::enrol(job, part, first_stream);
         let mut random = fastrand::Rng::with_seed(job.seed.wrapping_add(first_stream as u64));
         let books = Books {
@@ -57,7 +66,6 @@ impl<'t> Worker<'t> {
             recorder: Recorder::new(job.plan, random.u64(..)),
             acknowledgements: Default::default(),
             payloads: &job.payloads,
-            all_streams: job.streams_of(0..job.layout.publishers.len()),
             probe_topic: job.probe_topic,
             prefix: job.prefix,
             is_strained: job.is_strained,
@@ -77,6 +85,7 @@ impl<'t> Worker<'t> {
             books,
             meter: Meter::default(),
             reports,
+            tallies,
             has_reported_ready: false,
             timers: BTreeSet::new(),
             unread: Vec::new(),
@@ -118,6 +127,10 @@ impl<'t> Worker<'t> {
         }
         self.meter.close(job.clock.now(), &self.site, &mut self.books);
         self.clients.iter_mut().for_each(|client| client.retire(&self.site, &mut self.books));
+        if job.share.is_some() {
+            self.report(Report::Tallies(self.books.ledger.tallies()));
+            self.books.ledger.learn(&self.tallies.recv()?);
+        }
         Ok(Outcome::of(&self.clients, self.site, self.books, self.meter))
     }
 
@@ -201,6 +214,12 @@ impl<'t> Worker<'t> {
         self.attend_all()
     }
 
+    fn begin_drain(&mut self, now: Nanos) -> Result<()> {
+        self.site.end = self.site.end.min(now - self.site.origin);
+        self.report(Report::Loaded);
+        self.begin(Act::Draining, now)
+    }
+
     fn report(&self, report: Report) {
         // No one listens if the trial has failed already.
         let _ = self.reports.send(report);
@@ -223,11 +242,26 @@ impl<'t> Worker<'t> {
                 self.meter.start(origin, job.plan);
                 self.begin(Act::Loading, now)?;
             }
-            (Act::Loading, origin) if self.is_load_over(now) => {
-                self.site.end = self.site.end.min(now - origin);
+            (Act::Loading, _) if self.is_load_over(now) => {
                 self.meter.end_load(now);
-                self.report(Report::Loaded);
-                self.begin(Act::Draining, now)?;
+                if job.share.is_some() { self.begin(Act::Landing, now)? } else { self.begin_drain(now)? }
+            }
+            (Act::Landing, _) => {
+                let give_up_at = (self.books.progress_at + self.site.patience).min(self.act_since + LONGEST_DRAIN);
+                if self.books.in_flight == 0 || now >= give_up_at {
+                    self.site.act = Act::Conferring;
+                    self.report(Report::Tallies(self.books.ledger.tallies()));
+                }
+            }
+            (Act::Conferring, _) => {
+                if let Ok(tallies) = self.tallies.try_recv() {
+                    self.books.ledger.learn(&tallies);
+                    // Without a set end, subscribers whose publishers are elsewhere have done their work only now.
+                    if self.site.end == NEVER {
+                        self.meter.prolong_load(now);
+                    }
+                    self.begin_drain(now)?;
+                }
             }
             (Act::Draining, _) => {
                 if (is_calm && self.is_settled()) || now >= self.books.progress_at + self.site.patience {

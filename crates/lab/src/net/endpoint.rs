@@ -55,6 +55,10 @@ impl Endpoint {
         Ok(addresses.map(|address| Self { url: url.clone(), address, tls: tls.clone() }).collect())
     }
 
+    pub fn is_loopback(&self) -> bool {
+        self.address.ip().to_canonical().is_loopback()
+    }
+
     /// Makes what the broker said fit to keep. It may have repeated a secret.
     pub fn quote(&self, said: &str) -> String {
         let Credentials { username, password } = &self.url.credentials;

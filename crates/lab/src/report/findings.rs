@@ -5,7 +5,7 @@ use crate::load::Counts;
 use crate::results::{Metric, Results, Tally, Trial, distinct};
 use crate::stats;
 use crate::text::tame;
-use crate::units::{plural, show};
+use crate::units::{plural, show, show_millis};
 
 /// Of each kind. The tables have the rest.
 const MOST_LISTED: usize = 6;
@@ -88,6 +88,18 @@ pub fn warnings(results: &Results) -> Vec<String> {
         Vec::from_iter(held),
     ]
     .concat()
+}
+
+/// How far latencies between agents can be trusted.
+pub fn clocks(results: &Results) -> Option<String> {
+    let scores = results.trials.iter().filter_map(|trial| trial.scores.as_ref());
+    let errors = scores.filter_map(|scores| Some((scores.clock_error_ms?, scores.latency_ms?.p50)));
+    let most = errors.clone().map(|(error, _)| error).reduce(f64::max).filter(|most| *most > 0.0)?;
+    let doubt = match errors.filter(|(error, median)| 2.0 * error > *median).count() {
+        0 => String::new(),
+        trials => format!(" That is over half of the median latency in {}.", plural(trials, "trial")),
+    };
+    Some(format!("Latency between agents has a clock error of up to {} either way.{doubt}", show_millis(most)))
 }
 
 fn accounting(broker: &str, cells: &[&Tally<'_>]) -> Option<String> {
@@ -199,6 +211,7 @@ pub fn of(results: &Results) -> Vec<String> {
     let metrics = |names: &'static [&str]| names.iter().map(|name| Metric::named(name));
     let mut findings: Vec<String> = each().filter_map(|(broker, cells)| accounting(broker, cells)).collect();
     findings.extend(each().filter_map(|(broker, cells)| ranges(broker, cells)));
+    findings.extend(clocks(results));
     for (broker, others) in each().skip(1) {
         let rivalry = |metric| rivalry([brokers[0], broker], &cells[0], others, metric);
         // A search's other figures were taken at different rates.

@@ -105,6 +105,14 @@ fn method(run: &Run, tallies: &[Tally<'_>]) -> Vec<(String, String)> {
         ("Lab".to_owned(), format!("weir-lab {} on {}", run.lab_version, run.machine)),
         ("Order".to_owned(), order),
     ];
+    for name in &run.agents {
+        let scored = tallies.iter().flat_map(|tally| &tally.scored);
+        let shares = scored.flat_map(|(_, scores)| &scores.agents).filter(|agent| agent.name == *name);
+        let fact = shares.max_by(|a, b| a.clock_error_ms.total_cmp(&b.clock_error_ms)).map(|worst| {
+            format!("{}; its clock within {} of the lab's", worst.machine, units::show_millis(worst.clock_error_ms))
+        });
+        rows.push((format!("Agent {name}"), fact.unwrap_or("in no valid trial".to_owned())));
+    }
     for broker in run.brokers() {
         let cells = || tallies.iter().filter(|tally| tally.cell.broker == broker);
         let each = |of: &dyn Fn(&Scores) -> Option<String>| {

@@ -3,7 +3,8 @@
 use super::{Table, findings};
 use crate::load::Quantiles;
 use crate::results::{Results, Scores};
-use crate::units::{show, show_bytes, show_millis};
+use crate::text::tame;
+use crate::units::{plural, show, show_bytes, show_millis};
 
 fn times(quantiles: Quantiles) -> String {
     let [p50, p99, p999, max] = [quantiles.p50, quantiles.p99, quantiles.p999, quantiles.max].map(show_millis);
@@ -47,6 +48,10 @@ fn one_trial(scores: &Scores) -> String {
             )),
         ),
         ("latency", scores.latency_ms.map(times)),
+        (
+            "clocks",
+            scores.clock_error_ms.map(|error| format!("each latency is right to within {}", show_millis(error))),
+        ),
         ("acks", scores.ack_ms.map(times)),
         (
             "probe",
@@ -55,7 +60,12 @@ fn one_trial(scores: &Scores) -> String {
         ("broker", broker),
         ("lab", Some(format!("{}% busy", show(scores.lab.busy_percent)))),
     ];
-    lines.into_iter().filter_map(|(name, line)| Some(format!("{name:10}{}\n", line?))).collect()
+    let agents = scores.agents.iter().map(|agent| {
+        let (clients, busy) = (plural(agent.clients, "client"), show(agent.busy_percent));
+        let counts = listed(&[(agent.written, "written"), (agent.delivered, "delivered")]);
+        ("agent", Some(format!("{}: {clients}, {counts}, {busy}% busy", tame(&agent.name))))
+    });
+    lines.into_iter().chain(agents).filter_map(|(name, line)| Some(format!("{name:10}{}\n", line?))).collect()
 }
 
 /// A lone trial is shown in full, and several as a table. What must not be overlooked comes last.
@@ -67,7 +77,7 @@ pub fn summary(results: &Results) -> String {
                 one_trial(scores) + &if parts.rows.is_empty() { String::new() } else { format!("\n{}", parts.text()) }
             })
         }
-        _ => Table::of_cells(results).text(),
+        _ => Table::of_cells(results).text() + &findings::clocks(results).map_or(String::new(), |it| it + "\n"),
     };
     let warnings: String = findings::warnings(results).into_iter().map(|warning| warning + "\n").collect();
     [body, warnings].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")

@@ -121,6 +121,7 @@ static ALL: LazyLock<Vec<Metric>> = LazyLock::new(|| {
         metric("sys_publishes_sent", "$SYS publishes sent", Count, Neither, |_, s| sys(s, "publish/messages/sent")),
         metric("sys_dropped", "$SYS dropped", Count, Lower, |_, s| sys(s, "publish/messages/dropped")),
         metric("host_steal", "stolen CPU", Percent, Lower, |_, s| Some(s.host.as_ref()?.steal_percent)),
+        metric("clock_error", "clock error", Millis, Lower, |_, s| s.clock_error_ms),
     ];
     all.splice(1..1, Counts::NAMES.iter().map(count));
     all

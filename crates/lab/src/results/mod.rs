@@ -57,7 +57,7 @@ impl Results {
 
     /// The trials that decide the exit status. A search is meant to meet failures, and fails only at its lowest rate.
     pub fn failures(&self) -> impl Iterator<Item = &Trial> {
-        self.trials.iter().filter(|trial| !trial.holds && trial.step <= 1)
+        self.trials.iter().filter(|trial| !trial.holds && (trial.step <= 1 || trial.lost_agent))
     }
 }
 

@@ -23,6 +23,8 @@ pub struct Run {
     pub repeats: u32,
     pub is_search: bool,
     pub cells: Vec<CellName>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub agents: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,6 +51,9 @@ pub struct Trial {
     pub valid: bool,
     /// Why it is invalid.
     pub reason: Option<String>,
+    /// It is invalid for want of an agent, so a run that is resumed does it again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lost_agent: bool,
     /// Whether it is valid and meets every threshold.
     pub holds: bool,
     pub thresholds: Vec<Verdict>,
@@ -83,6 +88,11 @@ pub struct Scores {
     pub broker_usage: Option<BrokerUsage>,
     pub host: Option<HostUsage>,
     pub lab: LabUsage,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub agents: Vec<AgentShare>,
+    /// The most by which agents' clocks can have put any latency out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clock_error_ms: Option<f64>,
     pub notes: Vec<String>,
     pub groups: Vec<Share>,
     pub phases: Vec<Share>,
@@ -142,6 +152,20 @@ pub struct LabUsage {
     pub busy_percent: f64,
     pub lag_ms: Option<Quantiles>,
     pub peak_memory_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentShare {
+    pub name: String,
+    pub machine: Machine,
+    pub clients: usize,
+    pub threads: usize,
+    pub written: u64,
+    pub delivered: u64,
+    pub busy_percent: f64,
+    /// Against the controller's clock: the most that it can have been wrong, and what it seemed to gain.
+    pub clock_error_ms: f64,
+    pub clock_drift_ms: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 mod brokers;
 pub mod document;
 mod groups;
+mod levels;
 mod matrix;
 mod plan;
 pub mod redact;

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use weir_codec::{QoS, Version};
 
+use super::levels;
 use crate::link::Faults;
 use crate::net::Scheme;
 
-#[derive(Clone, Debug)]
+/// Agents are sent all of it but what only their controller can do.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub warmup: Duration,
     /// Empty where the run ends when every publisher has sent its `count`.
@@ -18,16 +21,19 @@ pub struct Plan {
     pub threads: Option<usize>,
     pub publishers: Vec<Publishers>,
     pub subscribers: Vec<Subscribers>,
+    #[serde(skip)]
     pub links: Vec<Faults>,
+    #[serde(skip)]
     pub far: Option<Far>,
     /// After the last message that is owed, so that a repeat of it is seen.
     pub linger: Duration,
     pub filler: Filler,
+    #[serde(skip)]
     pub sides: Sides,
 }
 
 /// What follows the stamp in a payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Filler {
     Random,
     Hex,
@@ -65,7 +71,7 @@ pub struct Far {
     pub link: Option<usize>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Phase {
     pub name: String,
     pub duration: Duration,
@@ -75,10 +81,11 @@ pub struct Phase {
 }
 
 /// What publishers and subscribers have in common.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Group {
     pub name: String,
     pub clients: usize,
+    #[serde(with = "levels::VersionName")]
     pub version: Version,
     /// With `{run}`, `{n}` for the topic's number and `{i}` for the client's.
     pub topic: String,
@@ -95,7 +102,7 @@ pub struct Group {
     pub is_far: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Rate {
     /// For each publisher.
     PerSecond(f64),
@@ -103,10 +110,11 @@ pub enum Rate {
     Search,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Publishers {
     pub group: Group,
     /// Each message takes one of these at random.
+    #[serde(with = "levels::list")]
     pub qos: Vec<QoS>,
     pub size: usize,
     pub rate: Rate,
@@ -119,9 +127,10 @@ pub struct Publishers {
     pub heeds_status: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Subscribers {
     pub group: Group,
+    #[serde(with = "levels::QoSName")]
     pub qos: QoS,
     pub share: Option<String>,
     /// What a bridge or a board has put between the broker's prefix and the topics by the time that they reach it.
@@ -193,6 +202,10 @@ impl Group {
     pub fn topic_numbers(&self, client: usize) -> impl ExactSizeIterator<Item = usize> + use<> {
         let first = client.checked_rem(self.topics).unwrap_or(0);
         (first..self.topics).step_by(self.clients.max(1))
+    }
+
+    pub fn name_of(&self, client: usize) -> String {
+        format!("{} {client}", self.name)
     }
 
     pub fn topic_of(&self, run: &str, client: usize, number: usize) -> String {

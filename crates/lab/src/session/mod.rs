@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 
+use crate::agents::{Fleet, Lost};
 use crate::interrupt::{self, Interrupted};
 use crate::net::Endpoint;
 use crate::results::{CellName, FORMAT, Folder, Results, Run, Trial, Verdict};
@@ -43,6 +44,7 @@ pub fn describe(scenario: &Scenario) -> Run {
         repeats: scenario.repeats,
         is_search: scenario.cells.iter().any(|cell| cell.search.is_some()),
         cells: scenario.cells.iter().map(name).collect(),
+        agents: Vec::new(),
     }
 }
 
@@ -71,11 +73,12 @@ pub struct Session<'s> {
     pub scenario: &'s Scenario,
     /// For each cell.
     pub nodes: &'s [Vec<Endpoint>],
+    pub fleet: Option<&'s Fleet>,
     pub folder: Option<&'s Folder>,
 }
 
 impl Session<'_> {
-    /// Adds the trials that `results` lacks.
+    /// Adds the trials that `results` lacks. It stops early if an agent is lost and stays away.
     pub fn run(&self, results: &mut Results) -> Result<()> {
         let mut tried: HashMap<(usize, u32), Vec<&Trial>> = HashMap::new();
         results.trials.iter().for_each(|trial| tried.entry((trial.cell, trial.repeat)).or_default().push(trial));
@@ -100,8 +103,12 @@ impl Session<'_> {
             let mut has_ended = false;
             while !has_ended {
                 let trial = self.run_trial(&results.run, cell, repeat, &mut tried, &mut bar)?;
-                has_ended = trial.is_last;
+                let lost_agent = trial.lost_agent;
+                has_ended = trial.is_last || lost_agent;
                 results.trials.push(trial);
+                if lost_agent && !self.fleet.is_some_and(Fleet::is_complete) {
+                    return Ok(interrupt::check()?);
+                }
             }
         }
         Ok(())
@@ -123,18 +130,21 @@ impl Session<'_> {
             (id, label) = (format!("{id}-s{step:02}"), format!("{label}, at {}/s", show(rate)));
         }
         let (plan, started) = (&cell.plan.with_searched_rate(searched_rate.unwrap_or(0.0)), now());
-        let order = Order { cell, plan, nodes: &self.nodes[number - 1], seed: run.seed + u64::from(repeat) };
-        let (scores, raw, reason) = match trial::run(&order, &mut |progress| bar.show(&label, progress)) {
+        let (nodes, seed) = (&self.nodes[number - 1], run.seed + u64::from(repeat));
+        let order = Order { cell, plan, nodes, fleet: self.fleet, seed };
+        let (scores, raw, error) = match trial::run(&order, &mut |progress| bar.show(&label, progress)) {
             Ok((scores, raw)) => (Some(scores), Some(raw), None),
             Err(error) if error.is::<Interrupted>() => return Err(error),
             Err(error) => {
                 // Ctrl-C may have ended a broker in the same terminal, which is no finding.
                 interrupt::check()?;
-                (None, None, Some(format!("{error:#}")))
+                (None, None, Some(error))
             }
         };
         let (broker, parameters, valid) = (name.broker.clone(), name.parameters.clone(), scores.is_some());
-        let (is_last, holds, thresholds) = (true, false, Vec::new());
+        let lost_agent = error.as_ref().is_some_and(anyhow::Error::is::<Lost>);
+        let reason = error.map(|error| format!("{error:#}"));
+        let (is_last, holds, thresholds) = (!lost_agent, false, Vec::new());
         let mut trial = Trial {
             id,
             cell: number,
@@ -147,12 +157,13 @@ impl Session<'_> {
             started,
             valid,
             reason,
+            lost_agent,
             holds,
             thresholds,
             scores,
         };
         judge(&mut trial, cell);
-        if let Some((search, rate)) = cell.search.zip(searched_rate) {
+        if let Some((search, rate)) = cell.search.zip(searched_rate).filter(|_| !lost_agent) {
             tried.push((rate, trial.holds));
             trial.is_last = search.next(tried).is_none();
         }

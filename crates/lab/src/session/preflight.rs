@@ -5,6 +5,7 @@ use std::collections::hash_map::{Entry, HashMap};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use crate::agents::{self, Fleet};
 use crate::broker::{self, Launch, Place, Running, consent};
 use crate::load::Layout;
 use crate::net::{Endpoint, Secret};
@@ -30,22 +31,36 @@ fn local_ports() -> Option<usize> {
 }
 
 pub fn check_machine(cell: &Cell, plan: &Plan, most_files: u64) -> Result<()> {
+    check_clients(plan, plan.clients(), most_files)?;
+    check_memory(Layout::new(plan, &cell.broker.prefix, "000000")?.bytes as u64)
+}
+
+/// For an agent that runs so many of the layout's clients.
+pub fn check_room(plan: &Plan, layout: &Layout, own: usize, most_files: u64) -> Result<()> {
+    check_clients(plan, own, most_files)?;
+    check_memory((layout.bytes as f64 * own as f64 / plan.clients().max(1) as f64) as u64)
+}
+
+fn check_clients(plan: &Plan, own: usize, most_files: u64) -> Result<()> {
     let (clients, threads) =
-        (plural(plan.clients(), "client"), plan.threads.or(std::thread::available_parallelism().ok().map(usize::from)));
+        (plural(own, "client"), plan.threads.or(std::thread::available_parallelism().ok().map(usize::from)));
     let linked: usize = plan.groups().filter(|group| group.link.is_some()).map(|group| group.clients).sum();
-    let files = plan.clients() + 2 * linked + 2 * threads.unwrap_or(1) + 4 * plan.links.len() + SPARE_FILES;
+    let files = own + 2 * linked + 2 * threads.unwrap_or(1) + 4 * plan.links.len() + SPARE_FILES;
     let (needed, most) = (show(files as f64), show(most_files as f64));
     ensure!(
         files as u64 <= most_files,
         "too few file descriptors: {needed} are needed for {clients}, and the limit is {most}; raise `ulimit -n`"
     );
-    if let Some(ports) = local_ports().filter(|ports| plan.clients() > *ports) {
+    if let Some(ports) = local_ports().filter(|ports| own > *ports) {
         bail!(
             "too few local ports: {clients} need one each, and net.ipv4.ip_local_port_range has {}",
             show(ports as f64)
         );
     }
-    let bytes = Layout::new(plan, &cell.broker.prefix, "000000")?.bytes as u64;
+    Ok(())
+}
+
+fn check_memory(bytes: u64) -> Result<()> {
     if let Some(host) = Host::read().filter(|host| bytes > host.available_bytes) {
         let (needed, free) = (show_bytes(bytes as f64), show_bytes(host.available_bytes as f64));
         bail!("too little memory: the lab may need {needed} for these clients and sizes, and {free} is free");
@@ -75,7 +90,7 @@ fn key(cell: &Cell) -> Key {
 }
 
 /// Contacts no broker, and returns the addresses of those that run already.
-pub fn allow(scenario: &Scenario, is_owner: bool) -> Result<HashMap<Key, Vec<Vec<Endpoint>>>> {
+pub fn allow(scenario: &Scenario, is_owner: bool, has_agents: bool) -> Result<HashMap<Key, Vec<Vec<Endpoint>>>> {
     let (most_files, mut addresses) = (raise_file_limit()?, HashMap::new());
     for cell in &scenario.cells {
         interrupt::check()?;
@@ -95,7 +110,12 @@ pub fn allow(scenario: &Scenario, is_owner: bool) -> Result<HashMap<Key, Vec<Vec
                 }
             }
         }
-        check_machine(cell, &plan, most_files)?;
+        // Each agent checks its own machine.
+        if has_agents {
+            Layout::new(&plan, &cell.broker.prefix, "000000").map(drop)?
+        } else {
+            check_machine(cell, &plan, most_files)?
+        }
     }
     Ok(addresses)
 }
@@ -108,8 +128,18 @@ pub struct Leave {
 }
 
 /// Returns where each cell's broker is, if it runs already. No broker is contacted unless all cells are allowed.
-pub fn check(scenario: &Scenario, Leave { is_owner, may_go_on_without_one }: Leave) -> Result<Vec<Vec<Endpoint>>> {
-    let addresses = allow(scenario, is_owner)?;
+pub fn check(scenario: &Scenario, leave: Leave, fleet: Option<&Fleet>) -> Result<Vec<Vec<Endpoint>>> {
+    fleet.map_or(Ok(()), |_| agents::refuse_unfit(scenario))?;
+    let addresses = allow(scenario, leave.is_owner, fleet.is_some())?;
+    let nodes = find_nodes(scenario, &addresses, leave.may_go_on_without_one)?;
+    fleet.map_or(Ok(()), |fleet| agents::check(fleet, scenario)).map(|()| nodes)
+}
+
+fn find_nodes(
+    scenario: &Scenario,
+    addresses: &HashMap<Key, Vec<Vec<Endpoint>>>,
+    may_go_on_without_one: bool,
+) -> Result<Vec<Vec<Endpoint>>> {
     let (mut reached, mut nodes, mut failures) = (HashMap::new(), Vec::new(), Vec::new());
     for cell in &scenario.cells {
         if let Place::Remote(remote) = &cell.broker.place

@@ -14,6 +14,7 @@ fn difference(folder: &Folder, kept: &Run, run: &Run, scenario: &str) -> Option<
         (kept.cells != run.cells, "of another broker, or of another build or set-up of it"),
         (kept.repeats != run.repeats, "with another number of repeats"),
         (kept.lab_version != run.lab_version, "by another version of the lab"),
+        (kept.agents != run.agents, "with other agents"),
         (kept.machine != run.machine, "on another machine"),
     ];
     differences.into_iter().find(|(differs, _)| *differs).map(|(_, difference)| difference)
@@ -40,9 +41,10 @@ pub fn open(folder: &Folder, run: Run, scenario: &str) -> Result<Results> {
         folder.begin(&run, scenario)?;
         return Ok(Results { run, trials: Vec::new() });
     }
-    let results = folder.load()?;
+    let mut results = folder.load()?;
     if let Some(difference) = difference(folder, &results.run, &run, scenario) {
         bail!("{} holds a run {difference}: choose another --out", folder.path.display());
     }
+    results.trials.retain(|trial| !trial.lost_agent);
     Ok(results)
 }

@@ -1,16 +1,20 @@
 //! One trial from a clean state: start the broker, load it, watch it, and leave nothing behind.
 
+mod loaders;
 mod observer;
 mod scoring;
 mod stage;
 mod tidy;
 mod timeline;
 
+pub use loaders::{Loaders, Measured};
+
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use weir_codec::Version;
 
+use crate::agents::{Assignment, Crew, Fleet};
 use crate::broker::{Place, Running};
 use crate::clock::{Clock, MILLISECOND, NEVER, Nanos};
 use crate::cores::Cores;
@@ -42,6 +46,7 @@ pub struct Order<'o> {
     pub plan: &'o Plan,
     /// Where a broker that runs already was found: one for each of its URLs.
     pub nodes: &'o [Endpoint],
+    pub fleet: Option<&'o Fleet>,
     pub seed: u64,
 }
 
@@ -66,7 +71,7 @@ pub fn greet(endpoint: &Endpoint, version: Version) -> Result<()> {
 }
 
 pub fn watcher(cell: &Cell, broker: &Running) -> Result<Watcher> {
-    let is_here = broker.endpoint.address.ip().to_canonical().is_loopback();
+    let is_here = broker.endpoint.is_loopback();
     match &cell.broker.place {
         Place::Spawned(_) => Watcher::local(broker.pid().as_slice()),
         Place::Remote(remote) => match &remote.watch {
@@ -107,8 +112,8 @@ pub fn run(order: &Order<'_>, on_progress: &mut dyn FnMut(Progress)) -> Result<(
 }
 
 /// How many threads the load gets, and whether they have their cores to themselves.
-fn threads(plan: &Plan, cores: &Cores, endpoint: &Endpoint) -> (usize, bool) {
-    let shares_cores = !cores.is_split() && endpoint.address.ip().to_canonical().is_loopback();
+pub fn threads(plan: &Plan, cores: &Cores, endpoint: &Endpoint) -> (usize, bool) {
+    let shares_cores = !cores.is_split() && endpoint.is_loopback();
     let free = (cores.lab.len() / if shares_cores { 2 } else { 1 })
         .saturating_sub(plan.links.len() + usize::from(plan.far.is_some()));
     let threads = plan.threads.unwrap_or(free.max(1));
@@ -130,25 +135,31 @@ fn measure(
     let listeners = Listeners::start(direct, version_of(plan), clock, run, probe_topic, nanos(plan.sample))?;
     let is_strained = &*listeners.strain();
     let mut observer = Observer::new(watcher(cell, broker)?, listeners, plan, clock);
-    let (threads, may_spin) = threads(plan, cores, direct);
-    let job = Job::new(Brief {
-        plan,
-        layout,
-        run,
-        tag,
-        seed,
-        clock,
-        nodes,
-        far,
-        linked,
-        probe_topic,
-        prefix,
-        is_strained,
-        threads,
-        may_spin,
-    });
-
-    let outcome = thread::scope(|scope| conduct(Load::start(scope, &job)?, &job, links, &mut observer, on_progress))?;
+    let measured = if let Some(fleet) = order.fleet {
+        let assignment = Assignment::new(cell, plan, (tag, run, prefix), probe_topic, seed);
+        conduct(Crew::start(fleet, &assignment, layout, clock)?, plan, clock, links, &mut observer, on_progress)?
+    } else {
+        let (threads, may_spin) = threads(plan, cores, direct);
+        let job = Job::new(Brief {
+            plan,
+            layout,
+            share: None,
+            run,
+            tag,
+            seed,
+            clock,
+            nodes,
+            far,
+            linked,
+            probe_topic,
+            prefix,
+            is_strained,
+            threads,
+            may_spin,
+        });
+        thread::scope(|scope| conduct(Load::start(scope, &job)?, plan, clock, links, &mut observer, on_progress))?
+    };
+    let outcome = &measured.outcome;
     let link_usage = links.iter_mut().map(Link::close).collect::<Result<Vec<_>, _>>().context("a link failed")?;
     let counts = &outcome.counts;
     let (broker_machine, observed) = (observer.machine(), observer.finish());
@@ -163,28 +174,28 @@ fn measure(
         transport: direct.url.scheme.name().to_owned(),
         tcp_nodelay: true,
         inflight: outcome.inflight,
-        threads: job.workers(),
+        threads: measured.threads,
         lab_cores: cores.lab.clone(),
         broker_cores: if broker.pid().is_some() { cores.broker.clone() } else { Vec::new() },
         broker_config: broker.config.clone(),
         broker_machine,
     };
-    let timeline = timeline::assemble(&observed, &job.take_ticks(), plan);
-    let scores = scoring::score(plan, &outcome, observed, &link_usage, settings);
-    let Outcome { samples, mut faulty_flows, sound_flows, .. } = outcome;
+    let timeline = timeline::assemble(&observed, &measured.ticks, plan);
+    let scores = scoring::score(plan, &measured, observed, &link_usage, settings);
+    let Outcome { samples, mut faulty_flows, sound_flows, .. } = measured.outcome;
     faulty_flows.extend(sound_flows);
     Ok((scores, Raw { samples, flows: faulty_flows, timeline }))
 }
 
 /// Takes the load through its stages, and the readings on time.
-fn conduct<'scope, 't: 'scope>(
-    mut load: Load<'scope, 't>,
-    job: &Job<'_>,
+fn conduct(
+    mut load: impl Loaders,
+    plan: &Plan,
+    clock: Clock,
     links: &[Link],
     observer: &mut Observer,
     on_progress: &mut dyn FnMut(Progress),
-) -> Result<Outcome> {
-    let (plan, clock) = (job.plan, job.clock);
+) -> Result<Measured> {
     let (mut reached, mut restore_at, mut close_at) = (Progress::Connecting, NEVER, NEVER);
     while clock.now() < close_at {
         interrupt::check()?;
@@ -192,7 +203,8 @@ fn conduct<'scope, 't: 'scope>(
         let progress = load.wait(observer.next_at().min(restore_at).min(close_at).min(clock.now() + REPORT_EVERY))?;
         observer.catch_up()?;
         if reached < Progress::Ready && progress >= Progress::Ready {
-            let origin = load.begin();
+            // Late enough for every worker to have set its timers.
+            let origin = load.begin(30 * MILLISECOND + 2_000 * plan.clients() as Nanos)?;
             observer.start(origin);
             links.iter().for_each(|link| link.start_schedule(origin + nanos(plan.warmup)));
             restore_at = plan.duration().map_or(NEVER, |duration| origin + nanos(plan.warmup + duration));

@@ -1,9 +1,10 @@
 //! From what a trial counted and read to its scores, and the notes that say how far to trust them.
 
+use super::Measured;
 use super::observer::{Observed, Snapshot};
 use crate::clock::{MILLISECOND, Nanos, SECOND, millis, seconds};
 use crate::link::Usage;
-use crate::load::{Outcome, Quantiles, Spread};
+use crate::load::{Quantiles, Spread};
 use crate::results::{BrokerUsage, HostUsage, LabUsage, Scores, Settings, Share};
 use crate::scenario::Plan;
 use crate::stats;
@@ -99,7 +100,10 @@ fn notes(scores: &Scores) -> impl Iterator<Item = String> {
         }
     });
     let stated = [(counts.expected > 0 && counts.delivered + counts.unowed == 0, silence), (!scores.kept_pace, slow)];
-    stated.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()).chain(counted)
+    let idle = scores.agents.iter().filter(|agent| agent.clients == 0).map(|agent| {
+        format!("Agent {} had no clients: there are too few, or they need to be on one agent.", agent.name)
+    });
+    stated.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()).chain(counted).chain(idle)
 }
 
 /// Whether the broker, which had answered the probe before, answered none of the last `span`.
@@ -118,9 +122,9 @@ fn planned_time(plan: &Plan) -> Option<Nanos> {
 }
 
 /// The scored time runs from the warm-up to the planned end, or to the last arrival if that is later.
-pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, links: &[Usage], settings: Settings) -> Scores {
+pub fn score(plan: &Plan, measured: &Measured, observed: Observed, links: &[Usage], settings: Settings) -> Scores {
     let Observed { origin, zero, snapshots, heard } = observed;
-    let allowed = planned_time(plan);
+    let (Measured { outcome, agents, clock_error, .. }, allowed) = (measured, planned_time(plan));
     let sending_end =
         allowed.map_or(outcome.last_arrival, |allowed| zero + allowed).max(outcome.last_sent).max(zero + MILLISECOND);
     let end = sending_end.max(outcome.last_arrival);
@@ -136,9 +140,10 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, links: &[Usage]
         (heard.probes.iter().filter(|probe| (zero..end).contains(&probe.sent_at)), Spread::default());
     probes.clone().filter_map(|probe| probe.round_trip).for_each(|round_trip| round_trips.record(round_trip, 1));
     let links_busy = links.iter().map(|link| (link.cpu as f64 / (end - origin).max(500 * MILLISECOND) as f64).min(1.0));
-    // Threads that share a core can fill it between them.
+    // Threads that share a core can fill it between them. Agents have allowed for that with their own cores.
+    let own_threads = if agents.is_empty() { settings.threads } else { 0 };
     let together =
-        (outcome.busy * settings.threads as f64 + links_busy.clone().sum::<f64>()) / settings.lab_cores.len() as f64;
+        (outcome.busy * own_threads as f64 + links_busy.clone().sum::<f64>()) / settings.lab_cores.len() as f64;
     let busy = links_busy.fold(outcome.busy.max(together.min(1.0)), f64::max);
     let bottleneck = judge_lab(busy, lag_ms, latency_ms);
     let own_peak = procfs::process::Process::myself().and_then(|lab| lab.status()).ok().and_then(|status| status.vmhwm);
@@ -187,6 +192,8 @@ pub fn score(plan: &Plan, outcome: &Outcome, observed: Observed, links: &[Usage]
             lag_ms,
             peak_memory_bytes: own_peak.map(|kib| kib << 10),
         },
+        agents: agents.clone(),
+        clock_error_ms: clock_error.map(millis),
         notes: Vec::new(),
         groups: groups.collect(),
         phases: phases.collect(),

@@ -1,6 +1,7 @@
 //! The real `weir-lab`, against brokers whose faults are known.
 
 mod accounting;
+mod agents;
 mod bad_input;
 mod link;
 mod nodes;

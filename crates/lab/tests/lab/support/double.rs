@@ -203,6 +203,13 @@ impl Double {
         format!("mqtt://127.0.0.1:{}", self.port)
     }
 
+    /// Sends it to those who have subscribed to its very topic.
+    pub fn inject(&self, message: &Message) {
+        let hub = self.hub.lock().unwrap();
+        let readers = hub.subscriptions.iter().filter(|(filter, _)| *filter == message.topic);
+        readers.for_each(|(_, reader)| publish(reader, message));
+    }
+
     pub fn arrivals(&self) -> u64 {
         self.hub.lock().unwrap().arrivals
     }

@@ -81,7 +81,7 @@ impl Lab {
         let words =
             pieces.flat_map(|(at, piece)| if at % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() });
         let mut command = Command::new(LAB);
-        command.args(words).current_dir(&self.folder).env_remove("WEIR_LAB_PASSWORD");
+        command.args(words).current_dir(&self.folder).env_remove("WEIR_LAB_PASSWORD").env_remove("WEIR_LAB_TOKEN");
         command
     }
 

@@ -1,0 +1,198 @@
+//! One end of the exchange between a controller and an agent. It does no I/O.
+//!
+//! Messages of any size arrive whole, once and in order, though frames are lost or come again. Every frame has a new
+//! serial number, so a recorded one is neither an order nor a sign of life.
+
+use std::collections::VecDeque;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::offset::RoundTrip;
+use crate::clock::{MILLISECOND, Nanos};
+use crate::units::show_bytes;
+
+/// Within the packet limits that brokers are usually given.
+const PIECE_BYTES: usize = 16 << 10;
+/// Pieces on their way. A broker may drop what it has to queue.
+const WINDOW: usize = 12;
+/// Of a message that comes in, and of all that wait to go out.
+const MOST_BYTES: usize = 256 << 20;
+const FIRST_RESEND: Nanos = 250 * MILLISECOND;
+/// So many signs of life are sent within the timeout.
+const BEATS: Nanos = 8;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Frame {
+    serial: u64,
+    /// How many pieces its sender has had.
+    had: u64,
+    /// The controller chooses it for both ends.
+    pub timeout: Nanos,
+    cargo: Cargo,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Cargo {
+    Nothing,
+    Piece { number: u64, is_last: bool, bytes: Vec<u8> },
+    Ping { asked: Nanos },
+    Pong { asked: Nanos, answered: Nanos },
+    Goodbye,
+}
+
+pub enum Heard {
+    Message(Vec<u8>),
+    RoundTrip(RoundTrip),
+    Goodbye,
+}
+
+#[derive(Default)]
+pub struct Line {
+    timeout: Nanos,
+    serial: u64,
+    other_serial: u64,
+    heard_at: Nanos,
+    beat_at: Nanos,
+    /// Pieces that are not confirmed, each with whether it ends a message. The first `flying` have been sent.
+    outbox: VecDeque<(bool, Vec<u8>)>,
+    flying: usize,
+    confirmed: u64,
+    resend_at: Nanos,
+    resends: u32,
+    had: u64,
+    partial: Vec<u8>,
+    owes_ping: bool,
+    owes_pong: Option<Cargo>,
+}
+
+impl Line {
+    pub fn new(timeout: Nanos, now: Nanos) -> Self {
+        Self { timeout, heard_at: now, ..Self::default() }
+    }
+
+    pub fn post(&mut self, message: &[u8]) -> Result<()> {
+        let waiting = message.len() + self.outbox.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
+        ensure!(waiting <= MOST_BYTES, "over {} wait for the control broker", show_bytes(MOST_BYTES as f64));
+        let last = message.len().div_ceil(PIECE_BYTES);
+        self.outbox.extend(message.chunks(PIECE_BYTES).zip(1..).map(|(bytes, at)| (at == last, bytes.to_vec())));
+        Ok(())
+    }
+
+    pub fn ping(&mut self) {
+        self.owes_ping = true;
+    }
+
+    pub fn is_dead(&self, now: Nanos) -> bool {
+        now > self.heard_at.saturating_add(self.timeout)
+    }
+
+    pub fn goodbye(&mut self) -> Frame {
+        self.frame(Cargo::Goodbye)
+    }
+
+    fn frame(&mut self, cargo: Cargo) -> Frame {
+        self.serial += 1;
+        Frame { serial: self.serial, had: self.had, timeout: self.timeout, cargo }
+    }
+
+    /// The next frame that is due, which must be sent at once.
+    pub fn next(&mut self, now: Nanos) -> Option<Frame> {
+        if self.flying > 0 && now >= self.resend_at {
+            (self.flying, self.resends) = (0, self.resends + 1);
+        }
+        let cargo = if let Some(pong) = self.owes_pong.take() {
+            pong
+        } else if std::mem::take(&mut self.owes_ping) {
+            Cargo::Ping { asked: now }
+        } else if let Some((is_last, bytes)) = self.outbox.get(self.flying).filter(|_| self.flying < WINDOW) {
+            if self.flying == 0 {
+                self.resend_at = now + (FIRST_RESEND << self.resends.min(4));
+            }
+            self.flying += 1;
+            Cargo::Piece { number: self.confirmed + self.flying as u64 - 1, is_last: *is_last, bytes: bytes.clone() }
+        } else if now >= self.beat_at {
+            Cargo::Nothing
+        } else {
+            return None;
+        };
+        self.beat_at = now + self.timeout / BEATS;
+        Some(self.frame(cargo))
+    }
+
+    pub fn take(&mut self, Frame { serial, had, cargo, .. }: Frame, now: Nanos) -> Result<Option<Heard>> {
+        if serial <= self.other_serial {
+            return Ok(None);
+        }
+        (self.other_serial, self.heard_at) = (serial, now);
+        let landed = (had.saturating_sub(self.confirmed) as usize).min(self.outbox.len());
+        if landed > 0 {
+            self.outbox.drain(..landed);
+            (self.confirmed, self.flying) = (had, self.flying.saturating_sub(landed));
+            (self.resend_at, self.resends) = (now + FIRST_RESEND, 0);
+        }
+        match cargo {
+            Cargo::Nothing => {}
+            Cargo::Goodbye => return Ok(Some(Heard::Goodbye)),
+            Cargo::Ping { asked } => self.owes_pong = Some(Cargo::Pong { asked, answered: now }),
+            Cargo::Pong { asked, answered } => {
+                return Ok(Some(Heard::RoundTrip(RoundTrip { asked, answered, returned: now })));
+            }
+            Cargo::Piece { number, is_last, bytes } => {
+                self.beat_at = now;
+                if number == self.had {
+                    self.had += 1;
+                    self.partial.extend(bytes);
+                    ensure!(self.partial.len() <= MOST_BYTES, "a message is over {}", show_bytes(MOST_BYTES as f64));
+                    return Ok(is_last.then(|| Heard::Message(std::mem::take(&mut self.partial))));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::SECOND;
+
+    #[test]
+    fn messages_arrive_once_and_in_order_though_frames_are_lost_and_replayed() {
+        for seed in 0..20 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let sizes = [1, PIECE_BYTES, PIECE_BYTES + 1, 40 * PIECE_BYTES, 5];
+            let messages = sizes.map(|size| std::iter::repeat_with(|| random.u8(..)).take(size).collect::<Vec<_>>());
+            let (mut ends, mut seen) = ([(); 2].map(|()| Line::new(10 * SECOND, 0)), [vec![], vec![]]);
+            messages.iter().for_each(|message| ends[0].post(message).unwrap());
+            let mut arrived = Vec::new();
+            for (now, from) in (0..2000).map(|step| (step * 50 * MILLISECOND, step as usize % 2)) {
+                while let Some(frame) = ends[from].next(now) {
+                    seen[from].push(frame.clone());
+                    let old = seen[from][random.usize(..seen[from].len())].clone();
+                    for frame in [frame, old].into_iter().filter(|_| random.u8(..5) > 0) {
+                        if let Some(Heard::Message(message)) = ends[1 - from].take(frame, now).unwrap() {
+                            arrived.push(message);
+                        }
+                    }
+                }
+            }
+            assert!(arrived == messages && ends[0].outbox.is_empty(), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_replayed_frame_is_no_sign_of_life() {
+        let (beat, mut line) = (Line::new(SECOND, 0).next(0).unwrap(), Line::new(SECOND, 0));
+        line.take(beat.clone(), SECOND).unwrap();
+        assert!(!line.is_dead(2 * SECOND));
+        line.take(beat, 2 * SECOND).unwrap();
+        assert!(line.is_dead(2 * SECOND + 1));
+    }
+
+    #[test]
+    fn what_waits_to_go_out_is_limited() {
+        let error = Line::new(SECOND, 0).post(&vec![0; MOST_BYTES + 1]).unwrap_err();
+        assert!(error.to_string().contains("wait for the control broker"));
+    }
+}

@@ -1,0 +1,61 @@
+//! How far an agent's clock is ahead of the controller's.
+//!
+//! The agent read its clock at some time within a round trip. That bounds the offset, however unequal the two ways.
+
+use crate::clock::Nanos;
+
+/// `answered` is on the agent's clock, and the others are on the controller's.
+#[derive(Clone, Copy)]
+pub struct RoundTrip {
+    pub asked: Nanos,
+    pub answered: Nanos,
+    pub returned: Nanos,
+}
+
+#[derive(Clone, Copy)]
+pub struct Offset {
+    least: i64,
+    most: i64,
+    pub longest_trip: Nanos,
+}
+
+impl Offset {
+    /// What all the round trips allow. None if there are none.
+    pub fn of(trips: &[RoundTrip]) -> Option<Self> {
+        Some(Self {
+            least: trips.iter().map(|trip| trip.answered as i64 - trip.returned as i64).max()?,
+            most: trips.iter().map(|trip| trip.answered as i64 - trip.asked as i64).min()?,
+            longest_trip: trips.iter().map(|trip| trip.returned.saturating_sub(trip.asked)).max()?,
+        })
+    }
+
+    pub fn likely(self) -> i64 {
+        self.least.midpoint(self.most)
+    }
+
+    /// The most by which a clock was wrong at the time, if it had been corrected by `applied`.
+    pub fn error(self, applied: i64) -> Nanos {
+        self.least.abs_diff(applied).max(self.most.abs_diff(applied))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn measured(offset: i64, ways: &[(Nanos, Nanos)]) -> Offset {
+        let trip = |(there, back): &(Nanos, Nanos)| RoundTrip {
+            asked: 10_000,
+            answered: (10_000 + there).saturating_add_signed(offset),
+            returned: 10_000 + there + back,
+        };
+        Offset::of(&ways.iter().map(trip).collect::<Vec<_>>()).unwrap()
+    }
+
+    #[test]
+    fn the_error_covers_unequal_ways_and_drift() {
+        let before = measured(-5000, &[(90, 300), (400, 10)]);
+        assert_eq!((before.likely(), before.error(before.likely())), (-4960, 50));
+        assert_eq!(measured(-4000, &[(20, 20)]).error(before.likely()), 980);
+    }
+}

@@ -1,0 +1,144 @@
+//! `weir-lab agent`, and the flags by which a run uses agents.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+
+use super::{print, remark};
+use crate::agents::{self, Control, Fleet, Keys, Token};
+use crate::load::Shares;
+use crate::net::{Credentials, Endpoint, Secret, TlsFiles, Url};
+use crate::results::distinct;
+use crate::scenario::{password_from, values};
+use crate::{interrupt, text, units};
+
+const TOKEN_VARIABLE: &str = "WEIR_LAB_TOKEN";
+const CONTROL_PASSWORD_VARIABLE: &str = "WEIR_LAB_CONTROL_PASSWORD";
+const PASSWORD_VARIABLE: &str = "WEIR_LAB_PASSWORD";
+const MOST_TOKEN_BYTES: u64 = 4096;
+
+#[derive(Args)]
+#[command(next_help_heading = "Control broker")]
+struct ControlFlags {
+    /// The broker through which agents get their orders. Its password can be in WEIR_LAB_CONTROL_PASSWORD
+    #[arg(long, value_name = "URL")]
+    control: Option<String>,
+    /// Holds the token that agents and their controller share [default: the variable WEIR_LAB_TOKEN]
+    #[arg(long, value_name = "FILE", requires = "control")]
+    token_file: Option<PathBuf>,
+    /// The authority to trust for it, in place of the system's
+    #[arg(long, value_name = "FILE", requires = "control")]
+    control_ca: Option<PathBuf>,
+    /// A client certificate for it
+    #[arg(long, value_name = "FILE", requires = "control")]
+    control_cert: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", requires = "control")]
+    control_key: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Agents")]
+pub struct Agents {
+    /// The agents that run the clients in place of this process, with commas between
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = agents::name, requires = "control")]
+    agents: Vec<String>,
+    /// An agent that is silent for so long is lost, and agents give the controller as long
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = timeout)]
+    agent_timeout: Duration,
+    #[command(flatten)]
+    control: ControlFlags,
+}
+
+#[derive(Args)]
+pub struct Agent {
+    /// What a controller's --agents calls it
+    #[arg(long, value_parser = agents::name)]
+    name: String,
+    /// For brokers under test that need a login. The password is in WEIR_LAB_PASSWORD or --password-file
+    #[arg(long)]
+    username: Option<String>,
+    #[arg(long, value_name = "FILE")]
+    password_file: Option<PathBuf>,
+    /// The authority to trust for brokers under test, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// A client certificate for them
+    #[arg(long, value_name = "FILE")]
+    cert: Option<PathBuf>,
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// Accepts any certificate from them
+    #[arg(long)]
+    insecure: bool,
+    /// How long it serves
+    #[arg(long, default_value = "24h", value_parser = values::length)]
+    duration: Duration,
+    #[command(flatten)]
+    control: ControlFlags,
+}
+
+fn timeout(text: &str) -> units::Parsed<Duration> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(600);
+    Some(values::length(text)?).filter(|it| allowed.contains(it)).ok_or_else(|| "it is from 1 s to 10 min".to_owned())
+}
+
+fn secret_in(variable: &str) -> Option<Secret> {
+    std::env::var(variable).ok().map(Secret::new)
+}
+
+impl ControlFlags {
+    /// The URL is parsed here, since an error from the parser of flags would quote its password.
+    fn read(&self) -> Result<Control> {
+        let url = self.control.as_deref().context("give --control URL, the broker that brings the orders")?;
+        let mut url = Url::parse(url).map_err(|why| anyhow!("--control: {why}"))?;
+        url.credentials.password = url.credentials.password.or_else(|| secret_in(CONTROL_PASSWORD_VARIABLE));
+        let token = match &self.token_file {
+            Some(path) => Secret::new(text::read_file(path, MOST_TOKEN_BYTES)?),
+            None => secret_in(TOKEN_VARIABLE)
+                .with_context(|| format!("agents need a token: give --token-file FILE, or set {TOKEN_VARIABLE}"))?,
+        };
+        let (ca, cert, key) = (self.control_ca.clone(), self.control_cert.clone(), self.control_key.clone());
+        let tls = TlsFiles { ca, cert, key, insecure: false };
+        ensure!(url.scheme.is_tls() || !tls.is_set(), "certificates are given, but {url} has no TLS");
+        Ok(Control { token: Token::new(&token)?, endpoints: Endpoint::resolve(&url, &tls)? })
+    }
+}
+
+impl Agents {
+    pub fn names(&self) -> &[String] {
+        &self.agents
+    }
+
+    pub fn read(&self, is_owner: bool) -> Result<Option<Fleet>> {
+        if self.agents.is_empty() {
+            ensure!(self.control.control.is_none(), "--control needs --agents, with their names");
+            return Ok(None);
+        }
+        ensure!(self.agents.len() <= Shares::MOST_AGENTS, "a run has {} agents at most", Shares::MOST_AGENTS);
+        ensure!(distinct(self.agents.iter()).len() == self.agents.len(), "--agents names an agent twice");
+        Ok(Some(Fleet {
+            control: self.control.read()?,
+            names: self.agents.clone(),
+            timeout: self.agent_timeout,
+            is_owner,
+        }))
+    }
+}
+
+impl Agent {
+    pub fn execute(self) -> Result<()> {
+        let Self { name, username, password_file, ca, cert, key, insecure, duration, control } = self;
+        let password =
+            password_file.as_deref().map(password_from).transpose()?.or_else(|| secret_in(PASSWORD_VARIABLE));
+        let credentials = Credentials { username: username.map(Secret::new), password };
+        let (keys, control) = (Keys { credentials, tls: TlsFiles { ca, cert, key, insecure } }, control.read()?);
+        // A file that is wrong is better found now than in someone's run.
+        keys.tls.is_set().then(|| keys.tls.connector()).transpose()?;
+        interrupt::catch()?;
+        let end = Instant::now() + duration;
+        let on_ready = || print(&format!("{name} waits for orders for {}\n", units::show_duration(duration)));
+        agents::serve(&name, &control, &keys, on_ready, remark, || interrupt::check().is_err() || Instant::now() >= end)
+    }
+}

@@ -1,0 +1,131 @@
+//! Which agent runs which client.
+//!
+//! A topic's publishers and subscribers are put on different agents wherever its accounts can be settled afterwards.
+//! Clients that must know at once what the others have done stay together, with all who share a topic with them.
+
+use foldhash::{HashMap, HashSet};
+
+use super::layout::{Layout, Member, Part};
+use crate::scenario::{Plan, Publishers, Rate, Subscribers};
+
+pub struct Shares {
+    /// Each client's agent, in the layout's order.
+    publishers: Vec<u8>,
+    subscribers: Vec<u8>,
+    /// For each topic, a bit for each agent that has a subscriber of it.
+    readers: Vec<u64>,
+}
+
+/// One agent's.
+#[derive(Clone, Copy)]
+pub struct Share<'s> {
+    pub of: &'s Shares,
+    pub agent: usize,
+}
+
+/// A window moves with each delivery, and a new subscription is owed what is retained at that moment.
+fn ties_publisher(plan: &Plan, role: &Publishers) -> bool {
+    role.rate == Rate::Max || (role.retain && plan.subscribers.iter().any(|it| it.group.reconnect.is_some()))
+}
+
+/// What it is owed starts or ends with whichever message is being written as it comes or goes.
+fn ties_subscriber(plan: &Plan, Subscribers { group, .. }: &Subscribers) -> bool {
+    let is_ever_offline = plan.phases.iter().any(|phase| phase.offline.contains(&group.name));
+    is_ever_offline || group.stay.is_some() || !(group.start + group.ramp).is_zero()
+}
+
+impl Shares {
+    pub const MOST_AGENTS: usize = u64::BITS as usize;
+
+    pub fn new(plan: &Plan, layout: &Layout, agents: usize) -> Self {
+        assert!((1..=Self::MOST_AGENTS).contains(&agents), "the number of agents is checked where they are named");
+        let families = layout.families(&layout.whole());
+        let family = |member: &Member| member.topics.first().map(|(topic, _)| families[*topic]);
+        let publishers = layout.publishers.iter().filter(|it| ties_publisher(plan, &plan.publishers[it.group]));
+        let subscribers = layout.subscribers.iter().filter(|it| ties_subscriber(plan, &plan.subscribers[it.group]));
+        let tied: HashSet<usize> = publishers.chain(subscribers).filter_map(family).collect();
+
+        let (mut homes, mut homes_of_shares) = (HashMap::default(), HashMap::default());
+        let mut place = |member: &Member, is_shared: bool| {
+            let next = homes.len();
+            let turn = match family(member) {
+                Some(family) if tied.contains(&family) => *homes.entry(family).or_insert(next),
+                // The members of a shared subscription have one account.
+                Some(family) if is_shared => *homes_of_shares.entry((family, member.group)).or_insert(member.turn),
+                _ => member.turn,
+            };
+            (turn % agents) as u8
+        };
+        let publishers = layout.publishers.iter().map(|member| place(member, false)).collect();
+        let subscribers: Vec<u8> =
+            layout.subscribers.iter().map(|it| place(it, plan.subscribers[it.group].share.is_some())).collect();
+        let mut readers = vec![0; layout.topics.len()];
+        for (member, agent) in layout.subscribers.iter().zip(&subscribers) {
+            member.topics.iter().for_each(|(topic, _)| readers[*topic] |= 1 << agent);
+        }
+        Self { publishers, subscribers, readers }
+    }
+
+    /// Each publisher's agent with that of each of its subscribers.
+    pub fn routes(&self, layout: &Layout) -> Vec<(usize, usize)> {
+        let mut reached = [0; Self::MOST_AGENTS];
+        for (member, agent) in layout.publishers.iter().zip(&self.publishers) {
+            member.topics.iter().for_each(|(topic, _)| reached[usize::from(*agent)] |= self.readers[*topic]);
+        }
+        let pairs = (0..Self::MOST_AGENTS).flat_map(|from| (0..Self::MOST_AGENTS).map(move |to| (from, to)));
+        pairs.filter(|(from, to)| reached[*from] >> to & 1 == 1).collect()
+    }
+}
+
+impl Share<'_> {
+    pub fn clients(self) -> usize {
+        self.of.publishers.iter().chain(&self.of.subscribers).filter(|agent| usize::from(**agent) == self.agent).count()
+    }
+
+    pub(super) fn has_publisher(self, at: usize) -> bool {
+        usize::from(self.of.publishers[at]) == self.agent
+    }
+
+    /// A bit for each other agent that reads the topic.
+    pub(super) fn other_readers(self, topic: usize) -> u64 {
+        self.of.readers[topic] & !(1 << self.agent)
+    }
+
+    /// Its own clients, and the other agents' publishers whose messages come to it.
+    pub(super) fn cast(self, layout: &Layout) -> Part {
+        let mut cast = layout.whole();
+        let is_read = |(topic, _): &(usize, usize)| self.of.readers[*topic] >> self.agent & 1 == 1;
+        cast.publishers.retain(|at| self.has_publisher(*at) || layout.publishers[*at].topics.iter().any(is_read));
+        cast.subscribers.retain(|at| usize::from(self.of.subscribers[*at]) == self.agent);
+        cast
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scenario::{Scenario, Source};
+
+    #[test]
+    fn clients_are_parted_unless_they_need_each_others_books() {
+        let (apart, together) = (([0, 1], [1, 0, 0, 1]), ([0, 1], [0, 1, 0, 1]));
+        for (publishers, subscribers, (of_publishers, of_subscribers)) in [
+            ("rate = 10", "persistent = true", apart),
+            ("retain = true", "persistent = true", apart),
+            ("rate = 10", "share = 's'", ([0, 1], [1, 0, 1, 0])),
+            ("rate = 'max'", "persistent = true", together),
+            ("retain = true", "reconnect = '1s'", together),
+            ("rate = 10", "ramp = '1s'", together),
+            ("rate = 10", "stay = '1s'", together),
+        ] {
+            let text = format!(
+                "duration = '2s'\nbroker.url = 'unused'\npublishers = {{ clients = 2, topics = 2, {publishers} }}\n\
+                 subscribers = {{ clients = 4, {subscribers} }}"
+            );
+            let plan = Scenario::parse(&Source { file: None, text }, "".as_ref(), &[]).unwrap().cells.remove(0).plan;
+            let shares = Shares::new(&plan, &Layout::new(&plan, "", "0").unwrap(), 2);
+            assert_eq!(shares.publishers, of_publishers, "{publishers}, {subscribers}");
+            assert_eq!(shares.subscribers, of_subscribers, "{publishers}, {subscribers}");
+        }
+    }
+}

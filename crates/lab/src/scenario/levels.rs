@@ -1,0 +1,36 @@
+//! Lets a plan be serialised with the codec's QoS and version in it, though the codec knows no serde.
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use weir_codec::{QoS, Version};
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Version")]
+pub enum VersionName {
+    V31,
+    V311,
+    V5,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "QoS")]
+#[expect(clippy::enum_variant_names, reason = "they are the codec's")]
+pub enum QoSName {
+    AtMostOnce,
+    AtLeastOnce,
+    ExactlyOnce,
+}
+
+pub mod list {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Item(#[serde(with = "QoSName")] QoS);
+
+    pub fn serialize<S: Serializer>(levels: &[QoS], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(levels.iter().copied().map(Item))
+    }
+
+    pub fn deserialize<'d, D: Deserializer<'d>>(deserializer: D) -> Result<Vec<QoS>, D::Error> {
+        Ok(Vec::<Item>::deserialize(deserializer)?.into_iter().map(|Item(qos)| qos).collect())
+    }
+}
