@@ -64,13 +64,15 @@ impl Recorder {
         if messages == 0 {
             return;
         }
-        self.tick.record(now - planned, messages);
+        // By another agent's clock, a message can seem to arrive before it left.
+        let latency = now.saturating_sub(planned);
+        self.tick.record(latency, messages);
         self.tick_arrivals += messages;
         self.last_arrival = now;
-        self.arrivals += if now >= self.zero { messages } else { 0 };
+        self.arrivals += if planned + latency >= self.zero { messages } else { 0 };
         if let Some(since) = self.since_zero(planned) {
-            self.spreads[group][self.phase_ends.partition_point(|end| *end <= since)].record(now - planned, messages);
-            self.sampler.offer(since, now - planned, group, messages);
+            self.spreads[group][self.phase_ends.partition_point(|end| *end <= since)].record(latency, messages);
+            self.sampler.offer(since, latency, group, messages);
         }
     }
 

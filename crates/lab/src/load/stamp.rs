@@ -12,7 +12,7 @@ const SEQUENCE_BITS: u32 = 38;
 /// In steps of 16 ns, which wrap after 78 hours. Only differences are used.
 const TIME_BITS: u32 = 44;
 const TIME_SHIFT: u32 = 4;
-/// Another agent's clock can be a little ahead. An age beyond this is such a stamp's, and counts as none.
+/// Another agent's clock can be a little ahead. An age beyond this is such a stamp's, and is negative.
 const OLDEST: u64 = mask(TIME_BITS) - ((60 * SECOND) >> TIME_SHIFT);
 /// Neighbouring messages have different filler, so that one with another's body is found out.
 const VARIANTS: usize = 256;
@@ -79,10 +79,11 @@ impl Payloads {
         let bits = u128::from_be_bytes(*payload.first_chunk()?);
         let name = (bits >> (TIME_BITS + SEQUENCE_BITS)) as u64;
         let age = (now >> TIME_SHIFT).wrapping_sub(bits as u64) & mask(TIME_BITS);
+        let age = age as i64 - (i64::from(age > OLDEST) << TIME_BITS);
         (name >> STREAM_BITS == self.tag).then(|| Stamp {
             stream: (name & mask(STREAM_BITS)) as usize,
             sequence: (bits >> TIME_BITS) as u64 & mask(SEQUENCE_BITS),
-            planned: if age > OLDEST { now } else { now.saturating_sub(age << TIME_SHIFT) },
+            planned: now.saturating_add_signed(-age << TIME_SHIFT),
         })
     }
 
@@ -103,7 +104,7 @@ mod tests {
         payloads.put(&Stamp { stream: MOST_STREAMS - 1, sequence, planned }, 40, &mut out);
         let stamp = payloads.stamp(&out, planned + 1600).unwrap();
         assert_eq!((stamp.stream, stamp.sequence, stamp.planned), (MOST_STREAMS - 1, sequence, planned));
-        assert_eq!(payloads.stamp(&out, planned - 1600).unwrap().planned, planned - 1600, "it is from the future");
+        assert_eq!(payloads.stamp(&out, planned - 1600).unwrap().planned, planned, "it is from the future");
         assert!(payloads.is_intact(&out, sequence, 40) && !payloads.is_intact(&out, sequence - 1, 40));
         assert!(Payloads::new(0xab_cdee, 40, Filler::Random).stamp(&out, planned).is_none());
     }

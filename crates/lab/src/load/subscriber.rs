@@ -259,7 +259,8 @@ impl<'t> Subscriber<'t> {
             return;
         }
         account.position = if account.is_shared { account.position + 1 } else { account.position.max(sequence + 1) };
-        flow.note(sequence, now, now - planned, account.is_shared, books.recorder.since_zero(planned).is_some());
+        let latency = now.saturating_sub(planned);
+        flow.note(sequence, now, latency, account.is_shared, books.recorder.since_zero(planned).is_some());
         ledger.stir(number);
         books.recorder.record(planned, now, self.group);
         (books.progress_at, self.last_arrival) = (now, now);
