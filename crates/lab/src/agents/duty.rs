@@ -108,8 +108,7 @@ impl Duty {
         let addresses = urls.iter().map(|url| self.resolve(url, task)).collect::<Result<_>>()?;
         let layout = Layout::new(plan, prefix, run)?;
         let shares = Shares::new(plan, &layout, task.agents);
-        let clients = Share { of: &shares, agent: task.agent }.clients();
-        preflight::check_room(plan, &layout, clients, preflight::raise_file_limit()?)?;
+        preflight::check_room(plan, &layout, Share { of: &shares, agent: task.agent })?;
         Ok(Vetted { layout, shares, addresses })
     }
 

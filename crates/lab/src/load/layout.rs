@@ -18,22 +18,40 @@ const STREAM_BYTES: usize = 450;
 const CLIENT_BYTES: usize = 4096;
 
 /// One client. `group` counts among the groups of its own kind.
+#[derive(Default)]
 pub struct Member {
     pub group: usize,
     pub index: usize,
     /// Into [`Layout::topics`], each with the place of the subscriber's filter that it matches.
     pub topics: Vec<(usize, usize)>,
     pub filters: Vec<String>,
-    /// Its place in the round of a broker's addresses, and in that of the agents.
-    pub(super) turn: usize,
+    pub(super) turn: Turn,
     /// The numbers of a publisher's streams.
     pub(super) streams: Range<usize>,
+    /// About what the lab needs to run it.
+    bytes: usize,
+}
+
+/// A client's place in the round of a broker's addresses, and in that of the agents.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Turn {
+    /// A topic's subscribers count on from its first publisher, so that its messages cross over.
+    number: usize,
+    /// Which of that publisher's topics it is. Without it, the subscribers of all of them would be in one place.
+    topic: usize,
+}
+
+impl Turn {
+    /// The topic never moves its first subscriber round to the publisher.
+    pub(super) fn among(self, places: usize) -> usize {
+        (self.number + self.topic % (places - 1).max(1)) % places
+    }
 }
 
 impl Member {
     /// Which of a broker's addresses it dials.
     pub fn node<'n, T>(&self, nodes: &'n [T]) -> &'n T {
-        &nodes[self.turn % nodes.len()]
+        &nodes[self.turn.among(nodes.len())]
     }
 }
 
@@ -41,8 +59,7 @@ pub struct Layout {
     pub topics: Vec<String>,
     pub publishers: Vec<Member>,
     pub subscribers: Vec<Member>,
-    /// About what the lab needs to run it.
-    pub bytes: usize,
+    largest_size: usize,
 }
 
 /// Indices into a layout's clients.
@@ -54,9 +71,7 @@ pub struct Part {
 
 fn members<'p>(groups: impl Iterator<Item = &'p Group>) -> impl Iterator<Item = (Member, &'p Group)> {
     groups.enumerate().flat_map(|(number, group)| {
-        (0..group.clients).map(move |index| {
-            (Member { group: number, index, topics: Vec::new(), filters: Vec::new(), turn: 0, streams: 0..0 }, group)
-        })
+        (0..group.clients).map(move |index| (Member { group: number, index, ..Member::default() }, group))
     })
 }
 
@@ -64,19 +79,19 @@ impl Layout {
     pub fn new(plan: &Plan, prefix: &str, run: &str) -> Result<Self> {
         let named = |group: &Group, index, number| format!("{prefix}{}", group.topic_of(run, index, number));
         let (mut numbers, mut topics, mut streams_on) = (HashMap::default(), Vec::new(), Vec::new());
-        // A topic's subscribers take their turns after its first publisher's, so that its messages cross nodes.
         let (mut publishers, mut streams, mut last_turns) = (Vec::new(), 0, Vec::new());
         for (mut member, group) in members(plan.publishers.iter().map(|role| &role.group)) {
-            member.turn = publishers.len();
+            member.turn.number = publishers.len();
             let levels = plan.publishers[member.group].qos.len();
             member.streams = streams..streams + levels * group.topic_numbers(member.index).len();
             streams = member.streams.end;
+            member.bytes = CLIENT_BYTES + plan.publishers[member.group].size + member.streams.len() * STREAM_BYTES;
             ensure!(streams <= MOST_STREAMS, "publishers times their topics are over {}", show(MOST_STREAMS as f64));
             for number in group.topic_numbers(member.index) {
                 let topic = *numbers.entry(named(group, member.index, number)).or_insert_with_key(|name| {
                     topics.push(name.clone());
                     streams_on.push(0);
-                    last_turns.push(member.turn);
+                    last_turns.push(Turn { topic: member.topics.len(), ..member.turn });
                     topics.len() - 1
                 });
                 streams_on[topic] += levels;
@@ -87,7 +102,7 @@ impl Layout {
 
         let mut sorted: Vec<usize> = (0..topics.len()).collect();
         sorted.sort_by_key(|topic| &topics[*topic]);
-        let (mut subscribers, mut flows) = (Vec::new(), 0);
+        let (mut subscribers, mut flows, largest_size) = (Vec::new(), 0, plan.largest_size());
         for (mut member, group) in members(plan.subscribers.iter().map(|role| &role.group)) {
             member.filters =
                 group.topic_numbers(member.index).map(|number| named(group, member.index, number)).collect();
@@ -105,11 +120,13 @@ impl Layout {
             }
             member.topics.sort_unstable();
             member.topics.dedup_by_key(|(topic, _)| *topic);
-            member.turn = member.topics.first().map_or(subscribers.len(), |(topic, _)| {
-                last_turns[*topic] += 1;
+            member.turn = member.topics.first().map_or(Turn { number: subscribers.len(), topic: 0 }, |(topic, _)| {
+                last_turns[*topic].number += 1;
                 last_turns[*topic]
             });
-            flows += member.topics.iter().map(|(topic, _)| streams_on[*topic]).sum::<usize>();
+            let own_flows: usize = member.topics.iter().map(|(topic, _)| streams_on[*topic]).sum();
+            member.bytes = CLIENT_BYTES + own_flows * FLOW_BYTES + if own_flows > 0 { largest_size } else { 0 };
+            flows += own_flows;
             let most = show(MOST_FLOWS as f64);
             ensure!(
                 flows <= MOST_FLOWS,
@@ -119,11 +136,21 @@ impl Layout {
         }
         let is_idle = topics.is_empty() || subscribers.iter().all(|member| member.filters.is_empty());
         ensure!(flows > 0 || is_idle, "no subscriber's `topic` matches any publisher's, so nothing could arrive");
-        let senders: usize = plan.publishers.iter().map(|role| role.group.clients.saturating_mul(role.size)).sum();
-        let readers = subscribers.iter().filter(|member| !member.topics.is_empty()).count();
-        let buffers = senders.saturating_add(plan.largest_size().saturating_mul(readers + 2));
-        let bytes = buffers.saturating_add(flows * FLOW_BYTES + streams * STREAM_BYTES + plan.clients() * CLIENT_BYTES);
-        Ok(Self { topics, publishers, subscribers, bytes })
+        Ok(Self { topics, publishers, subscribers, largest_size })
+    }
+
+    /// About what the lab needs to run it.
+    pub fn bytes(&self) -> usize {
+        self.bytes_of(&self.whole())
+    }
+
+    pub(super) fn bytes_of(&self, cast: &Part) -> usize {
+        self.members_of(cast).map(|member| member.bytes).fold(2 * self.largest_size, usize::saturating_add)
+    }
+
+    fn members_of(&self, cast: &Part) -> impl Iterator<Item = &Member> {
+        let publishers = cast.publishers.iter().map(|at| &self.publishers[*at]);
+        publishers.chain(cast.subscribers.iter().map(|at| &self.subscribers[*at]))
     }
 
     pub(super) fn whole(&self) -> Part {
@@ -140,9 +167,7 @@ impl Layout {
             topic
         }
         let mut parents: Vec<usize> = (0..self.topics.len()).collect();
-        let publishers = cast.publishers.iter().map(|at| &self.publishers[*at]);
-        let members = publishers.chain(cast.subscribers.iter().map(|at| &self.subscribers[*at]));
-        for pair in members.flat_map(|member| member.topics.windows(2)) {
+        for pair in self.members_of(cast).flat_map(|member| member.topics.windows(2)) {
             let (a, b) = (root(&mut parents, pair[0].0), root(&mut parents, pair[1].0));
             parents[a] = b;
         }

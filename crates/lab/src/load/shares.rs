@@ -47,14 +47,14 @@ impl Shares {
 
         let (mut homes, mut homes_of_shares) = (HashMap::default(), HashMap::default());
         let mut place = |member: &Member, is_shared: bool| {
-            let next = homes.len();
-            let turn = match family(member) {
+            let (next, own) = (homes.len() % agents, member.turn.among(agents));
+            let agent = match family(member) {
                 Some(family) if tied.contains(&family) => *homes.entry(family).or_insert(next),
                 // The members of a shared subscription have one account.
-                Some(family) if is_shared => *homes_of_shares.entry((family, member.group)).or_insert(member.turn),
-                _ => member.turn,
+                Some(family) if is_shared => *homes_of_shares.entry((family, member.group)).or_insert(own),
+                _ => own,
             };
-            (turn % agents) as u8
+            agent as u8
         };
         let publishers = layout.publishers.iter().map(|member| place(member, false)).collect();
         let subscribers: Vec<u8> =
@@ -82,6 +82,11 @@ impl Share<'_> {
         self.of.publishers.iter().chain(&self.of.subscribers).filter(|agent| usize::from(**agent) == self.agent).count()
     }
 
+    /// About what it needs to run them.
+    pub fn bytes(self, layout: &Layout) -> usize {
+        layout.bytes_of(&self.cast(layout))
+    }
+
     pub(super) fn has_publisher(self, at: usize) -> bool {
         usize::from(self.of.publishers[at]) == self.agent
     }
@@ -106,6 +111,29 @@ mod tests {
     use super::*;
     use crate::scenario::{Scenario, Source};
 
+    fn shared_out(publishers: &str, subscribers: &str, agents: usize) -> (Layout, Shares) {
+        let text = format!(
+            "duration = '2s'\nbroker.url = 'unused'\npublishers = {{ {publishers} }}\nsubscribers = {{ {subscribers} }}"
+        );
+        let plan = Scenario::parse(&Source { file: None, text }, "".as_ref(), &[]).unwrap().cells.remove(0).plan;
+        let layout = Layout::new(&plan, "", "0").unwrap();
+        let shares = Shares::new(&plan, &layout, agents);
+        (layout, shares)
+    }
+
+    #[test]
+    fn the_subscribers_of_one_publishers_topics_take_all_other_agents() {
+        let (_, shares) = shared_out("topics = 6", "clients = 6, topics = 6", 4);
+        assert_eq!((shares.publishers, shares.subscribers), (vec![0], vec![1, 2, 3, 1, 2, 3]));
+    }
+
+    #[test]
+    fn the_agent_of_a_lone_subscriber_needs_room_for_every_stream() {
+        let (layout, shares) = shared_out("clients = 100, topics = 100", "topic = '#'", 4);
+        let [without, with] = [0, 1].map(|agent| Share { of: &shares, agent }.bytes(&layout));
+        assert!(with == layout.bytes() && without < with / 4, "{without} and {with}");
+    }
+
     #[test]
     fn clients_are_parted_unless_they_need_each_others_books() {
         let (apart, together) = (([0, 1], [1, 0, 0, 1]), ([0, 1], [0, 1, 0, 1]));
@@ -118,12 +146,11 @@ mod tests {
             ("rate = 10", "ramp = '1s'", together),
             ("rate = 10", "stay = '1s'", together),
         ] {
-            let text = format!(
-                "duration = '2s'\nbroker.url = 'unused'\npublishers = {{ clients = 2, topics = 2, {publishers} }}\n\
-                 subscribers = {{ clients = 4, {subscribers} }}"
+            let (_, shares) = shared_out(
+                &format!("clients = 2, topics = 2, {publishers}"),
+                &format!("clients = 4, {subscribers}"),
+                2,
             );
-            let plan = Scenario::parse(&Source { file: None, text }, "".as_ref(), &[]).unwrap().cells.remove(0).plan;
-            let shares = Shares::new(&plan, &Layout::new(&plan, "", "0").unwrap(), 2);
             assert_eq!(shares.publishers, of_publishers, "{publishers}, {subscribers}");
             assert_eq!(shares.subscribers, of_subscribers, "{publishers}, {subscribers}");
         }

@@ -7,7 +7,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::agents::{self, Fleet};
 use crate::broker::{self, Launch, Place, Running, consent};
-use crate::load::Layout;
+use crate::load::{Layout, Share};
 use crate::net::{Endpoint, Secret};
 use crate::scenario::{Cell, Plan, Scenario};
 use crate::units::{plural, show, show_bytes};
@@ -32,13 +32,13 @@ fn local_ports() -> Option<usize> {
 
 pub fn check_machine(cell: &Cell, plan: &Plan, most_files: u64) -> Result<()> {
     check_clients(plan, plan.clients(), most_files)?;
-    check_memory(Layout::new(plan, &cell.broker.prefix, "000000")?.bytes as u64)
+    check_memory(Layout::new(plan, &cell.broker.prefix, "000000")?.bytes() as u64)
 }
 
-/// For an agent that runs so many of the layout's clients.
-pub fn check_room(plan: &Plan, layout: &Layout, own: usize, most_files: u64) -> Result<()> {
-    check_clients(plan, own, most_files)?;
-    check_memory((layout.bytes as f64 * own as f64 / plan.clients().max(1) as f64) as u64)
+/// For an agent.
+pub fn check_room(plan: &Plan, layout: &Layout, share: Share<'_>) -> Result<()> {
+    check_clients(plan, share.clients(), raise_file_limit()?)?;
+    check_memory(share.bytes(layout) as u64)
 }
 
 fn check_clients(plan: &Plan, own: usize, most_files: u64) -> Result<()> {

@@ -26,6 +26,16 @@ fn clients_take_the_addresses_in_turn_and_subscribers_avoid_their_publishers() {
 }
 
 #[test]
+fn the_topics_of_one_publisher_are_read_at_all_other_addresses() {
+    let first = Double::sound();
+    let nodes = [first.node(), first.node(), first.node()];
+    let urls = nodes.each_ref().map(Double::url).join(",");
+    let call = format!("bench --broker {urls} --subscribers 4 --topics 4 --count 8 --rate 100 --json");
+    assert_counts(&Lab::new().call(&call).with_status(0).json(), "written 8, delivered 8");
+    assert_eq!(nodes.each_ref().map(|node| clients_of(node).join(" ")), ["g0c0", "g1c0 g1c2", "g1c1 g1c3"]);
+}
+
+#[test]
 fn nodes_that_pass_nothing_to_each_other_lose_everything() {
     let (a, b) = (Double::sound(), Double::sound());
     let scenario = format!(
