@@ -207,12 +207,14 @@ impl<'o> Operator<'o> {
 
     fn check_all_there(&self, give_up_at: Nanos) -> Result<()> {
         let (now, timeout) = (self.clock.now(), || show_duration(self.fleet.timeout));
+        // One whose last controller vanished just now is busy for a timeout, and while its clients leave.
+        let is_release_overdue = now > give_up_at + nanos(self.fleet.timeout);
         let fault = |((name, line), is_busy): ((&String, &Option<(Nonce, Line)>), &bool)| -> Option<Error> {
             match line {
                 Some((_, line)) if line.is_dead(now) => {
                     Some(anyhow!("agent {name} was lost: nothing came from it for {}", timeout()))
                 }
-                None if now > give_up_at && *is_busy => Some(anyhow!("agent {name} is busy with another controller")),
+                None if *is_busy => is_release_overdue.then(|| anyhow!("agent {name} is busy with another controller")),
                 None if now > give_up_at => Some(anyhow!(
                     "agent {name} did not answer within {}: check that it runs, with this control broker and this token",
                     timeout()

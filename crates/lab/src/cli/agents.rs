@@ -34,6 +34,7 @@ struct ControlFlags {
     /// A client certificate for it
     #[arg(long, value_name = "FILE", requires = "control")]
     control_cert: Option<PathBuf>,
+    /// That certificate's key
     #[arg(long, value_name = "FILE", requires = "control")]
     control_key: Option<PathBuf>,
 }
@@ -59,6 +60,7 @@ pub struct Agent {
     /// For brokers under test that need a login. The password is in WEIR_LAB_PASSWORD or --password-file
     #[arg(long)]
     username: Option<String>,
+    /// Holds that password
     #[arg(long, value_name = "FILE")]
     password_file: Option<PathBuf>,
     /// The authority to trust for brokers under test, in place of the system's
@@ -67,6 +69,7 @@ pub struct Agent {
     /// A client certificate for them
     #[arg(long, value_name = "FILE")]
     cert: Option<PathBuf>,
+    /// That certificate's key
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
     /// Accepts any certificate from them
