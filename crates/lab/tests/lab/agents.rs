@@ -1,9 +1,11 @@
 //! Agents as processes of their own, with one double to carry the orders and another under test.
 
-use std::fs::File;
 use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use openssl::hash::MessageDigest;
 use openssl::pkey::PKey;
 use openssl::sign::Signer;
@@ -11,18 +13,10 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const TOKEN: &str = "a-token-for-these-tests";
-
 struct Site {
     lab: Lab,
     control: Double,
     agents: [Background; 2],
-}
-
-/// It logs to a file of its name.
-fn agent(lab: &Lab, control: &Double, name: &str, flags: &str) -> Background {
-    let mut command = lab.command(&format!("agent --name {name} --control {} {flags}", control.url()));
-    serve(command.env("WEIR_LAB_TOKEN", TOKEN).stderr(File::create(lab.path(name)).unwrap())).0
 }
 
 impl Site {
@@ -33,7 +27,7 @@ impl Site {
     fn through(control: Double) -> Self {
         let lab = Lab::new();
         lab.write("token", format!("{TOKEN}\n"));
-        Self { agents: ["a", "b"].map(|name| agent(&lab, &control, name, "")), lab, control }
+        Self { agents: ["a", "b"].map(|name| lab.agent(name, &control.url(), "")), lab, control }
     }
 
     /// With all that the control broker has carried.
@@ -49,7 +43,7 @@ impl Site {
 
     fn restart(&mut self, at: usize, flags: &str) {
         self.agents[at].0.kill().unwrap();
-        self.agents[at] = agent(&self.lab, &self.control, ["a", "b"][at], flags);
+        self.agents[at] = self.lab.agent(["a", "b"][at], &self.control.url(), flags);
     }
 
     fn flags(&self, broker: &Double) -> String {
@@ -109,6 +103,29 @@ fn faults_between_agents_are_counted_exactly() {
     let faults = "lost 4, lost_acknowledged 4, gaps 3, duplicated 4, out_of_order 3, unacknowledged 1";
     assert_counts(&trial, &format!("expected 100, delivered 96, {faults}"));
     assert_eq!((of_agents(&trial, "written"), of_agents(&trial, "delivered")), ([100.0, 0.0], [0.0, 96.0]));
+}
+
+#[test]
+fn damaged_and_misrouted_messages_are_caught_between_agents() {
+    let broker = Double::routing(|arrival| {
+        let mut message = arrival.message.clone();
+        match arrival.number {
+            2 => *message.payload.last_mut().unwrap() ^= 1,
+            4 => message.topic.push('x'),
+            _ => {}
+        }
+        arrival.send(&message);
+    });
+    let trial = Site::new().bench(&broker, "--count 10 --rate 1000 --size 64 --drain 1s");
+    assert_counts(&trial, "delivered 8, lost 2, damaged 1, misrouted 1");
+}
+
+#[test]
+fn a_broker_that_drops_a_client_is_not_taken_for_a_lost_agent() {
+    let (site, broker) = (Site::new(), Double::routing(|arrival| arrival.drop_publisher()));
+    let ended = site.lab.call(&format!("bench --json {} --count 10 --rate 100", site.flags(&broker)));
+    let trial = ended.with_status(3).says(&["agent a: client 0", "lost its connection"]).json();
+    assert!(trial["valid"] == false && trial["is_last"] == true && trial["lost_agent"].is_null(), "{trial}");
 }
 
 #[test]
@@ -190,6 +207,20 @@ fn replayed_orders_start_nothing() {
 }
 
 #[test]
+fn replayed_answers_do_not_stand_in_for_an_agent() {
+    let ((mut site, record), broker) = (Site::recorded(), Double::sound());
+    site.bench(&broker, "--count 5 --rate 100");
+    site.agents[1].0.kill().unwrap();
+    let recorded = std::mem::take(&mut *record.lock().unwrap());
+    let mut command = site.lab.command(&format!("bench {} --agent-timeout 2s", site.flags(&broker)));
+    let run = std::thread::spawn(move || finish(&mut command));
+    wait_until(|| record.lock().unwrap().iter().any(|it| it.topic.ends_with("/b/orders")));
+    recorded.iter().filter(|it| it.topic.ends_with("/b/answers")).for_each(|answer| site.control.inject(answer));
+    run.join().unwrap().with_status(2).says(&["agent b did not answer"]);
+    assert_eq!(broker.arrivals(), 5);
+}
+
+#[test]
 fn no_secret_travels_and_an_agent_logs_in_with_its_own() {
     let ((mut site, record), broker) = (Site::recorded(), Double::sound());
     let login = "--count 5 --rate 100 --username controller-name --password controller-word";
@@ -229,6 +260,47 @@ fn a_lost_agent_invalidates_its_cell_and_the_run_resumes() {
     trials.iter().for_each(|trial| assert_counts(trial, "written 150, delivered 150"));
 }
 
+/// The first of two trials must be lost, and the second exact.
+#[track_caller]
+fn assert_run_goes_on_after(site: &Site, mishap: impl FnOnce()) {
+    let broker = Double::sound();
+    site.lab.write("test.toml", "repeats = 2\nduration = '1500ms'\npublishers.rate = 100\nsubscribers = {}");
+    let mut command = site.lab.command(&format!("run test.toml --out out {} --agent-timeout 3s", site.flags(&broker)));
+    let run = std::thread::spawn(move || finish(&mut command));
+    wait_until(|| broker.arrivals() > 0);
+    mishap();
+    run.join().unwrap().with_status(3).says(&["agent b was lost"]);
+    let [lost, next] = site.lab.trials().try_into().unwrap();
+    assert!(lost["valid"] == false && lost["lost_agent"] == true, "{lost}");
+    assert_counts(&next, "written 150, delivered 150");
+}
+
+#[test]
+fn an_agent_that_was_frozen_is_lost_for_that_trial_only() {
+    let site = Site::new();
+    let agent = Pid::from_raw(site.agents[1].0.id() as i32);
+    assert_run_goes_on_after(&site, || {
+        kill(agent, Signal::SIGSTOP).unwrap();
+        wait_until(|| site.lab.path("out/trials/c0001-r001.json").exists());
+        kill(agent, Signal::SIGCONT).unwrap();
+    });
+}
+
+#[test]
+fn an_agent_that_loses_the_control_broker_dials_again() {
+    let must_drop = Arc::new(AtomicBool::new(false));
+    let own = Arc::clone(&must_drop);
+    let site = Site::through(Double::routing(move |arrival| {
+        if arrival.message.topic.ends_with("/b/answers") && own.swap(false, Relaxed) {
+            arrival.drop_publisher()
+        } else {
+            arrival.pass()
+        }
+    }));
+    assert_run_goes_on_after(&site, || must_drop.store(true, Relaxed));
+    assert!(site.lab.read("b").contains("The control broker is back"));
+}
+
 #[test]
 fn agents_serve_one_controller_and_stop_when_it_vanishes() {
     let (site, broker, other) = (Site::new(), Double::sound(), Double::sound());
@@ -239,9 +311,9 @@ fn agents_serve_one_controller_and_stop_when_it_vanishes() {
     site.lab.call(&rival).with_status(2).says(&["busy with another controller"]);
 
     drop(controller);
-    wait_until(|| site.lab.read("a").contains("Given up"));
+    // One that takes its place at once waits for the agents to give it up.
+    assert_counts(&site.bench(&other, "--count 5 --rate 100 --agent-timeout 2s"), "delivered 5");
     assert!(site.lab.read("a").contains("the controller has fallen silent"));
-    assert_counts(&site.bench(&other, "--count 5 --rate 100"), "delivered 5");
     let arrivals = broker.arrivals();
     site.bench(&other, "--count 5 --rate 100");
     assert_eq!(broker.arrivals(), arrivals);

@@ -4,6 +4,7 @@
 #[expect(unused, reason = "these tests use only part of what they share with the others")]
 mod support;
 
+mod agents;
 mod brokers;
 mod scipy;
 mod studies;

@@ -21,7 +21,7 @@ fn every_transport_carries_a_load() {
     }
 }
 
-fn mosquitto(lab: &Lab, config: &str) -> (Background, u16) {
+pub fn mosquitto(lab: &Lab, config: &str) -> (Background, u16) {
     let port =
         (0..).map(|_| fastrand::u16(10_000..32_000)).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
     let (port, user) = (port.unwrap(), if nix::unistd::geteuid().is_root() { "user root" } else { "" });

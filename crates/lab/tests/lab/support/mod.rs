@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub const LAB: &str = env!("CARGO_BIN_EXE_weir-lab");
+pub const TOKEN: &str = "a-token-for-these-tests";
 
 pub struct Lab {
     folder: tempfile::TempDir,
@@ -91,6 +92,12 @@ impl Lab {
 
     pub fn serve(&self, arguments: &str) -> (Background, String) {
         serve(&mut self.command(arguments))
+    }
+
+    /// It logs to a file of its name.
+    pub fn agent(&self, name: &str, control: &str, flags: &str) -> Background {
+        let mut command = self.command(&format!("agent --name {name} --control {control} {flags}"));
+        serve(command.env("WEIR_LAB_TOKEN", TOKEN).stderr(fs::File::create(self.path(name)).unwrap())).0
     }
 
     /// Its results are in `out`.
