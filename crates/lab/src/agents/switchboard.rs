@@ -209,12 +209,14 @@ impl<'o> Operator<'o> {
         let (now, timeout) = (self.clock.now(), || show_duration(self.fleet.timeout));
         // One whose last controller vanished just now is busy for a timeout, and while its clients leave.
         let is_release_overdue = now > give_up_at + nanos(self.fleet.timeout);
-        let fault = |((name, line), is_busy): ((&String, &Option<(Nonce, Line)>), &bool)| -> Option<Error> {
-            match line {
+        let fault = |(agent, name): (usize, &String)| -> Option<Error> {
+            match &self.lines[agent] {
                 Some((_, line)) if line.is_dead(now) => {
                     Some(anyhow!("agent {name} was lost: nothing came from it for {}", timeout()))
                 }
-                None if *is_busy => is_release_overdue.then(|| anyhow!("agent {name} is busy with another controller")),
+                None if self.are_busy[agent] => {
+                    is_release_overdue.then(|| anyhow!("agent {name} is busy with another controller"))
+                }
                 None if now > give_up_at => Some(anyhow!(
                     "agent {name} did not answer within {}: check that it runs, with this control broker and this token",
                     timeout()
@@ -222,6 +224,6 @@ impl<'o> Operator<'o> {
                 _ => None,
             }
         };
-        self.fleet.names.iter().zip(&self.lines).zip(&self.are_busy).find_map(fault).map_or(Ok(()), Err)
+        self.fleet.names.iter().enumerate().find_map(fault).map_or(Ok(()), Err)
     }
 }
