@@ -8,6 +8,7 @@ use weir_codec::{Ack, AckKind, ConnAck, Header, Notice, Packet, PacketKind, Prop
 
 use super::Job;
 use super::books::Books;
+use super::layout::Member;
 use super::publisher::{Publisher, Turn};
 use super::site::{Act, Site};
 use super::subscriber::Subscriber;
@@ -62,15 +63,16 @@ pub struct Client<'t> {
 
 impl<'t> Client<'t> {
     /// `group_number` counts publishers' groups first.
-    pub fn new(job: &'t Job<'t>, group_number: usize, index: usize, role: Role<'t>) -> Self {
+    pub fn new(job: &'t Job<'t>, group_number: usize, member: &Member, role: Role<'t>) -> Self {
         let group = job.plan.groups().nth(group_number).expect("members belong to the plan's groups");
+        let direct = if group.is_far { job.far } else { member.node(job.nodes) };
         let mut client = Self {
             group,
             group_number,
-            index,
+            index: member.index,
             role,
             presence: &job.presences[group_number],
-            endpoint: group.link.map_or(if group.is_far { job.far } else { job.direct }, |link| &job.linked[link]),
+            endpoint: group.link.map_or(direct, |link| &job.linked[link]),
             connection: None,
             stage: Stage::Away,
             stage_since: 0,
@@ -89,7 +91,7 @@ impl<'t> Client<'t> {
     }
 
     pub fn name(&self) -> String {
-        format!("{} {}", self.group.name, self.index)
+        self.group.name_of(self.index)
     }
 
     fn next_stint(&mut self, end: Nanos) {
@@ -207,7 +209,8 @@ impl<'t> Client<'t> {
         }
         match &self.role {
             _ if site.act == Act::Connecting => return if self.presence.is_early(self.index) { now } else { NEVER },
-            Role::Subscriber(_) if site.act > Act::Loading => return if self.has_session { now } else { NEVER },
+            Role::Subscriber(_) if site.act > Act::Loading && self.has_session => return now,
+            Role::Subscriber(_) if site.act >= Act::Draining => return NEVER,
             Role::Publisher(publisher) if site.act > Act::Loading || publisher.has_sent_its_count() => {
                 return if publisher.awaits_answers() { now } else { NEVER };
             }
@@ -421,7 +424,7 @@ impl<'t> Client<'t> {
             let _ = self.write(books);
         }
         self.hang_up(books);
-        while self.stint.start < site.end && site.act > Act::Loading {
+        while self.stint.start < site.end && site.act >= Act::Draining {
             self.next_stint(site.end);
         }
     }

@@ -1,5 +1,7 @@
 //! Who sends to whom: a plan's clients and topics, split into parts that share no message.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use weir_codec::{TopicFilter, TopicName};
@@ -16,20 +18,48 @@ const STREAM_BYTES: usize = 450;
 const CLIENT_BYTES: usize = 4096;
 
 /// One client. `group` counts among the groups of its own kind.
+#[derive(Default)]
 pub struct Member {
     pub group: usize,
     pub index: usize,
     /// Into [`Layout::topics`], each with the place of the subscriber's filter that it matches.
     pub topics: Vec<(usize, usize)>,
     pub filters: Vec<String>,
+    pub(super) turn: Turn,
+    /// The numbers of a publisher's streams.
+    pub(super) streams: Range<usize>,
+    /// About what the lab needs to run it.
+    bytes: usize,
+}
+
+/// A client's place in the round of a broker's addresses, and in that of the agents.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Turn {
+    /// A topic's subscribers count on from its first publisher, so that its messages cross over.
+    number: usize,
+    /// Which of that publisher's topics it is. Without it, the subscribers of all of them would be in one place.
+    topic: usize,
+}
+
+impl Turn {
+    /// The topic never moves its first subscriber round to the publisher.
+    pub(super) fn among(self, places: usize) -> usize {
+        (self.number + self.topic % (places - 1).max(1)) % places
+    }
+}
+
+impl Member {
+    /// Which of a broker's addresses it dials.
+    pub fn node<'n, T>(&self, nodes: &'n [T]) -> &'n T {
+        &nodes[self.turn.among(nodes.len())]
+    }
 }
 
 pub struct Layout {
     pub topics: Vec<String>,
     pub publishers: Vec<Member>,
     pub subscribers: Vec<Member>,
-    /// About what the lab needs to run it.
-    pub bytes: usize,
+    largest_size: usize,
 }
 
 /// Indices into a layout's clients.
@@ -41,8 +71,7 @@ pub struct Part {
 
 fn members<'p>(groups: impl Iterator<Item = &'p Group>) -> impl Iterator<Item = (Member, &'p Group)> {
     groups.enumerate().flat_map(|(number, group)| {
-        (0..group.clients)
-            .map(move |index| (Member { group: number, index, topics: Vec::new(), filters: Vec::new() }, group))
+        (0..group.clients).map(move |index| (Member { group: number, index, ..Member::default() }, group))
     })
 }
 
@@ -50,15 +79,19 @@ impl Layout {
     pub fn new(plan: &Plan, prefix: &str, run: &str) -> Result<Self> {
         let named = |group: &Group, index, number| format!("{prefix}{}", group.topic_of(run, index, number));
         let (mut numbers, mut topics, mut streams_on) = (HashMap::default(), Vec::new(), Vec::new());
-        let (mut publishers, mut streams) = (Vec::new(), 0);
+        let (mut publishers, mut streams, mut last_turns) = (Vec::new(), 0, Vec::new());
         for (mut member, group) in members(plan.publishers.iter().map(|role| &role.group)) {
+            member.turn.number = publishers.len();
             let levels = plan.publishers[member.group].qos.len();
-            streams += levels * group.topic_numbers(member.index).len();
+            member.streams = streams..streams + levels * group.topic_numbers(member.index).len();
+            streams = member.streams.end;
+            member.bytes = CLIENT_BYTES + plan.publishers[member.group].size + member.streams.len() * STREAM_BYTES;
             ensure!(streams <= MOST_STREAMS, "publishers times their topics are over {}", show(MOST_STREAMS as f64));
             for number in group.topic_numbers(member.index) {
                 let topic = *numbers.entry(named(group, member.index, number)).or_insert_with_key(|name| {
                     topics.push(name.clone());
                     streams_on.push(0);
+                    last_turns.push(Turn { topic: member.topics.len(), ..member.turn });
                     topics.len() - 1
                 });
                 streams_on[topic] += levels;
@@ -69,7 +102,7 @@ impl Layout {
 
         let mut sorted: Vec<usize> = (0..topics.len()).collect();
         sorted.sort_by_key(|topic| &topics[*topic]);
-        let (mut subscribers, mut flows) = (Vec::new(), 0);
+        let (mut subscribers, mut flows, largest_size) = (Vec::new(), 0, plan.largest_size());
         for (mut member, group) in members(plan.subscribers.iter().map(|role| &role.group)) {
             member.filters =
                 group.topic_numbers(member.index).map(|number| named(group, member.index, number)).collect();
@@ -87,7 +120,13 @@ impl Layout {
             }
             member.topics.sort_unstable();
             member.topics.dedup_by_key(|(topic, _)| *topic);
-            flows += member.topics.iter().map(|(topic, _)| streams_on[*topic]).sum::<usize>();
+            member.turn = member.topics.first().map_or(Turn { number: subscribers.len(), topic: 0 }, |(topic, _)| {
+                last_turns[*topic].number += 1;
+                last_turns[*topic]
+            });
+            let own_flows: usize = member.topics.iter().map(|(topic, _)| streams_on[*topic]).sum();
+            member.bytes = CLIENT_BYTES + own_flows * FLOW_BYTES + if own_flows > 0 { largest_size } else { 0 };
+            flows += own_flows;
             let most = show(MOST_FLOWS as f64);
             ensure!(
                 flows <= MOST_FLOWS,
@@ -97,15 +136,29 @@ impl Layout {
         }
         let is_idle = topics.is_empty() || subscribers.iter().all(|member| member.filters.is_empty());
         ensure!(flows > 0 || is_idle, "no subscriber's `topic` matches any publisher's, so nothing could arrive");
-        let senders: usize = plan.publishers.iter().map(|role| role.group.clients.saturating_mul(role.size)).sum();
-        let readers = subscribers.iter().filter(|member| !member.topics.is_empty()).count();
-        let buffers = senders.saturating_add(plan.largest_size().saturating_mul(readers + 2));
-        let bytes = buffers.saturating_add(flows * FLOW_BYTES + streams * STREAM_BYTES + plan.clients() * CLIENT_BYTES);
-        Ok(Self { topics, publishers, subscribers, bytes })
+        Ok(Self { topics, publishers, subscribers, largest_size })
     }
 
-    /// At most `most` parts, and at least one. Clients that share a topic stay together, so no count needs a lock.
-    pub fn split(&self, most: usize) -> Vec<Part> {
+    /// About what the lab needs to run it.
+    pub fn bytes(&self) -> usize {
+        self.bytes_of(&self.whole())
+    }
+
+    pub(super) fn bytes_of(&self, cast: &Part) -> usize {
+        self.members_of(cast).map(|member| member.bytes).fold(2 * self.largest_size, usize::saturating_add)
+    }
+
+    fn members_of(&self, cast: &Part) -> impl Iterator<Item = &Member> {
+        let publishers = cast.publishers.iter().map(|at| &self.publishers[*at]);
+        publishers.chain(cast.subscribers.iter().map(|at| &self.subscribers[*at]))
+    }
+
+    pub(super) fn whole(&self) -> Part {
+        Part { publishers: (0..self.publishers.len()).collect(), subscribers: (0..self.subscribers.len()).collect() }
+    }
+
+    /// For each topic, one that stands for all that clients of the cast connect it with.
+    pub(super) fn families(&self, cast: &Part) -> Vec<usize> {
         fn root(parents: &mut [usize], mut topic: usize) -> usize {
             while parents[topic] != topic {
                 parents[topic] = parents[parents[topic]];
@@ -114,17 +167,23 @@ impl Layout {
             topic
         }
         let mut parents: Vec<usize> = (0..self.topics.len()).collect();
-        for pair in self.publishers.iter().chain(&self.subscribers).flat_map(|member| member.topics.windows(2)) {
+        for pair in self.members_of(cast).flat_map(|member| member.topics.windows(2)) {
             let (a, b) = (root(&mut parents, pair[0].0), root(&mut parents, pair[1].0));
             parents[a] = b;
         }
+        (0..parents.len()).map(|topic| root(&mut parents, topic)).collect()
+    }
+
+    /// At most `most` parts, and at least one. Clients that share a topic stay together, so no count needs a lock.
+    pub(super) fn split(&self, cast: &Part, most: usize) -> Vec<Part> {
+        let families = self.families(cast);
         let (mut parts, mut part_of, mut turns) = (vec![Part::default(); most], HashMap::default(), (0..most).cycle());
         let mut place = |member: &Member| match member.topics.first() {
-            Some((topic, _)) => *part_of.entry(root(&mut parents, *topic)).or_insert_with(|| turns.next().unwrap_or(0)),
+            Some((topic, _)) => *part_of.entry(families[*topic]).or_insert_with(|| turns.next().unwrap_or(0)),
             None => turns.next().unwrap_or(0),
         };
-        self.publishers.iter().enumerate().for_each(|(at, member)| parts[place(member)].publishers.push(at));
-        self.subscribers.iter().enumerate().for_each(|(at, member)| parts[place(member)].subscribers.push(at));
+        cast.publishers.iter().for_each(|at| parts[place(&self.publishers[*at])].publishers.push(*at));
+        cast.subscribers.iter().for_each(|at| parts[place(&self.subscribers[*at])].subscribers.push(*at));
         parts.truncate(
             parts.iter().take_while(|part| part.publishers.len() + part.subscribers.len() > 0).count().max(1),
         );

@@ -202,11 +202,14 @@ impl<'t> Subscriber<'t> {
             books.counts.foreign += u64::from(topic != books.probe_topic.as_bytes());
             return Ok(());
         };
-        let number = stamp.stream.wrapping_sub(books.ledger.first_stream);
+        let Some(number) = books.ledger.place_of(stamp.stream) else {
+            books.counts.damaged += 1;
+            return Ok(());
+        };
         match books.ledger.streams.get(number) {
-            None if stamp.stream < books.all_streams => books.counts.misrouted += 1,
+            None => books.counts.misrouted += 1,
             Some(stream)
-                if stamp.sequence < stream.sent
+                if stream.may_have_sent(stamp.sequence)
                     && books.payloads.is_intact(publish.payload, stamp.sequence, stream.size) =>
             {
                 if self.is_named(topic, stream.topic_name, books.prefix) && self.find_seat(stream) {
@@ -256,7 +259,8 @@ impl<'t> Subscriber<'t> {
             return;
         }
         account.position = if account.is_shared { account.position + 1 } else { account.position.max(sequence + 1) };
-        flow.note(sequence, now, now - planned, account.is_shared, books.recorder.since_zero(planned).is_some());
+        let latency = now.saturating_sub(planned);
+        flow.note(sequence, now, latency, account.is_shared, books.recorder.since_zero(planned).is_some());
         ledger.stir(number);
         books.recorder.record(planned, now, self.group);
         (books.progress_at, self.last_arrival) = (now, now);

@@ -1,8 +1,10 @@
 //! The real `weir-lab`, against brokers whose faults are known.
 
 mod accounting;
+mod agents;
 mod bad_input;
 mod link;
+mod nodes;
 mod results;
 mod runs;
 mod studies;
