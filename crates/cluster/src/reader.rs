@@ -97,6 +97,11 @@ impl<'a> Reader<'a> {
             return Err(format!("its log has a gap after message {position} of the stream").into());
         }
         node.until(|envoy| (envoy.may_read() || node.is_stopping()).then_some(())).await;
+        // The log cannot wait for long, and what does not fit a queue is dropped there.
+        let deadline = Instant::now() + node.timeout / 10;
+        while !node.with(|envoy| envoy.make_room_for(&head)) && Instant::now() < deadline {
+            sleep(RETRY_INTERVAL).await;
+        }
         let body = match head.body_blob(at) {
             Some(position) => Some(self.blob(position).await?),
             None => None,

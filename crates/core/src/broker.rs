@@ -203,6 +203,12 @@ impl Broker {
         self.ask_all(Errand::Save);
     }
 
+    /// Returns a test of whether all that the shards have handed in so far is safe. The scribe must be woken.
+    pub fn watch_records(&self) -> impl Fn() -> bool {
+        let watched = self.journal.as_deref().map(|journal| (journal, journal.take_ticket()));
+        move || watched.is_none_or(|(journal, ticket)| journal.committed() >= ticket)
+    }
+
     pub fn log_subscriptions(&self) {
         self.ask_all(Errand::ListSubscriptions);
     }

@@ -106,7 +106,7 @@ impl Settings {
     #[inline]
     pub fn packet_limit(&self) -> usize {
         self.max_packet_size.min(if self.is_clustered {
-            (self.memory_limit / 32).min(32 << 20)
+            (self.memory_limit / 16).min(32 << 20)
         } else {
             self.memory_limit / 4
         })

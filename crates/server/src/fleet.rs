@@ -125,10 +125,26 @@ impl Fleet {
 
     /// Waits until the scribe has worked on all that this shard had for it.
     pub fn await_journal(&self, shard: &Bell<Shard>, patience: Duration) -> Result<(), String> {
+        if self.broker.settings().is_clustered {
+            return self.await_cluster(shard, patience);
+        }
         let Some(scribe) = self.journal.get() else { return Ok(()) };
         // A shard hands its business in at the end of a turn, and the scribe may have an earlier group to write first.
         shard.ask(|_| {})?;
         (0..2).try_for_each(|_| scribe.ring(|_| {}).wait(patience))
+    }
+
+    fn await_cluster(&self, shard: &Bell<Shard>, patience: Duration) -> Result<(), String> {
+        shard.ask(|_| {})?;
+        let (is_safe, deadline) = (self.broker.watch_records(), self.now() + patience);
+        self.wake_scribe.get().inspect(|wake| wake());
+        while !self.broker.is_cut_off() && self.now() < deadline {
+            if is_safe() {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Err("the cluster has not confirmed it".into())
     }
 
     pub fn send(&self, shard: usize, arrival: Arrival) {

@@ -57,7 +57,16 @@ pub struct Arrival {
     pub kept: weir_store::Session,
     /// As [`weir_store::Store::backlog`] gives them.
     pub backlogs: [(u64, u64, Seq); 3],
+    pub memento: Vec<u8>,
     _charge: Charge,
+}
+
+/// What comes with a seat.
+pub enum Past {
+    None,
+    /// Another node had it, and its session there has ended.
+    Ended,
+    Session(Box<Arrival>),
 }
 
 /// What the log means for one shard, in the log's order.
@@ -65,7 +74,7 @@ pub enum Event {
     /// Its recipients are named by their keys.
     Messages(Batch),
     /// This node now has the seat of a client id.
-    Seated(Box<str>, Option<Box<Arrival>>),
+    Seated(Box<str>, Past),
     /// The client has connected to another node, with or without a clean start.
     Wanted(Box<str>, bool),
     /// With what is retained at that place in the log.

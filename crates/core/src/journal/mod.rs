@@ -182,7 +182,13 @@ impl Journal {
         self.is_sync_asked.store(true, SeqCst);
     }
 
-    fn committed(&self) -> u64 {
+    pub fn take_ticket(&self) -> u64 {
+        let mut open = self.open();
+        open.ticket += 1;
+        open.ticket
+    }
+
+    pub fn committed(&self) -> u64 {
         self.committed.load(SeqCst)
     }
 

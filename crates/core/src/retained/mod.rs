@@ -72,7 +72,7 @@ pub struct Cursor {
     /// Later messages reach the subscriber live.
     newest: Stamp,
     /// The last topic looked at. Empty at the start.
-    passed: Vec<u8>,
+    pub passed: Vec<u8>,
     past: Arc<Mutex<Past>>,
 }
 
@@ -112,8 +112,12 @@ impl Retained {
         self.bytes
     }
 
+    pub fn get(&self, topic: TopicName<'_>) -> Option<&Message> {
+        self.messages.get_key_value(topic.as_bytes()).map(|(message, _)| &message.0)
+    }
+
     pub fn cost_of(&self, topic: TopicName<'_>) -> Option<usize> {
-        self.messages.get_key_value(topic.as_bytes()).map(|(message, _)| message.0.cost() + INDEX_COST)
+        self.get(topic).map(|message| message.cost() + INDEX_COST)
     }
 
     pub fn on_disk(&self, topic: TopicName<'_>) -> Option<Seq> {

@@ -10,6 +10,7 @@ mod delivery;
 mod exchanges;
 mod identity;
 mod inbound;
+mod memento;
 mod pacing;
 mod queue;
 mod replay;

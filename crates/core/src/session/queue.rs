@@ -278,6 +278,14 @@ impl Queue {
         }
     }
 
+    pub fn replays(&self) -> impl Iterator<Item = &Replay> {
+        self.replays.iter().map(|(_, replay)| replay)
+    }
+
+    pub fn fronts(&self) -> impl Iterator<Item = &Delivery> {
+        self.lanes.iter().filter_map(Chunks::front).map(|entry| &entry.delivery)
+    }
+
     pub fn replay(&mut self) -> Option<&mut Replay> {
         self.replays.front_mut().map(|(_, replay)| replay)
     }

@@ -309,7 +309,7 @@ impl Session {
     pub fn restore(
         &mut self,
         key: SessionKey,
-        kept: &weir_store::Session,
+        (kept, memento): (&weir_store::Session, &[u8]),
         backlogs: [(u64, u64, Seq); 3],
         disconnected: Instant,
         cx: &mut Context,
@@ -322,14 +322,13 @@ impl Session {
             tail.gone = tail.gone.max(kept.partly_taken(lane).unwrap_or_default());
             self.gauge.add_recorded(count, payload_bytes);
         }
-        for (id, exchange) in kept.exchanges() {
-            PacketId::new(id).into_iter().for_each(|id| self.window.restore(id, exchange.seq, exchange.copy));
-        }
+        self.restore_window(kept, memento, cx);
         if self.window.is_empty() {
             self.window.skip_ids(kept.last_id.into());
         }
         (self.stored, self.disconnected) = (Some(stored), disconnected);
         self.gauge.set_key(key, true);
+        self.restore_replays(memento, cx);
         self.settle(cx);
     }
 

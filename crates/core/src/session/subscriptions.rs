@@ -132,20 +132,31 @@ impl Session {
             if is_early { Some(retained.cursor_for_any()) } else { retained.cursor(filter.filter) }
         };
         if wants_retained && let Some(cursor) = cursor(&cx.broker.retained()) {
-            let replay = Replay {
-                filter: Arc::downgrade(&text),
-                cursor,
-                recipient,
-                cost: replay_cost(filter),
-                floor: self.floor(false),
-                found: VecDeque::new(),
-                is_fetching: false,
-                is_early,
-            };
-            self.queue.get_or_insert_default().push_replay(replay);
+            self.add_replay((filter, &text), recipient, cursor, is_early);
         }
         drop(routes);
         self.recharge(cx);
+    }
+
+    fn add_replay(
+        &mut self,
+        (filter, text): (SubscriptionFilter<'_>, &Arc<[u8]>),
+        recipient: Recipient,
+        cursor: Cursor,
+        is_early: bool,
+    ) {
+        let (cost, floor, filter) = (replay_cost(filter), self.floor(false), Arc::downgrade(text));
+        let replay =
+            Replay { filter, cursor, recipient, cost, floor, found: VecDeque::new(), is_fetching: false, is_early };
+        self.queue.get_or_insert_default().push_replay(replay);
+    }
+
+    /// Goes on with one that another node began.
+    pub(super) fn resume_replay(&mut self, filter: SubscriptionFilter<'_>, cursor: Cursor, cx: &Context) {
+        let recipient = cx.broker.routes().get(filter, self.address(cx)).map(|subscriber| subscriber.recipient);
+        if let Some((text, recipient)) = self.find(filter, cx).cloned().zip(recipient) {
+            self.add_replay((filter, &text), recipient, cursor, false);
+        }
     }
 
     /// Every node now knows of its subscriptions, so whatever is retained after `cursor` reaches it live.
@@ -225,6 +236,14 @@ impl Session {
         for text in std::mem::take(&mut self.subscriptions.filters) {
             self.unroute(SubscriptionFilter::parse(&text).expect("only valid filters are kept"), cx);
         }
+    }
+
+    /// For one that waits only for its will. The other nodes of a cluster must hear of it.
+    pub fn withdraw(&mut self, cx: &mut Context) {
+        if let Some(session) = self.public_key(cx) {
+            self.subscriptions.filters.iter().for_each(|filter| cx.pen.write(&Record::Unsubscribe { session, filter }));
+        }
+        self.unsubscribe_all(cx);
     }
 
     fn unroute(&mut self, filter: SubscriptionFilter<'_>, cx: &mut Context) {

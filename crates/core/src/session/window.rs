@@ -425,6 +425,20 @@ impl Window {
         self.next_serial = serial + 1;
     }
 
+    /// The same, for one whose message is at hand and not in the journal.
+    pub fn restore_unrecorded(&mut self, id: PacketId, delivery: Delivery, is_recorded: bool) {
+        self.restore(id, 0, 0);
+        self.totals.apply(&delivery, |total, part| *total += part);
+        if let Some(slot) = self.slots.back_mut() {
+            (slot.awaits, slot.is_recorded, slot.delivery) = (first_ack(&delivery), is_recorded, Some(delivery));
+        }
+    }
+
+    /// Oldest first, each with its message if that is at hand.
+    pub fn exchanges(&self) -> impl Iterator<Item = (PacketId, Option<&Delivery>)> {
+        self.slots.iter().map(|slot| (id_of(slot.serial), slot.delivery.as_ref()))
+    }
+
     /// Lets go of the oldest `low` or `normal` message, and says whether it is lost for certain.
     pub fn shed(&mut self, priority: Priority) -> Option<(Delivery, bool)> {
         let from = &mut self.shed_from[priority as usize];

@@ -7,10 +7,10 @@ use weir_codec::{ConnAck, Notice, Packet, Reason};
 
 use super::{Io, Shard};
 use crate::bridge::Parting;
-use crate::connection::{ConnectionId, Ending, Flow, Phase};
+use crate::connection::{ConnectionId, Ending, Flow, Pause, Phase};
 use crate::drops::DropReason;
 use crate::message::Content;
-use crate::session::SessionId;
+use crate::session::{Session, SessionId};
 use crate::slab::shrink_if_sparse;
 use crate::stats::Stat;
 use crate::sys;
@@ -50,6 +50,12 @@ impl Shard {
             connection.input.as_ref().filter(|_| connection.pause.is_some()).map_or(0, |input| input.publishes());
         (connection.phase, connection.pause, connection.input) = (Phase::Closed, None, None);
         connection.claim = None;
+        // The other nodes hear that it has gone before it does.
+        let is_known = |session: &Session| session.key().is_some() && session.subscription_count() > 0;
+        if cx.broker.cluster.is_some() && session.is_some_and(|session| is_known(&self.sessions[session])) {
+            connection.pause = Some(Pause::Cluster);
+            cx.pen.dispatch.askers.push((cx.shard, id));
+        }
         cx.buffers.mark_dirty(connection);
 
         if let Some(session) = session.map(|session| &mut self.sessions[session]) {
@@ -117,7 +123,7 @@ impl Shard {
         }
         let session = &mut self.sessions[id];
         if session.expiry_secs == 0 {
-            session.unsubscribe_all(&mut self.cx);
+            session.withdraw(&mut self.cx);
         }
         session.review_by(session.expires().min(session.will_due()), &mut self.cx);
     }
@@ -151,7 +157,7 @@ impl Shard {
         self.cx.broker.clients.give(1);
         let Some(session) = self.sessions.remove(id) else { return };
         if session.key().is_some_and(|key| self.seats.forget(key)) {
-            self.release_seat(&session.client_id);
+            self.release_seat(&session.client_id, &[]);
         }
     }
 

@@ -8,6 +8,7 @@ use weir_store::{Addressee, Record};
 
 use super::admission::{Admission, lingers, must_be_stored};
 use super::record::{Entry, SHORT_BACKLOG, is_recorded_for};
+use super::room::Room;
 use super::{Io, Shard};
 use crate::budget::Tier;
 use crate::cluster::{Cluster, Event};
@@ -15,9 +16,10 @@ use crate::connection::{ConnectionId, Flow, Pause};
 use crate::drops::DropReason;
 use crate::journal::{Journal, Purpose, lane_of};
 use crate::mail::Batch;
-use crate::message::Content;
+use crate::message::{Content, MAX_COPIED_LEN};
 use crate::retained::Cursor;
 use crate::routes::{Address, Recipient, Routes, Storage, Subscriber};
+use crate::session::Class;
 use crate::{Instant, Priority};
 
 impl Shard {
@@ -46,12 +48,20 @@ impl Shard {
             cx.broker.status.note_overflow(cx.now);
         }
         if journal.is_impaired() || (is_hopeless && !journal.is_backed_up(len)) {
-            Ok(refusal)
+            return Ok(refusal);
         } else if is_full || journal.is_backed_up(len) || cluster.is_ahead() {
             self.cx.pen.await_scribe(journal, self.cx.shard);
-            Err(Pause::Shard)
-        } else {
-            Ok(admission)
+            return Err(Pause::Shard);
+        } else if len <= MAX_COPIED_LEN {
+            return Ok(admission);
+        }
+        // It is copied as a record, into a part, and if it is retained into the round's head.
+        let (copies, reach) =
+            (2 + usize::from(content.envelope.retain), self.reach_of(cx.broker.priority_of(content.topic)));
+        match self.make_room(copies * len, Tier::Passing, reach) {
+            Room::Made => Ok(admission),
+            Room::Pending => Err(Pause::Shard),
+            Room::Lacking => Ok(refusal),
         }
     }
 
@@ -90,8 +100,9 @@ impl Shard {
 
     fn settle(&mut self, id: ConnectionId, cursor: &Cursor, io: &mut impl Io) {
         let Some(connection) = self.connections.get_mut(id) else { return };
+        connection.pause = None;
+        self.cx.buffers.mark_dirty(connection);
         if let Some(session) = connection.session() {
-            connection.pause = None;
             self.sessions[session].restart_early_replays(cursor);
             self.writable(id);
             self.resume(id, io);
@@ -129,7 +140,7 @@ impl Shard {
                     self.deliver_batch(batch);
                     self.cx.pen.must_wake |= cluster.note_delivered(self.cx.shard, weight);
                 }
-                Event::Seated(client_id, arrival) => self.take_seat(&client_id, arrival, io),
+                Event::Seated(client_id, past) => self.take_seat(&client_id, &past, io),
                 Event::Wanted(client_id, is_clean) => self.yield_seat(&client_id, is_clean),
                 Event::Settled(id, cursor) => self.settle(id, &cursor, io),
                 Event::Expiring(at) => self.cx.sweep_after(at),
@@ -153,7 +164,7 @@ impl Shard {
 
     fn deliver_batch(&mut self, mut batch: Batch) {
         // Their publishers have been acknowledged, so there is nobody to refuse.
-        self.find_room(batch.weight(), Tier::Backlog, self.reach_of(Priority::Normal));
+        self.find_room(batch.weight(), Tier::Backlog, Class::Normal);
         let (cx, mut orphans) = (&mut self.cx, 0);
         batch.drain(|mut parcel, recipients| {
             for copy in Recipient::copies(recipients) {

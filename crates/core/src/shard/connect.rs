@@ -231,6 +231,10 @@ impl Shard {
         }
         _ = connection.send(&connack, cx);
         session.pump(connection, cx);
+        // No node may go on choosing the old session for a share group's messages.
+        if is_seated && resumed.is_none() && (old.is_some() || self.seats.follows_session) {
+            self.await_settling(id);
+        }
         if connect.is_bridge || connect.will.is_some_and(|will| sys::is_bridge_state(will.topic)) {
             self.note_bridging_client(false);
         }

@@ -44,7 +44,8 @@ impl Shard {
         }
         let is_held = connection.output.flow == Flow::Open && connection.output.is_held();
         if connection.phase == Phase::Closed {
-            let is_worth_waiting = is_held && cx.broker.is_journal_working();
+            let is_unsettled = connection.output.flow == Flow::Open && connection.pause.is_some();
+            let is_worth_waiting = (is_held || is_unsettled) && cx.broker.is_journal_working();
             if !is_worth_waiting {
                 self.remove_connection(id, io);
             }

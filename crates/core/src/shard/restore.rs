@@ -58,7 +58,7 @@ pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io
         if kept.expiry_secs == 0 {
             shard.cx.pen.write(&Record::SessionEnd(key));
         } else {
-            let id = shard.restore_session(key, &client_id, kept, backlogs);
+            let id = shard.restore_session(key, &client_id, (kept, &[]), backlogs);
             shard.sessions[id].count_drops(DropReason::Damaged, damaged.remove(&key).unwrap_or(0), &mut shard.cx);
             of_bridges.extend(shard.sessions[id].role.is_some().then_some((shard.id(), id)));
         }
@@ -81,7 +81,7 @@ impl Shard {
         &mut self,
         key: SessionKey,
         client_id: &str,
-        kept: &weir_store::Session,
+        (kept, memento): (&weir_store::Session, &[u8]),
         backlogs: [(u64, u64, u64); 3],
     ) -> SessionId {
         if let Some(older) = self.session_of(client_id) {
@@ -112,7 +112,7 @@ impl Shard {
             Box::new(Will::new(&content, delay_secs, true, cx))
         });
         // One that was connected at a crash has been away for no longer than the broker knows.
-        session.restore(key, kept, backlogs, kept.disconnected.map_or(cx.now, Instant), cx);
+        session.restore(key, (kept, memento), backlogs, kept.disconnected.map_or(cx.now, Instant), cx);
         if kept.disconnected.is_none() {
             session.record_head(cx);
         }

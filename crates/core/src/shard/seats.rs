@@ -6,8 +6,8 @@ use weir_store::SessionKey;
 
 use super::intake::Stop;
 use super::{Io, Shard};
-use crate::cluster::{Arrival, Note};
-use crate::connection::{ConnectionId, Ending, Pause};
+use crate::cluster::{Arrival, Note, Past};
+use crate::connection::{ConnectionId, Ending, Pause, Phase};
 use crate::session::SessionId;
 use crate::sys;
 
@@ -19,6 +19,8 @@ pub(super) struct Seats {
     claims: HashMap<Box<str>, Vec<ConnectionId>>,
     /// A seat that is kept for the moment, whether or not it has a session.
     held: Option<Box<str>>,
+    /// That seat has just come from another node, whose session has ended.
+    pub follows_session: bool,
 }
 
 impl Seats {
@@ -83,22 +85,24 @@ impl Shard {
         let outer = self.seats.held.replace(client_id.into());
         let result = work(self);
         self.seats.held = outer;
-        self.release_seat(client_id);
+        self.release_seat(client_id, &[]);
         result
     }
 
     /// Unless it is still needed.
-    pub(super) fn release_seat(&mut self, client_id: &str) {
+    pub(super) fn release_seat(&mut self, client_id: &str, memento: &[u8]) {
         if !self.has_seat(client_id) {
-            self.cx.pen.note(&Note::Release { client_id: client_id.as_bytes() });
+            self.cx.pen.note(&Note::Release { client_id: client_id.as_bytes(), memento });
         }
     }
 
-    pub(super) fn take_seat(&mut self, client_id: &str, arrival: Option<Box<Arrival>>, io: &mut impl Io) {
+    pub(super) fn take_seat(&mut self, client_id: &str, past: &Past, io: &mut impl Io) {
+        self.seats.follows_session = matches!(past, Past::Ended);
         self.holding_seat(client_id, |shard| {
-            if let Some(Arrival { key, kept, backlogs, .. }) = arrival.as_deref() {
+            if let Past::Session(arrival) = past {
+                let Arrival { key, kept, backlogs, memento, .. } = &**arrival;
                 shard.session_of(client_id).into_iter().for_each(|onlooker| shard.take_over(onlooker, false));
-                let id = shard.restore_session(*key, client_id, kept, *backlogs);
+                let id = shard.restore_session(*key, client_id, (kept, memento), *backlogs);
                 shard.seats.by_key.insert(*key, id);
                 shard.review_offline(id);
             }
@@ -109,18 +113,20 @@ impl Shard {
                 }
             }
         });
+        self.seats.follows_session = false;
     }
 
     /// The client has connected to another node.
     pub(super) fn yield_seat(&mut self, client_id: &str, is_clean: bool) {
         let Some(id) = self.seated_session(client_id) else { return };
-        self.holding_seat(client_id, |shard| {
-            shard.take_over(id, !is_clean && shard.sessions[id].expiry_secs > 0);
-            if let Some(session) = shard.sessions.get_mut(id) {
-                session.record_will(&mut shard.cx);
-                shard.let_go(id);
-            }
-        });
+        self.take_over(id, !is_clean && self.sessions[id].expiry_secs > 0);
+        if let Some(session) = self.sessions.get_mut(id) {
+            session.record_will(&mut self.cx);
+            let memento = session.memento();
+            session.key().inspect(|key| _ = self.seats.forget(*key));
+            self.let_go(id);
+            self.release_seat(client_id, &memento);
+        }
     }
 
     /// Forgets a session that has no connection, and goes on elsewhere.
@@ -151,9 +157,8 @@ impl Shard {
         }
         self.seats.by_key = HashMap::default();
         // What they wait for will never be safe, so they must be gone before the node joins again.
-        for id in std::mem::take(&mut self.cx.pen.held) {
-            self.connections.get_mut(id).into_iter().for_each(|connection| self.cx.buffers.mark_dirty(connection));
-        }
+        let closed = self.connections.values_mut().filter(|connection| connection.phase == Phase::Closed);
+        closed.for_each(|connection| self.cx.buffers.mark_dirty(connection));
         self.flush(io);
         self.cx.pen.forget();
     }

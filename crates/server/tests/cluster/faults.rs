@@ -8,7 +8,7 @@ use crate::support::*;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// With so small a limit the log is compacted all the time, so a node that joins again starts from an anchor.
-const CONFIG: &str = "shards 2\nsys_interval 1\ndisk_limit 32MiB\n";
+const CONFIG: &str = "shards 2\nsys_interval 1\ndisk_limit 32MiB\nmax_inflight_messages 100\n";
 
 struct Rig {
     load: Load,

@@ -5,7 +5,7 @@
 mod support;
 
 mod faults;
-mod limits_of_nats;
+mod nats_itself;
 mod operation;
 mod storage;
 

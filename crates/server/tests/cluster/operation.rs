@@ -1,0 +1,167 @@
+//! A cluster as its operator meets it.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+#[test]
+fn it_starts_a_thread_only_for_a_cluster() {
+    let has_thread = |weir: &Weir| {
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", weir.child.id())).unwrap();
+        tasks.flatten().any(|task| std::fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it == "cluster\n"))
+    };
+    let nats = Nats::alone();
+    assert_eq!([Weir::start(""), node(&nats.url(), "a", "")].each_ref().map(has_thread), [false, true]);
+}
+
+#[test]
+fn mosquittos_clients_meet_across_nodes() {
+    on_any_shards("", |weir| {
+        let run = |tool: &str, arguments: &str| {
+            let mut command = Command::new(format!("mosquitto_{tool}"));
+            command.args(["-h", "127.0.0.1", "-p", &weir.next_port().to_string()]).args(arguments.split(' '));
+            let output = command.stderr(Stdio::inherit()).output().unwrap();
+            assert!(output.status.success());
+            String::from_utf8(output.stdout).unwrap()
+        };
+        run("sub", "-c -i reader -t a/# -q 2 -E");
+        run("pub", "-t a/1 -m one -q 1");
+        run("pub", "-t a/2 -m two -q 2 -V 5");
+        run("pub", "-t a/3 -m three -q 2");
+        assert_eq!(run("sub", "-c -i reader -t a/# -q 2 -C 3 -W 60"), "one\ntwo\nthree\n");
+    });
+}
+
+#[test]
+fn a_node_that_is_stopped_hands_its_sessions_over_at_once() {
+    let nats = Nats::alone();
+    let [leaving, staying] = ["a", "b"].map(|name| node(&nats.url(), name, PATIENT));
+    let mut watcher = staying.client("watcher", 5).subscribed("will", 1);
+    let device = hello("device", 5).lasting().will(message("will", "gone", 1));
+    let mut old = leaving.connect(&device).subscribed("a", 2);
+    watcher.publish(&message("a", "x", 2));
+    let unanswered = old.message();
+    let _back = leaving.restart_after(Signal::SIGTERM, |_| {
+        old.expect_closed(0x8b);
+        assert_eq!(watcher.take().text(), "gone");
+        assert_eq!(staying.connect(&hello("device", 5).lasting()).message(), unanswered.repeated());
+    });
+    staying.logged(&["Node a has left the cluster"]);
+    watcher.expect_nothing();
+}
+
+#[test]
+fn clients_that_race_for_one_id_on_every_node_leave_one_connected() {
+    on_any_shards("sys_interval 1", |weir| {
+        weir.leave_session("device", "a", 1);
+        let mut racers: Vec<_> = (0..12).map(|_| weir.dial(5)).collect();
+        racers.iter_mut().for_each(|racer| racer.send(&hello("device", 5).lasting().encode()));
+        // One that is taken over before its CONNACK is safe may never get that.
+        racers.iter_mut().for_each(|racer| assert!(racer.packet().is_none_or(|(_, body)| body[..2] == [1, 0])));
+        weir.client("publisher", 5).publish(&message("a", "x", 1));
+        let gets_it = |racer: &mut Client| racer.packet().is_some_and(|(first, _)| first >> 4 == 3);
+        assert_eq!(racers.iter_mut().map(gets_it).filter(|has| *has).count(), 1);
+    });
+}
+
+#[test]
+fn without_nats_it_promises_nothing_stays_within_its_budget_and_recovers() {
+    let mut nats = Nats::alone();
+    let weir = node(&nats.url(), "a", &format!("cluster_timeout 3s\nmemory_limit 32MiB\n{HTTP}"));
+    weir.leave_session("away", "a", 1);
+    weir.client("publisher", 5).publish(&message("a", "before", 1));
+    let (mut flooder, before) = (weir.client("flooder", 5), weir.status("RssAnon"));
+    nats.kill();
+    let mut socket = flooder.socket().try_clone().unwrap();
+    let sent = (0..100_000).take_while(|it| socket.write_all(&numbered("a", *it, 10_000, 1).encode(5)).is_ok()).count();
+    assert!(sent < 100_000);
+    assert!(std::iter::from_fn(|| flooder.packet()).all(|(first, _)| first != PUBACK));
+    assert!(weir.status("RssAnon").saturating_sub(before) < 8 << 10);
+
+    let mut onlooker = weir.client("", 5).subscribed("$SYS/broker/status", 0);
+    assert_eq!(onlooker.message().text(), "cut-off");
+    assert!(weir.get("/metrics").contains("weir_status{status=\"cut-off\"} 1"));
+    for request in [message("a", "x", 1).encode(5), subscribe_packet(5, &[], &[("a", 0)])] {
+        let mut client = weir.client("", 5);
+        client.send(&request);
+        client.expect_closed(0x89);
+    }
+    nats.restart();
+    assert_eq!(onlooker.message().text(), "ok");
+    let mut reader = weir.connect(&hello("away", 5).lasting());
+    assert_eq!(reader.take().text(), "before");
+    reader.expect_nothing();
+}
+
+#[test]
+fn a_node_that_starts_before_nats_waits_for_it() {
+    let mut nats = Nats::alone();
+    nats.kill();
+    let weir = Weir::start(&format!("cluster_url {}\ncluster_timeout 2s", nats.url()));
+    weir.logged(&["cannot join the cluster", "no NATS server takes it"]);
+    assert_eq!(weir.refusal(&hello("early", 5)), 0x88);
+    nats.restart();
+    weir.logged(&["Joined the cluster"]);
+    weir.client("late", 5).expect_nothing();
+}
+
+#[test]
+fn access_rules_hold_across_nodes_and_reloads() {
+    let (nats, rules) = (Nats::alone(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&rules, "topic #\nuser blind\ntopic read other\nuser ann\ntopic read a\n").unwrap();
+    let config = format!("{PATIENT}acl_file {}", rules.path().display());
+    let [near, far] = ["a", "b"].map(|name| node(&nats.url(), name, &config));
+    let [mut blind, mut ann] =
+        ["blind", "ann"].map(|it| far.connect(&hello(it, 5).user(it)).subscribed("$share/g/#", 1));
+    let mut publisher = near.client("publisher", 5);
+    let mut check = |reader: &mut Client| {
+        for number in 0..4 {
+            publisher.publish(&numbered("a", number, 8, 1));
+            assert_eq!(reader.take().number(), number);
+        }
+    };
+    check(&mut ann);
+    std::fs::write(&rules, "topic #\nuser blind\ntopic read a\n").unwrap();
+    [&near, &far].into_iter().for_each(Weir::reload);
+    near.client("a round later", 5).subscribe("b", 0);
+    check(&mut blind);
+    ann.expect_nothing();
+}
+
+#[test]
+fn a_purge_of_retained_messages_reaches_every_node() {
+    on_any_shards("control_socket {dir}/control", |weir| {
+        let mut publisher = weir.client("publisher", 5);
+        ["a/1", "b/1"].into_iter().for_each(|topic| publisher.publish(&message(topic, "x", 1).retained()));
+        weir.try_ctl(&["purge", "retained", "a/#"]).unwrap();
+        for _ in weir.nodes() {
+            let mut reader = weir.client("", 5).subscribed("+/1", 0);
+            assert_eq!(reader.message().topic, "b/1");
+            reader.expect_nothing();
+        }
+    });
+}
+
+#[test]
+fn sessions_and_subscriptions_are_refused_before_they_outgrow_a_node() {
+    let nats = Nats::alone();
+    let nodes = ["a", "b"].map(|name| node(&nats.url(), name, &format!("{PATIENT}memory_limit 32MiB")));
+    let mut clients = Vec::new();
+    let is_full = (0..100).any(|number| {
+        let filters: Vec<_> = (0..500).map(|leaf| format!("{number}/{leaf}")).collect();
+        let mut client = nodes[number % 2].client(&number.to_string(), 5);
+        let requests: Vec<_> = filters.iter().map(|filter| (&filter[..], 0)).collect();
+        client.send(&subscribe_packet(5, &[], &requests));
+        let codes = client.packet().unwrap().1;
+        clients.push(client);
+        codes[3..].contains(&0x97)
+    });
+    assert!(is_full);
+    let name = "x".repeat(2000);
+    assert_eq!(nodes.each_ref().map(|node| node.refusal(&hello(&name, 5))), [0x97; 2]);
+    clients.into_iter().for_each(Client::leave);
+    nodes[0].client(&name, 5).subscribe("a", 0);
+}

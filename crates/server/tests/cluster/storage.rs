@@ -1,0 +1,149 @@
+//! What the stream holds: backlogs, compaction, its limit, and its format.
+
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+fn publish_all(publisher: &mut Client, topic: &str, numbers: std::ops::Range<usize>, len: usize) {
+    for numbers in numbers.collect::<Vec<_>>().chunks(20) {
+        numbers.iter().for_each(|number| publisher.post(&numbered(topic, *number, len, 1)));
+        numbers.iter().for_each(|_| assert_eq!(publisher.packet().unwrap().0, PUBACK));
+    }
+}
+
+fn stream_bytes(nats: &Nats) -> u64 {
+    nats.stream()["state"]["bytes"].as_u64().unwrap()
+}
+
+#[test]
+fn a_backlog_larger_than_memory_outlasts_every_process_and_then_leaves_the_stream() {
+    let mut nats = Nats::alone();
+    let config = "memory_limit 32MiB\ndisk_limit 100MiB\ncluster_timeout 3s\ntopic_priority alarm critical";
+    let nodes = ["a", "b"].map(|name| node(&nats.url(), name, config));
+    let device = hello("device", 5).lasting();
+    let mut reader = nodes[0].connect(&device).subscribed("#", 2);
+    let mut publisher = nodes[1].connect(&hello("publisher", 5).lasting());
+    let unreleased = message("a", "in flight", 2).with_id(7);
+    publisher.post(&unreleased);
+    publisher.expect(&ack(PUBREC, 7));
+    let unanswered = reader.message();
+    reader.vanish();
+    publish_all(&mut publisher, "a", 0..5000, 10_000);
+    publisher.publish(&message("alarm", "first", 1).retained());
+    eventually("the filing", || (nats.stream()["state"]["num_deleted"].as_u64() > Some(100)).then_some(()));
+    assert!(nodes.iter().all(|node| node.status("RssAnon") < 32 << 10));
+
+    drop(nodes);
+    nats.restart();
+    let weir = node(&nats.url(), "c", config);
+    let mut publisher = weir.connect(&hello("publisher", 5).lasting());
+    publisher.publish(&unreleased.repeated());
+    let mut reader = weir.connect(&device);
+    assert_eq!(reader.take(), unanswered.repeated());
+    assert_eq!(reader.take().text(), "first");
+    (0..5000).for_each(|number| assert_eq!(reader.take().number(), number));
+    reader.expect_nothing();
+    assert_eq!(weir.client("late", 5).subscribed("alarm", 0).message().text(), "first");
+
+    publish_all(&mut publisher, "b", 0..300, 10_000);
+    (0..300).for_each(|number| assert_eq!(reader.take().number(), number));
+    eventually("the purge", || (stream_bytes(&nats) < 4 << 20).then_some(()));
+}
+
+#[test]
+fn an_idle_session_does_not_keep_the_traffic_of_others_in_the_stream() {
+    let nats = Nats::alone();
+    let weir = node(&nats.url(), "a", &format!("{PATIENT}disk_limit 16MiB"));
+    weir.leave_session("away", "rare", 1);
+    let (mut reader, mut publisher) = (weir.client("reader", 5).subscribed("busy", 0), weir.client("publisher", 5));
+    for number in 0..200 {
+        publisher.post(&numbered("busy", number, 100_000, 0));
+        publisher.publish(&numbered("rare", number, 10, 1));
+        assert_eq!(reader.message().number(), number);
+    }
+    eventually("the purge", || (stream_bytes(&nats) < 1 << 20).then_some(()));
+    let weir = weir.restart(Signal::SIGTERM);
+    let mut reader = weir.connect(&hello("away", 5).lasting());
+    (0..200).for_each(|number| assert_eq!(reader.take().number(), number));
+}
+
+#[test]
+fn at_the_limit_the_largest_queue_loses_its_oldest_and_that_is_counted() {
+    on_any_shards("disk_limit 4MiB\nsys_interval 1", |weir| {
+        weir.leave_session("small", "small", 1);
+        weir.leave_session("large", "large", 1);
+        let mut publisher = weir.client("publisher", 5);
+        publish_all(&mut publisher, "small", 0..20, 5000);
+        publish_all(&mut publisher, "large", 0..2000, 5000);
+        publisher.publish(&message("large", "99999999", 1));
+        let mut reader = weir.connect(&hello("small", 5).lasting());
+        (0..20).for_each(|number| assert_eq!(reader.take().number(), number));
+        let mut reader = weir.connect(&hello("large", 5).lasting());
+        let kept: Vec<_> = std::iter::repeat_with(|| reader.take().number()).take_while(|it| *it < 2000).collect();
+        assert!(kept.len() > 400 && kept.iter().copied().eq(2000 - kept.len()..2000), "{kept:?}");
+        weir.expect_drops("shed", 2000 - kept.len());
+    });
+}
+
+#[test]
+fn at_the_limit_it_can_refuse_instead_and_loses_nothing() {
+    on_any_shards("disk_limit 4MiB\noverflow_policy refuse", |weir| {
+        weir.leave_session("away", "a", 1);
+        let mut publisher = weir.client("publisher", 5);
+        let taken = (0..1000).take_while(|it| publisher.offer(&numbered("a", *it, 20_000, 1)) == Some(0)).count();
+        assert!((100..200).contains(&taken), "{taken}");
+        assert_eq!(publisher.offer(&message("for nobody", "x", 1)), Some(0x10));
+        let mut reader = weir.connect(&hello("away", 5).lasting());
+        (0..taken).for_each(|number| assert_eq!(reader.take().number(), number));
+        reader.leave();
+        assert_eq!(publisher.offer(&numbered("a", 0, 20_000, 1)), Some(0));
+    });
+}
+
+#[test]
+fn max_queued_messages_counts_what_every_node_has_queued() {
+    on_any_shards("max_queued_messages 3\nsys_interval 1", |weir| {
+        weir.leave_session("away", "a", 1);
+        for number in 0..5 {
+            weir.client("publisher", 5).subscribed("in step", 0).publish(&numbered("a", number, 8, 1));
+        }
+        weir.expect_drops("queue-limit", 2);
+        let mut reader = weir.connect(&hello("away", 5).lasting());
+        (0..3).for_each(|number| assert_eq!(reader.take().number(), number));
+        reader.expect_nothing();
+    });
+}
+
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/formats/1.txt");
+
+/// Each line is a message of the stream: its position, its subject, and its payload in Base64.
+#[test]
+fn a_stream_of_format_1_opens_whole() {
+    let nats = Nats::alone();
+    drop(node(&nats.url(), "maker", ""));
+    let mut config = nats.stream()["config"].take();
+    let fixture = std::fs::read_to_string(FIXTURE).unwrap();
+    let messages: Vec<Vec<_>> = fixture.lines().map(|line| line.split(' ').collect()).collect();
+    let mut next: u64 = messages[0][0].parse().unwrap();
+    config["first_seq"] = next.into();
+    nats.request("$JS.API.STREAM.DELETE.weir", b"");
+    nats.request("$JS.API.STREAM.CREATE.weir", config.to_string().as_bytes());
+    for message in messages {
+        let position: u64 = message[0].parse().unwrap();
+        (next..position).for_each(|_| _ = nats.request("weir.queue.gap", b""));
+        let stored = nats.request(message[1], &openssl::base64::decode_block(message[2]).unwrap());
+        assert_eq!(stored["seq"], position);
+        next = position + 1;
+    }
+
+    let weir = node(&nats.url(), "heir", "cluster_timeout 2s");
+    let mut device = weir.connect(&hello("device", 5).lasting());
+    assert_eq!(device.take(), message("a", "in flight", 2).with(&[0x0b, 9]).repeated());
+    assert_eq!(["filed", "in a part"], [(); 2].map(|()| device.take()).each_ref().map(Message::text));
+    let mut late = weir.client("late", 5).subscribed("kept/#", 0);
+    let mut texts = [(); 3].map(|()| late.message().text().to_owned());
+    texts.sort();
+    assert_eq!(texts, ["anchored", "gone", "logged"]);
+    weir.connect(&hello("publisher", 5).lasting()).publish(&message("a", "in flight", 2).with_id(7).repeated());
+    device.expect_nothing();
+}

@@ -44,7 +44,8 @@ pub enum Change {
     Joined(Box<str>),
     /// With whether it was buried, rather than leaving.
     Gone(Box<str>, bool),
-    Seated(Box<[u8]>, Option<SessionKey>),
+    /// With a memento, perhaps empty, unless the seat is new.
+    Seated(Box<[u8]>, Option<SessionKey>, Option<Vec<u8>>),
     Wanted(Box<[u8]>, bool),
     Shed(weir_store::Shed),
     Expiring(Instant),
@@ -135,7 +136,7 @@ impl Directory {
                 Note::Record(record) => self.record(&record, cx),
                 Note::Leave => self.remove_member(author, head.serial == 0),
                 Note::Claim { client_id, is_clean } => self.claim(client_id, author, is_clean),
-                Note::Release { client_id } => self.release(client_id, author),
+                Note::Release { client_id, memento } => self.release(client_id, author, memento),
                 Note::Pace(key, pace) => self.set_pace(key, pace, cx),
                 Note::Owed(queue, span) => {
                     let position = start + span.position;

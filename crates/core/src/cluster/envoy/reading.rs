@@ -4,14 +4,16 @@ use weir_store::{Reader, Record, SessionKey};
 
 use super::Envoy;
 use super::parts::recipients_of;
+use crate::budget::Tier;
 use crate::cluster::directory::{Change, Number};
 use crate::cluster::round::seq_in;
-use crate::cluster::{Arrival, Blob, Event, Head, Note, Position, Unreadable, session_cost};
+use crate::cluster::{Arrival, Blob, Event, Head, Note, Past, Position, Unreadable, session_cost};
 use crate::drops::DropReason;
 use crate::journal::{Report, content_of};
-use crate::mail::Batch;
+use crate::mail::{Batch, Need};
 use crate::message::{MAX_COPIED_LEN, Parcel};
 use crate::routes::Recipient;
+use crate::session::Class;
 use crate::{Instant, ShardId};
 
 /// A shard may flush between one batch and the next.
@@ -28,6 +30,17 @@ impl Envoy {
     /// Whether the shards have room for another round's messages.
     pub fn may_read(&self) -> bool {
         !self.cluster.is_any_inbox_full()
+    }
+
+    /// Whether the budget has room to read a round, and for its messages. If not, the shards are asked to shed.
+    pub fn make_room_for(&mut self, head: &Head<'_>) -> bool {
+        let (bytes, tier) = (2 * head.volume() as usize, Tier::Passing);
+        let has_room = bytes <= self.memory_limit() / 64 || self.cx.account.has_room(bytes, tier);
+        for shard in self.cx.broker.shard_ids().filter(|_| !has_room) {
+            let need = Some(Need { bytes, tier, reach: Class::Normal });
+            self.to_wake.extend(self.cx.broker.outpost(shard).mailbox.wait_for(shard, need).then_some(shard));
+        }
+        has_room
     }
 
     /// The blobs that [`Self::read`] must be given.
@@ -113,10 +126,13 @@ impl Envoy {
                     }
                 }
                 Change::Joined(_) | Change::Gone(..) => {}
-                Change::Seated(client_id, key) => {
-                    let arrival = key.and_then(|key| self.arrival(key));
+                Change::Seated(client_id, key, memento) => {
+                    let ended = if memento.is_some() { Past::Ended } else { Past::None };
+                    let arrival = key.and_then(|key| self.arrival(key, memento.unwrap_or_default()));
                     self.gained_at = if arrival.is_some() { self.directory.position } else { self.gained_at };
-                    self.post_home(&client_id, |client_id| Event::Seated(client_id, arrival));
+                    self.post_home(&client_id, |client_id| {
+                        Event::Seated(client_id, arrival.map_or(ended, Past::Session))
+                    });
                 }
                 Change::Wanted(client_id, is_clean) => self.post_home(&client_id, |id| Event::Wanted(id, is_clean)),
                 Change::Shed(shed) => {
@@ -137,15 +153,15 @@ impl Envoy {
         self.post(self.cx.broker.home_of(&client_id), event(client_id));
     }
 
-    fn arrival(&self, key: SessionKey) -> Option<Box<Arrival>> {
+    fn arrival(&self, key: SessionKey, memento: Vec<u8>) -> Option<Box<Arrival>> {
         let (kept, entry) = (self.directory.state.sessions.get(&key)?.clone(), self.directory.entries.get(&key)?);
         let [others, critical] = entry.queues.each_ref().map(|queue| match queue.totals() {
             totals if totals.waiting > 0 => (totals.waiting, totals.bytes, queue.last()),
             _ => (0, 0, 0),
         });
         let filters: usize = kept.subscriptions.keys().map(|filter| filter.len() + 64).sum();
-        let _charge = self.cx.account.charge(session_cost(kept.client_id.len()) + filters);
-        Some(Box::new(Arrival { key, kept, backlogs: [(0, 0, 0), others, critical], _charge }))
+        let _charge = self.cx.account.charge(session_cost(kept.client_id.len()) + filters + memento.len());
+        Some(Box::new(Arrival { key, kept, backlogs: [(0, 0, 0), others, critical], memento, _charge }))
     }
 
     fn settle(&mut self) {

@@ -98,7 +98,11 @@ fn publish(mut roamer: Roamer, index: usize) {
         let Some((first, body)) = roamer.packet() else {
             roamer.connect();
             for (number, is_received) in &open {
-                roamer.send(&if *is_received { ack(PUBREL, nth(*number).id) } else { nth(*number).repeated().encode(4) });
+                roamer.send(&if *is_received {
+                    ack(PUBREL, nth(*number).id)
+                } else {
+                    nth(*number).repeated().encode(4)
+                });
             }
             continue;
         };
@@ -111,7 +115,9 @@ fn publish(mut roamer: Roamer, index: usize) {
         }
         shared.acknowledged[index].fetch_max(number + 1, SeqCst);
         roamer.note_served();
-        sleep_ms(1);
+        // The queues are not to overflow.
+        let slowest = shared.received.iter().map(|counts| counts[index].load(SeqCst)).min().unwrap();
+        sleep_ms(if next > slowest + 200 { 50 } else { 1 });
     }
 }
 
@@ -176,7 +182,8 @@ impl Load {
 
     #[track_caller]
     fn await_receipt(&self, counts: [usize; PUBLISHERS]) {
-        let has_all = |own: &[AtomicUsize; PUBLISHERS]| own.iter().zip(counts).all(|(got, due)| got.load(SeqCst) >= due);
+        let has_all =
+            |own: &[AtomicUsize; PUBLISHERS]| own.iter().zip(counts).all(|(got, due)| got.load(SeqCst) >= due);
         eventually("the messages", || {
             assert!(!self.subscribers.iter().any(JoinHandle::is_finished), "a subscriber has found a fault");
             self.shared.received.iter().all(has_all).then_some(())

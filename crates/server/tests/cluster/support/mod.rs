@@ -25,8 +25,8 @@ pub fn node(urls: &str, name: &str, config: &str) -> Weir {
 /// Stands in for the wire tests' own: the broker that `test` gets is three nodes.
 pub fn on_any_shards(config: &str, test: impl Fn(&Weir) + Sync) {
     let nats = Nats::alone();
-    let [mut first, second, third] =
-        [1, 2, 3].map(|shards| node(&nats.url(), &format!("n{shards}"), &format!("{PATIENT}shards {shards}\n{config}")));
+    let [mut first, second, third] = [1, 2, 3]
+        .map(|shards| node(&nats.url(), &format!("n{shards}"), &format!("{PATIENT}shards {shards}\n{config}")));
     first.peers = vec![second, third];
     test(&first);
 }

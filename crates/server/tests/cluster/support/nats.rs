@@ -85,7 +85,8 @@ impl Nats {
         let mut stream = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let inbox = format!("_INBOX.{}", stream.local_addr().unwrap().port());
-        let start = format!("CONNECT {{\"verbose\":false}}\r\nSUB {inbox} 1\r\nPUB {subject} {inbox} {}\r\n", payload.len());
+        let start =
+            format!("CONNECT {{\"verbose\":false}}\r\nSUB {inbox} 1\r\nPUB {subject} {inbox} {}\r\n", payload.len());
         stream.write_all(&[start.as_bytes(), payload, b"\r\n"].concat()).unwrap();
         let mut lines = BufReader::new(stream).lines().map(Result::unwrap);
         lines.find(|line| line.starts_with("MSG ")).unwrap();

@@ -1,0 +1,124 @@
+//! What NATS forbids or asks for, and what must not show through.
+
+use crate::support::*;
+
+#[test]
+fn any_topic_and_client_id_works() {
+    on_any_shards("", |weir| {
+        let long = "x".repeat(60_000);
+        for name in ["/", "a//b", " ", "a.b", "*", ">", "a.>", "$other", "тема/🌊", "$JS.API.STREAM.DELETE.weir", &long]
+        {
+            weir.leave_session(name, name, 1);
+            let sent = message(name, "kept", 1);
+            weir.client("publisher", 4).publish(&sent.clone().retained());
+            let mut reader = weir.connect(&hello(name, 5).lasting());
+            assert_eq!((reader.session_present, reader.take()), (true, sent.clone()));
+            reader.expect_nothing();
+            assert_eq!(weir.client("late", 4).subscribed(name, 1).take(), sent.retained());
+        }
+    });
+}
+
+#[test]
+fn a_payload_above_the_limit_of_nats_is_queued_and_retained() {
+    on_any_shards("", |weir| {
+        ["a", "b"].into_iter().for_each(|id| weir.leave_session(id, "large", 2));
+        let mut publisher = weir.client("publisher", 5);
+        let sizes = [100, 5 << 20, 100, (256 << 10) - 20, 3 << 20];
+        (0..).zip(sizes).for_each(|(number, len)| publisher.publish(&numbered("large", number, len, 2).retained()));
+        for id in ["a", "b"] {
+            let mut reader = weir.connect(&hello(id, 5).lasting());
+            let got = [(); 5].map(|()| reader.take()).map(|message| (message.number(), message.payload.len()));
+            assert!(got.into_iter().eq((0..).zip(sizes)), "{got:?}");
+        }
+        assert_eq!(weir.client("late", 5).subscribed("large", 0).message().number(), 4);
+    });
+}
+
+#[test]
+fn a_message_travels_only_to_the_nodes_that_want_it() {
+    let nats = Nats::alone();
+    let [from, to, aside] = ["from", "to", "aside"].map(|name| node(&nats.url(), name, PATIENT));
+    let mut reader = to.connect(&hello("reader", 5).lasting()).subscribed("a", 1);
+    let _bystander = aside.client("bystander", 5).subscribed("b", 1);
+    let mut publisher = from.client("publisher", 5);
+    for (number, len) in [10_000, 100_000, 1_000_000].into_iter().cycle().take(9).enumerate() {
+        publisher.publish(&numbered("a", number, len, 1));
+        assert_eq!(reader.take().number(), number);
+    }
+    assert!(nats.bytes_sent_to("to") > 3_330_000);
+    for name in ["from", "aside"] {
+        assert!(nats.bytes_sent_to(name) < 100_000, "{name} was sent {} bytes", nats.bytes_sent_to(name));
+    }
+}
+
+#[test]
+fn it_warns_unless_nats_is_known_to_sync_before_it_acknowledges() {
+    let (lax, strict) = (Nats::alone(), Nats::with("sync_interval: always", ""));
+    let monitor = |nats: &Nats| format!("cluster_monitor_url http://127.0.0.1:{}\n", nats.monitor);
+    node(&lax.url(), "a", "").logged(&["Warning", "sync setting is unknown"]);
+    // They are asked in this order, so the strict one has had its turn.
+    let weir = node(&strict.url(), "a", &(monitor(&strict) + &monitor(&lax)));
+    weir.logged(&["Warning", &format!("{} syncs every 120 s", lax.monitor), "sync_interval: always"]);
+    assert_eq!(weir.log().matches("Warning").count(), 1);
+}
+
+#[test]
+fn it_logs_in_and_never_shows_the_password() {
+    let nats = Nats::with("", "authorization { user: weir, password: \"p@ss:word\" }");
+    let url = |login: &str| format!("nats://{login}@127.0.0.1:{}", nats.port);
+    let weir = node(&url("weir:p%40ss:word"), "a", "log_type all");
+    assert!(!weir.log().contains("ss:word"));
+    let stranger = Weir::start(&format!("cluster_url {}\ncluster_timeout 1s", url("weir:guess")));
+    stranger.logged(&["cannot join the cluster", "authorization violation"]);
+    assert!(!stranger.log().contains("guess"));
+    node(&Nats::with("", "authorization { token: s3cret }").url().replace("//", "//s3cret@"), "a", "");
+}
+
+#[test]
+fn it_checks_the_certificate_of_nats_and_shows_its_own() {
+    let pki = Pki::new();
+    pki.authority("other");
+    for name in ["nats", "node"] {
+        let own = format!("-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE");
+        pki.openssl(&format!("req -x509 -CA ca.crt -CAkey ca.key -nodes {own} -keyout {name}.key -out {name}.crt"));
+    }
+    let within = |text: &str| text.replace("{pki}", pki.path().to_str().unwrap());
+    let tls =
+        r#"tls { cert_file: "{pki}/nats.crt", key_file: "{pki}/nats.key", ca_file: "{pki}/ca.crt", verify: true }"#;
+    let nats = Nats::with("", &within(tls));
+    let own = within("cluster_certfile {pki}/node.crt\ncluster_keyfile {pki}/node.key\n");
+    let weir = node(&nats.url(), "a", &within(&format!("{own}cluster_cafile {{pki}}/ca.crt")));
+    assert_eq!(weir.client("a", 5).offer(&message("a", "x", 1)), Some(0x10));
+
+    let config = format!("cluster_url {}\ncluster_timeout 1s\n{own}cluster_cafile {{pki}}/other.crt", nats.url());
+    Weir::start(&within(&config)).logged(&["cannot join the cluster", "certificate"]);
+    let plain = Nats::alone();
+    Weir::start(&format!("cluster_url tls://127.0.0.1:{}\ncluster_timeout 1s", plain.port)).logged(&["cannot join"]);
+}
+
+#[test]
+fn a_server_or_stream_that_cannot_hold_the_log_is_named() {
+    let refused = |nats: &Nats, more: &str, cause: &str| {
+        let weir = Weir::start(&format!("cluster_url {}\ncluster_timeout 2s\n{more}", nats.url()));
+        weir.logged(&["cannot join the cluster", cause]);
+    };
+    refused(&Nats::with("", "max_payload: 64KB"), "", "max_payload is 65536");
+    refused(&Nats::with("enabled: false", ""), "", "JetStream is not enabled");
+    let nats = Nats::alone();
+    refused(&nats, "cluster_replicas 3", "replicas");
+    drop(node(&nats.url(), "a", ""));
+    let mut config = nats.stream()["config"].take();
+    config["max_age"] = 3_600_000_000_000_u64.into();
+    nats.request("$JS.API.STREAM.UPDATE.weir", config.to_string().as_bytes());
+    refused(&nats, "", "its max_age must be 0");
+}
+
+#[test]
+fn clusters_with_other_names_share_nothing() {
+    let nats = Nats::alone();
+    let [one, other] = ["one", "other"].map(|name| node(&nats.url(), "a", &format!("cluster_name {name}")));
+    let mut reader = one.client("same", 5).subscribed("a", 1);
+    assert_eq!(other.client("same", 5).offer(&message("a", "x", 1)), Some(0x10));
+    reader.expect_nothing();
+}
