@@ -19,6 +19,7 @@ pub async fn compact(node: &Node, log: &Log) -> Outcome<()> {
     let mut librarian = Librarian::new(node, log);
     loop {
         let mut pins = node.until(Envoy::compaction).await;
+        node.ring();
         _ = timeout(GRACE, node.until(|envoy| envoy.is_compaction_overdue().then_some(()))).await;
         node.until(|envoy| envoy.is_read_by_all(pins.position).then_some(())).await;
         while let Some(mut reading) = node.look(|envoy| envoy.plan_filing(&mut pins)) {

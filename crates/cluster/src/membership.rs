@@ -35,9 +35,9 @@ pub async fn serve(node: &Node, log: &Log) -> Outcome<()> {
 
 async fn write(node: &Node, log: &Log, last_refusal: &RefCell<Option<Failure>>) {
     loop {
-        let heartbeat = node.look(|envoy| envoy.heartbeat_due()) - node.now() + Duration::from_millis(1);
+        let patience = node.look(|envoy| envoy.round_due()) - node.now() + Duration::from_millis(1);
         let next = node.until(|envoy| envoy.draft().map(Some).or(envoy.has_news().then_some(None)));
-        let Ok(Some(round)) = timeout(heartbeat, next).await else {
+        let Ok(Some(round)) = timeout(patience, next).await else {
             node.with(|_| {});
             continue;
         };

@@ -104,6 +104,7 @@ pub struct Cluster {
     is_ahead: AtomicBool,
     /// The queues are full, and some of them are about to be shed.
     is_shedding: AtomicBool,
+    is_janitor: AtomicBool,
     directory_bytes: AtomicUsize,
     /// What is on its way into the directory from this node.
     promised_bytes: AtomicUsize,
@@ -123,6 +124,7 @@ impl Cluster {
             lease: 0.into(),
             is_ahead: false.into(),
             is_shedding: false.into(),
+            is_janitor: false.into(),
             directory_bytes: 0.into(),
             promised_bytes: 0.into(),
             directory_room: memory_limit / SHARE_OF_BUDGET,
@@ -150,6 +152,11 @@ impl Cluster {
 
     pub fn is_shedding(&self) -> bool {
         self.is_shedding.load(SeqCst)
+    }
+
+    /// Whether this node does what only one may, for them all.
+    pub fn is_janitor(&self) -> bool {
+        self.is_janitor.load(Relaxed)
     }
 
     /// Its bytes and its room.

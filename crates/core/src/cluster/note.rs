@@ -4,6 +4,7 @@ use weir_store::{Reader, Record, Seq, SessionKey, Writer};
 
 use super::directory::{Number, Span};
 use super::{Position, Token, Unreadable};
+use crate::Instant;
 use crate::routes::Pace;
 
 /// The kinds below this are the journal's.
@@ -41,8 +42,12 @@ pub enum Note<'a> {
     Owed(QueueName, Span),
     /// A blob of the queue's own takes the place of its spans in parts, up to this one's last message.
     Filed(QueueName, Span),
-    /// The queue that is not `critical` gives up its messages as far as this one.
-    Shed(SessionKey, Seq),
+    /// A queue gives up its messages as far as this one, for their age or for room.
+    Shed {
+        queue: QueueName,
+        through: Seq,
+        is_expired: bool,
+    },
     /// The log is not needed up to this position, and had this volume there.
     Anchored(Position, u64),
 
@@ -77,12 +82,19 @@ pub enum Note<'a> {
 }
 
 fn write_span<'w, 'b>(out: &'w mut Writer<'b>, (key, is_critical): QueueName, span: Span) -> &'w mut Writer<'b> {
-    out.number(key).number(is_critical).number(span.position).number(span.last).number(span.waiting).number(span.bytes)
+    out.number(key)
+        .number(is_critical)
+        .number(span.position)
+        .number(span.last)
+        .number(span.waiting)
+        .number(span.bytes)
+        .optional(Some(span.expires.0).filter(|_| span.expires != Instant::NEVER))
 }
 
 fn read_span(r: &mut Reader<'_>) -> Option<(QueueName, Span)> {
     let queue = (r.number()?, r.flag()?);
-    Some((queue, Span { position: r.number()?, last: r.number()?, waiting: r.number()?, bytes: r.number()? }))
+    let (position, last, waiting, bytes) = (r.number()?, r.number()?, r.number()?, r.number()?);
+    Some((queue, Span { position, last, waiting, bytes, expires: r.optional()?.map_or(Instant::NEVER, Instant) }))
 }
 
 impl<'a> Note<'a> {
@@ -102,7 +114,9 @@ impl<'a> Note<'a> {
             Self::Part { piece, readers } => out.number(69u8).number(piece).bytes(readers),
             Self::Owed(queue, span) => write_span(out.number(70u8), queue, span),
             Self::Filed(queue, span) => write_span(out.number(71u8), queue, span),
-            Self::Shed(key, through) => out.number(72u8).number(key).number(through),
+            Self::Shed { queue: (key, is_critical), through, is_expired } => {
+                out.number(72u8).number(key).number(is_critical).number(through).number(is_expired)
+            }
             Self::Anchored(position, volume) => out.number(73u8).number(position).number(volume),
             Self::Standing { position, volume, last_number } => {
                 out.number(74u8).number(position).number(volume).number(last_number)
@@ -133,7 +147,7 @@ impl<'a> Note<'a> {
             69 => Self::Part { piece: r.number()?, readers: r.bytes()? },
             70 => read_span(r).map(|(queue, span)| Self::Owed(queue, span))?,
             71 => read_span(r).map(|(queue, span)| Self::Filed(queue, span))?,
-            72 => Self::Shed(r.number()?, r.number()?),
+            72 => Self::Shed { queue: (r.number()?, r.flag()?), through: r.number()?, is_expired: r.flag()? },
             73 => Self::Anchored(r.number()?, r.number()?),
             74 => Self::Standing { position: r.number()?, volume: r.number()?, last_number: r.number()? },
             75 => Self::Member {

@@ -90,7 +90,9 @@ impl Shard {
         let (expired, mut next) = cx.broker.edit_retained(|retained| {
             (retained.expire(cx.now, RETAINED_EXPIRIES_PER_SWEEP, forget), retained.next_expiry())
         });
-        self.drops.count(None, DropReason::Expired, expired, cx);
+        // Every node of a cluster has the same ones.
+        let is_counted = cx.broker.cluster.as_ref().is_none_or(|cluster| cluster.is_janitor());
+        self.drops.count(None, DropReason::Expired, if is_counted { expired } else { 0 }, cx);
         let mut looked_at = 0;
         for session in self.sessions.values_mut() {
             looked_at += 1 + session.sweep(cx) as u64;

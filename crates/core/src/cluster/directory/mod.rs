@@ -23,6 +23,7 @@ use super::round::seq_in;
 use super::{Cluster, Head, Note, Position, Token, Unreadable};
 use crate::Instant;
 use crate::context::Context;
+use crate::drops::DropReason;
 
 /// Counts the nodes that have ever joined. 0 is nobody.
 pub type Number = u32;
@@ -47,7 +48,7 @@ pub enum Change {
     /// With a memento, perhaps empty, unless the seat is new.
     Seated(Box<[u8]>, Option<SessionKey>, Option<Vec<u8>>),
     Wanted(Box<[u8]>, bool),
-    Shed(weir_store::Shed),
+    Shed(weir_store::Shed, DropReason),
     Expiring(Instant),
 }
 
@@ -69,6 +70,8 @@ pub struct Directory {
     pub entries: HashMap<SessionKey, Entry>,
     /// Of the other queues, and of the `critical` ones.
     pub totals: [Totals; 2],
+    /// No queue's oldest span expires sooner. This is for the janitor, which may put it off.
+    pub next_expiry: Instant,
     /// Queues with blobs that they no longer need, and since when.
     pub litter: BTreeMap<QueueName, Position>,
     /// Sessions whose queues this round may have shortened.
@@ -93,6 +96,7 @@ impl Directory {
             state: State::default(),
             entries: HashMap::default(),
             totals: Default::default(),
+            next_expiry: Instant::NEVER,
             litter: BTreeMap::new(),
             touched: Vec::new(),
             named_bytes: 0,
@@ -143,7 +147,7 @@ impl Directory {
                     self.push(queue, Span { position, last: seq_in(position, span.last), ..span }, false);
                 }
                 Note::Filed(queue, span) => self.file(queue, Span { position: start + span.position, ..span }),
-                Note::Shed(key, through) => self.shed(key, through),
+                Note::Shed { queue, through, is_expired } => self.shed(queue, through, is_expired),
                 Note::Anchored(position, volume) => {
                     self.anchored = (position, volume);
                     self.litter.retain(|_, since| *since > position);

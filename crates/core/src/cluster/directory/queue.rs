@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use weir_store::Seq;
 
+use crate::Instant;
 use crate::cluster::Position;
 
 /// With the slack of its queue.
@@ -18,6 +19,8 @@ pub struct Span {
     pub waiting: u32,
     /// About what they all take.
     pub bytes: u32,
+    /// When the last of them expires.
+    pub expires: Instant,
 }
 
 /// What some spans add up to.
@@ -140,7 +143,9 @@ mod tests {
 
     fn queue_of(lasts: &[Seq]) -> Queue {
         let mut queue = Queue::default();
-        lasts.iter().for_each(|last| queue.push(Span { position: *last, last: *last, waiting: 2, bytes: 10 }, false));
+        lasts.iter().for_each(|last| {
+            queue.push(Span { position: *last, last: *last, waiting: 2, bytes: 10, ..Span::default() }, false)
+        });
         queue
     }
 
@@ -160,11 +165,11 @@ mod tests {
     fn filing_keeps_the_count_of_what_waits_and_comes_too_late_for_what_has_gone() {
         let mut queue = queue_of(&[10, 20, 30]);
         queue.note_sent(9);
-        assert!(queue.file(Span { position: 99, last: 20, waiting: 0, bytes: 15 }));
+        assert!(queue.file(Span { position: 99, last: 20, waiting: 0, bytes: 15, ..Span::default() }));
         assert_eq!((lasts(&queue), queue.first_filed()), (vec![(20, true), (30, false)], Some(99)));
         assert_eq!((queue.totals().waiting, queue.totals().bytes), (5, 25));
         assert!(queue.trim(30, &[]));
-        assert!(!queue.file(Span { position: 100, last: 30, waiting: 0, bytes: 5 }));
+        assert!(!queue.file(Span { position: 100, last: 30, waiting: 0, bytes: 5, ..Span::default() }));
         assert_eq!((queue.totals().spans, queue.totals().waiting, queue.totals().bytes), (0, 0, 0));
     }
 }

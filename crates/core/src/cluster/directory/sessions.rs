@@ -12,6 +12,7 @@ use crate::access::Login;
 use crate::cluster::note::QueueName;
 use crate::cluster::{session_cost, subscription_cost};
 use crate::context::Context;
+use crate::drops::DropReason;
 use crate::journal::content_of;
 use crate::message::Message;
 use crate::routes::{Address, Gauge, Pace, Recipient, Subscriber};
@@ -192,6 +193,7 @@ impl Directory {
     }
 
     pub(super) fn push(&mut self, name: QueueName, span: Span, is_filed: bool) {
+        self.next_expiry = self.next_expiry.min(span.expires);
         self.edit(name, |queue| queue.push(span, is_filed));
     }
 
@@ -231,17 +233,18 @@ impl Directory {
         }
     }
 
-    pub(super) fn shed(&mut self, session: SessionKey, through: Seq) {
+    pub(super) fn shed(&mut self, name @ (session, is_critical): QueueName, through: Seq, is_expired: bool) {
         self.trim(session);
-        let Some(before) = self.queue((session, false)).map(Queue::totals) else { return };
-        self.state.apply(&Record::Taken { session, lane: Lane::Normal, seq: through }, 0);
+        let Some(before) = self.queue(name).map(Queue::totals) else { return };
+        let lane = if is_critical { Lane::Critical } else { Lane::Normal };
+        self.state.apply(&Record::Taken { session, lane, seq: through }, 0);
         self.trim(session);
         let entry = &self.entries[&session];
         if Some(entry.owner) == self.own {
-            let after = entry.queues[0].totals();
+            let after = entry.queues[usize::from(is_critical)].totals();
             let (count, bytes) = ((before.waiting - after.waiting) as usize, before.bytes - after.bytes);
-            let shed = weir_store::Shed { session, lane: Lane::Normal, through, count, bytes, payload_bytes: bytes };
-            self.changes.push(Change::Shed(shed));
+            let shed = weir_store::Shed { session, lane, through, count, bytes, payload_bytes: bytes };
+            self.changes.push(Change::Shed(shed, if is_expired { DropReason::Expired } else { DropReason::Shed }));
         }
     }
 }

@@ -1,18 +1,16 @@
-//! Reads queued messages back from the log, for the shards or to file them, and sheds when there are too many.
+//! Reads queued messages back from the log, for the shards or to file them.
 
-use std::collections::{BTreeMap, BinaryHeap};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use weir_store::{Lane, Record, Seq};
 
 use super::Envoy;
 use super::parts::recipients_of;
-use crate::OverflowPolicy;
 use crate::budget::{Charge, Tier};
-use crate::cluster::directory::{SPAN_COST, Span};
+use crate::cluster::directory::Span;
 use crate::cluster::note::QueueName;
-use crate::cluster::round::{Draft, seq_in};
+use crate::cluster::round::seq_in;
 use crate::cluster::{Blob, Note, Position, Unreadable};
 use crate::journal::{Fetch, Fetched, Report, Wanted, add_deliveries, content_of};
 use crate::message::Message;
@@ -21,11 +19,6 @@ use crate::routes::{Recipient, Storage};
 /// Of one queue in one reading.
 const MOST_SPANS: usize = 256;
 const MOST_FETCHES: usize = 256;
-/// A survey visits every session.
-const SHEDDING_INTERVAL: Duration = Duration::from_millis(100);
-/// Percentages of the limit: shedding starts at the first, before publishers wait, and goes on to the second.
-const SHEDDING_MARKS: (u64, u64) = (78, 75);
-const MOST_SHED_QUEUES: usize = 4096;
 
 /// The messages that some queues have in some blobs, each with only its own addressees.
 #[derive(Default)]
@@ -183,57 +176,5 @@ impl Envoy {
             }
             self.report(address.shard, Report::Fetched(Fetched { address, wanted, deliveries, through }));
         }
-    }
-
-    pub(super) fn span_room(&self) -> u64 {
-        self.memory_limit() as u64 / 10
-    }
-
-    /// What the spans take of their room in memory, as that share of the limit on the queues.
-    fn scaled(&self, span_bytes: usize) -> u64 {
-        (span_bytes as u128 * u128::from(self.journal.disk_limit()) / u128::from(self.span_room())) as u64
-    }
-
-    pub(super) fn queued_bytes(&self) -> u64 {
-        let [others, critical] = self.directory.totals;
-        (others.bytes + critical.bytes).max(self.scaled(self.directory.span_bytes()))
-    }
-
-    /// Whether shedding would make room, going by the share of the queues that is waiting and not `critical`.
-    pub(super) fn can_shed(&self) -> bool {
-        self.cx.settings().overflow_policy == OverflowPolicy::Shed && self.directory.totals[0].waiting > 0
-    }
-
-    /// The oldest messages of the largest queues go first. One node sees to it for all.
-    pub(super) fn shed(&mut self, draft: &mut Draft) {
-        let (used, percent) = (self.queued_bytes(), self.journal.disk_limit() / 100);
-        if used <= SHEDDING_MARKS.0 * percent
-            || !self.can_shed()
-            || !self.is_janitor()
-            || self.cx.now < self.next_shedding
-        {
-            return;
-        }
-        self.next_shedding = self.cx.now + SHEDDING_INTERVAL;
-        let is_for_memory = used == self.scaled(self.directory.span_bytes());
-        let weigh = |spans: usize, bytes: u64| if is_for_memory { self.scaled(spans * SPAN_COST) } else { bytes };
-        let queues = self.directory.entries.iter().map(|(key, entry)| (entry.queues[0].totals(), *key));
-        let mut largest: BinaryHeap<_> = queues
-            .filter(|(totals, _)| totals.waiting > 0)
-            .map(|(totals, key)| (weigh(totals.spans, totals.bytes), key, self.directory.taken((key, false))))
-            .collect();
-        let (mut excess, mut shed) = (used - SHEDDING_MARKS.1 * percent, BTreeMap::new());
-        while excess > 0
-            && shed.len() < MOST_SHED_QUEUES
-            && let Some((weight, key, taken)) = largest.pop()
-        {
-            if let Some(span) = self.directory.queue((key, false)).and_then(|queue| queue.after(taken).next()) {
-                let freed = weigh(1, span.bytes.into());
-                excess = excess.saturating_sub(freed);
-                shed.insert(key, span.last);
-                largest.push((weight.saturating_sub(freed), key, span.last));
-            }
-        }
-        shed.into_iter().for_each(|(key, through)| draft.body.push(&Note::Shed(key, through)));
     }
 }

@@ -99,7 +99,7 @@ impl Envoy {
         self.compacted_span_bytes = self.compacted_span_bytes.min(span_bytes);
         let is_due = volume > due || (span_bytes - self.compacted_span_bytes) as u64 > self.span_room() / 4;
         let pins = Pins { position: self.directory.position, volume: self.directory.volume, queues: None };
-        (is_due && self.is_janitor()).then_some(pins)
+        (is_due && self.is_janitor()).then_some(pins).inspect(|_| self.outbox.wants_answer = true)
     }
 
     pub fn is_read_by_all(&self, position: Position) -> bool {
@@ -150,7 +150,9 @@ impl Envoy {
                     blob.push(&Note::Record(Record::Message(message)));
                 }
             }
-            let span = Span { last: spans[spans.len() - 1].last, bytes: blob.0.len() as u32, ..Span::default() };
+            let (last, expires) =
+                (spans[spans.len() - 1].last, spans.iter().map(|it| it.expires).max().unwrap_or_default());
+            let span = Span { last, bytes: blob.0.len() as u32, expires, ..Span::default() };
             chore.blobs.push((Shelf::Queue(name.0, name.1), blob, Some(span)));
         }
         chore

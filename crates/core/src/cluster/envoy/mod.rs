@@ -4,6 +4,7 @@ mod backlogs;
 mod compaction;
 mod parts;
 mod reading;
+mod shedding;
 mod writing;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -53,6 +54,7 @@ pub struct Envoy {
 
     fetches: VecDeque<Fetch>,
     next_shedding: Instant,
+    next_sweep: Instant,
     /// What the spans took after the last compaction.
     compacted_span_bytes: usize,
     to_wake: Vec<ShardId>,
@@ -80,6 +82,7 @@ impl Envoy {
             gained_at: 0,
             fetches: VecDeque::new(),
             next_shedding: cx.now,
+            next_sweep: cx.now,
             compacted_span_bytes: 0,
             to_wake: Vec::new(),
             charge: cx.account.charge(0),
@@ -189,6 +192,7 @@ impl Envoy {
         cluster.sessions.store(directory.entries.len(), Relaxed);
         let is_ahead = directory.volume - directory.seen_by_all().1 > LONGEST_LEAD || self.is_compaction_overdue();
         cluster.is_ahead.store(is_ahead, SeqCst);
+        cluster.is_janitor.store(self.is_janitor(), Relaxed);
         cluster.is_shedding.store(self.can_shed(), SeqCst);
         self.journal.set_figures(self.queued_bytes(), self.cx.account.stored());
         let broker = &self.cx.broker;

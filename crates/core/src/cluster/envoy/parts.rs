@@ -59,6 +59,7 @@ impl Part {
                 let span = self.owed.entry((addressee.session, *lane == Lane::Critical)).or_default();
                 if std::mem::replace(&mut span.last, self.messages) != self.messages {
                     span.waiting += 1;
+                    span.expires = span.expires.max(content_of(message).envelope.expires());
                     span.bytes += (content_of(message).len() + MESSAGE_OVERHEAD) as u32;
                 }
             }

@@ -8,7 +8,6 @@ use crate::budget::Tier;
 use crate::cluster::directory::{Change, Number};
 use crate::cluster::round::seq_in;
 use crate::cluster::{Arrival, Blob, Event, Head, Note, Past, Position, Unreadable, session_cost};
-use crate::drops::DropReason;
 use crate::journal::{Report, content_of};
 use crate::mail::{Batch, Need};
 use crate::message::{MAX_COPIED_LEN, Parcel};
@@ -135,10 +134,10 @@ impl Envoy {
                     });
                 }
                 Change::Wanted(client_id, is_clean) => self.post_home(&client_id, |id| Event::Wanted(id, is_clean)),
-                Change::Shed(shed) => {
+                Change::Shed(shed, reason) => {
                     let Some(session) = self.directory.state.sessions.get(&shed.session) else { continue };
                     let client_id: Box<str> = String::from_utf8_lossy(&session.client_id).into();
-                    self.report(self.cx.broker.home_of(&client_id), Report::Shed(client_id, shed, DropReason::Shed));
+                    self.report(self.cx.broker.home_of(&client_id), Report::Shed(client_id, shed, reason));
                 }
                 Change::Expiring(at) => expires = expires.min(at),
             }

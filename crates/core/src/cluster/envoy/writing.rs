@@ -38,6 +38,7 @@ pub struct Outbox {
     seen: (Position, u64),
     last_drafted: Instant,
     pub owes_answer: bool,
+    pub wants_answer: bool,
     is_leaving: bool,
     /// A shard that waits for the log may be able to go on.
     pub has_progressed: bool,
@@ -65,7 +66,11 @@ impl Envoy {
     }
 
     /// When there is a round to write at the latest.
-    pub fn heartbeat_due(&self) -> Instant {
+    pub fn round_due(&self) -> Instant {
+        self.heartbeat_due().min(self.dropping_due())
+    }
+
+    fn heartbeat_due(&self) -> Instant {
         self.outbox.last_drafted + self.timeout / HEARTBEATS_PER_TIMEOUT
     }
 
@@ -96,7 +101,7 @@ impl Envoy {
         }
         let mut head = Head::default();
         (head.token, head.serial, head.seen) = (self.token, pending.serial, self.outbox.seen);
-        head.wants_answer = !pending.askers.is_empty();
+        head.wants_answer = std::mem::take(&mut self.outbox.wants_answer) || !pending.askers.is_empty();
         (self.outbox.serial, self.outbox.last_drafted) = (pending.serial, self.cx.now);
         self.pending = Some(pending);
         Some(draft.finish(head, self.directory.own_member().map_or(0, |own| own.last)))
@@ -108,6 +113,7 @@ impl Envoy {
             chore.add_to(draft);
             pending.has_chore = true;
         }
+        self.expire(draft);
         self.shed(draft);
         let mut taken = self.outbox.taken.take().unwrap_or_else(|| Taken {
             seen: (self.directory.position, self.directory.volume),
@@ -128,6 +134,7 @@ impl Envoy {
             || !draft.body.is_empty()
             || !dispatch.askers.is_empty()
             || self.outbox.owes_answer
+            || self.outbox.wants_answer
             || seen.1 - self.outbox.seen.1 > READING_BETWEEN_ROUNDS
             || self.cx.now >= self.heartbeat_due();
         if !is_due {
