@@ -144,6 +144,8 @@ fn a_stream_of_format_1_opens_whole() {
     let mut texts = [(); 3].map(|()| late.message().text().to_owned());
     texts.sort();
     assert_eq!(texts, ["anchored", "gone", "logged"]);
-    weir.connect(&hello("publisher", 5).lasting()).publish(&message("a", "in flight", 2).with_id(7).repeated());
-    device.expect_nothing();
+    let mut publisher = weir.connect(&hello("publisher", 5).lasting());
+    publisher.publish(&message("a", "in flight", 2).with_id(7).repeated());
+    publisher.publish(&message("a", "new", 1));
+    assert_eq!(device.take().text(), "new");
 }
