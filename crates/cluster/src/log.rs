@@ -18,6 +18,7 @@ use crate::stream::{self, Subjects};
 
 /// No more than a subscription holds.
 pub const HEADS_AT_ONCE: usize = 48;
+const NO_MESSAGE_FOUND: u64 = 10037;
 /// A write gets another second for each of these.
 const BYTES_PER_SECOND: usize = 8 << 20;
 
@@ -148,6 +149,31 @@ impl Log {
                 Some(_) => return Ok(heads),
             }
         }
+    }
+
+    /// The position of the message that `request` means, from the stream's leader, which is never behind.
+    async fn find(&self, request: Value) -> Outcome<Option<Position>> {
+        let answer = stream::call(&self.client, "MSG.GET", &self.subjects.0, &request, self.patience).await?;
+        if answer["error"]["err_code"] == NO_MESSAGE_FOUND {
+            return Ok(None);
+        }
+        Ok(stream::checked(answer)?["message"]["seq"].as_u64())
+    }
+
+    pub async fn has(&self, position: Position) -> Outcome<bool> {
+        Ok(self.find(json!({ "seq": position })).await?.is_some())
+    }
+
+    /// Whether no head has ever been between these two. Other messages may: those of a batch that ran out of room on a
+    /// lone server, or a stranger's.
+    pub async fn are_neighbours(&self, last: Position, next: Position) -> Outcome<bool> {
+        let found = self.find(json!({ "seq": last + 1, "next_by_subj": self.subjects.pushed("head.*") })).await?;
+        // In this order, since a purge takes the oldest first.
+        Ok(found == Some(next) && self.has(last.max(1)).await? && (last > 0 || self.has_no_root().await?))
+    }
+
+    async fn has_no_root(&self) -> Outcome<bool> {
+        Ok(self.find(json!({ "last_by_subj": self.subjects.of(Shelf::Root) })).await?.is_none())
     }
 
     /// Removes what these subjects have before a position.

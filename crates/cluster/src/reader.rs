@@ -93,13 +93,14 @@ impl<'a> Reader<'a> {
         let (node, head, position) = (self.node, Head::read(head)?, self.position());
         if at <= position {
             return Ok(());
-        } else if head.start(at) != position + 1 {
+        } else if head.start(at) != position + 1 && !self.log.are_neighbours(position, at).await? {
             return Err(format!("its log has a gap after message {position} of the stream").into());
         }
         node.until(|envoy| (envoy.may_read() || node.is_stopping()).then_some(())).await;
-        // The log cannot wait for long, and what does not fit a queue is dropped there.
+        // Its own round cannot wait for long, and what does not fit a queue is dropped there.
         let deadline = Instant::now() + node.timeout / 10;
-        while !node.with(|envoy| envoy.make_room_for(&head)) && Instant::now() < deadline {
+        let may_wait = || Instant::now() < deadline && node.look(|it| it.pending_for()) < Some(node.timeout / 10);
+        while !node.with(|envoy| envoy.make_room_for(&head)) && may_wait() {
             sleep(RETRY_INTERVAL).await;
         }
         let body = match head.body_blob(at) {
@@ -145,46 +146,45 @@ impl<'a> Reader<'a> {
 pub struct Librarian<'a> {
     node: &'a Node,
     log: &'a Log,
-    /// Every reading since then has missed a blob.
-    missing_since: Option<Instant>,
+    /// The blobs that the last reading found to be purged, and since when.
+    missing: BTreeMap<Position, Instant>,
 }
 
 impl<'a> Librarian<'a> {
     pub fn new(node: &'a Node, log: &'a Log) -> Self {
-        Self { node, log, missing_since: None }
+        Self { node, log, missing: BTreeMap::new() }
     }
 
     /// Says whether it is complete. If not, it must be planned again, since its messages may have been filed. A blob
     /// that stays missing is given up, so that it does not hold up the messages behind it.
     pub async fn fill(&mut self, reading: &mut Reading) -> Result<bool, Unreadable> {
-        let is_given_up = self.missing_since.is_some_and(|since| since.elapsed() > self.node.timeout * 4);
-        let (log, mut missing) = (self.log, None);
+        let (log, mut missing) = (self.log, BTreeMap::new());
         let mut blobs = stream::iter(reading.positions())
             .map(|position| log.blob(position).map(move |blob| (position, blob)))
             .buffered(BLOBS_AT_ONCE);
         while let Some((position, blob)) = blobs.next().await {
             match blob {
                 Ok(Some(blob)) => reading.take(position, &blob)?,
-                Ok(None) => missing = Some(position),
-                Err(_) => {
-                    self.missing_since = None;
+                Ok(None) if log.has(position).await == Ok(false) => {
+                    missing.insert(position, self.missing.get(&position).copied().unwrap_or_else(Instant::now));
+                }
+                _ => {
                     sleep(RETRY_INTERVAL).await;
                     return Ok(false);
                 }
             }
         }
-        self.missing_since = missing.map(|_| self.missing_since.unwrap_or_else(Instant::now));
-        match missing {
-            Some(position) if is_given_up => {
-                let line = format_args!(
-                    "Error: message {position} of the cluster's stream is gone, with the queued messages in it."
-                );
-                self.node.log(LogKind::Error, line);
-            }
-            Some(_) => sleep(RETRY_INTERVAL).await,
-            None => {}
+        self.missing = missing;
+        if self.missing.values().any(|since| since.elapsed() < self.node.timeout * 4) {
+            sleep(RETRY_INTERVAL).await;
+            return Ok(false);
         }
-        Ok(missing.is_none() || is_given_up)
+        if let Some(position) = self.missing.keys().next() {
+            let line =
+                format!("Error: message {position} of the cluster's stream is gone, with the queued messages in it.");
+            self.node.log(LogKind::Error, format_args!("{line}"));
+        }
+        Ok(true)
     }
 
     /// Answers the shards.

@@ -228,6 +228,11 @@ impl Group {
         &self.bytes
     }
 
+    /// For what its records will take that it cannot tell from them.
+    pub fn add_claim(&mut self, bytes: usize) {
+        self.sequel = self.sequel.saturating_add(bytes);
+    }
+
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
         self.frames().flat_map(|(_, body)| Record::all_in(body))
     }

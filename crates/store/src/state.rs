@@ -110,7 +110,7 @@ impl State {
     }
 
     /// What a checkpoint would take now, erring upwards.
-    pub(crate) fn checkpoint_bytes(&self) -> u64 {
+    pub fn checkpoint_bytes(&self) -> u64 {
         let (key, seq, sessions) = (width(self.last_session), width(self.last_seq), self.sessions.len() as u64);
         let marks = FIRST_FRAME + 2 * LONGEST_MARK as u64;
         // Each lane has a record too. Those of a session share frames with its exchanges.

@@ -30,6 +30,9 @@ use crate::{Instant, ShardId};
 /// budget, which leaves room for the sessions of a node that dies.
 pub const SHARE_OF_BUDGET: usize = 5;
 
+/// About what a message takes in a queue beyond its own bytes.
+pub const QUEUED_OVERHEAD: usize = 32;
+
 /// What a shard has for the log beside its records.
 #[derive(Default)]
 pub struct Dispatch {
@@ -102,8 +105,9 @@ pub struct Cluster {
     lease: AtomicU64,
     /// Some node is far behind with its reading.
     is_ahead: AtomicBool,
-    /// The queues are full, and some of them are about to be shed.
-    is_shedding: AtomicBool,
+    /// The most room in the queues that shedding could make, and the most that a publisher here waits for.
+    sheddable: AtomicU64,
+    needed: AtomicU64,
     is_janitor: AtomicBool,
     directory_bytes: AtomicUsize,
     /// What is on its way into the directory from this node.
@@ -123,7 +127,8 @@ impl Cluster {
             inbox_capacity: (memory_limit / 64 / shards).min(4 << 20),
             lease: 0.into(),
             is_ahead: false.into(),
-            is_shedding: false.into(),
+            sheddable: 0.into(),
+            needed: 0.into(),
             is_janitor: false.into(),
             directory_bytes: 0.into(),
             promised_bytes: 0.into(),
@@ -150,8 +155,15 @@ impl Cluster {
         self.is_ahead.load(SeqCst)
     }
 
-    pub fn is_shedding(&self) -> bool {
-        self.is_shedding.load(SeqCst)
+    /// Has the envoy shed for a message, and says whether that can help.
+    pub fn ask_for_room(&self, bytes: u64) -> bool {
+        let can_help = bytes <= self.sheddable.load(SeqCst);
+        self.needed.fetch_max(if can_help { bytes } else { 0 }, SeqCst);
+        can_help
+    }
+
+    pub fn session_count(&self) -> usize {
+        self.sessions.load(Relaxed)
     }
 
     /// Whether this node does what only one may, for them all.

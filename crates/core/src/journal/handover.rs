@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use weir_store::Group;
 
-use super::{Fetch, Figures, Journal};
+use super::{Fetch, Figures, Journal, Open};
 use crate::broker::unpoisoned;
 use crate::cluster::Dispatch;
 use crate::{Broker, ShardId};
@@ -78,6 +78,12 @@ impl Journal {
     pub fn recall(&self, broker: &Broker) -> impl Iterator<Item = ShardId> {
         let waiting = broker.shard_ids().filter(|shard| self.is_awaited[shard.index()].swap(false, SeqCst));
         waiting.inspect(|shard| broker.outpost(*shard).is_recalled.store(true, Release))
+    }
+
+    /// Counts the further copies that the last message will take in queues.
+    pub fn claim_copies(&self, open: &mut Open, bytes: usize) {
+        open.group.add_claim(bytes);
+        self.backlog.fetch_add(bytes, Relaxed);
     }
 
     /// Whether a message of this size must wait for those ahead of it.

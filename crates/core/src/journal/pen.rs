@@ -81,7 +81,7 @@ impl Pen {
 
     #[inline]
     fn bookkeeping(&self, journal: &Journal) -> usize {
-        journal.bookkeeping.load(Relaxed) + self.group.claim()
+        journal.bookkeeping.load(Relaxed) + self.group.claim() + self.dispatch.notes.len()
     }
 
     /// Whether it may record that a message has gone.
@@ -159,7 +159,11 @@ impl Pen {
             journal.postponed.fetch_sub(std::mem::take(&mut self.caught_up), Relaxed);
         }
         open.fetches.append(&mut self.fetches);
-        open.dispatch.append(std::mem::take(&mut self.dispatch));
+        if !self.dispatch.is_empty() {
+            open.bookkeeping += self.dispatch.notes.len();
+            journal.bookkeeping.fetch_add(self.dispatch.notes.len(), Relaxed);
+            open.dispatch.append(std::mem::take(&mut self.dispatch));
+        }
         if std::mem::take(&mut self.needs_ticket) {
             open.ticket += 1;
             self.tickets.truncate(MOST_TICKETS - 1);

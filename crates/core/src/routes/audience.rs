@@ -184,6 +184,16 @@ impl Routes {
         found
     }
 
+    /// How many copies of a message to `topic` could go to subscriptions for which `test` holds.
+    pub fn count_copies(&self, topic: TopicName<'_>, publisher: Address, test: impl Fn(&Subscriber) -> bool) -> usize {
+        let mut count = 0;
+        self.visit(topic, |subscribers| {
+            count += subscribers.individuals().filter(|it| hears(it, topic, Some(publisher)) && test(it)).count();
+            count += subscribers.groups().filter(|group| group.members().iter().any(&test)).count();
+        });
+        count
+    }
+
     /// Whether `test` holds for any session that a message to `topic` would go to. It is given the address
     /// unless the session stands for a shared subscription.
     pub fn any_pace(

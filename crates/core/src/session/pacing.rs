@@ -179,7 +179,10 @@ impl Session {
     #[cold]
     fn announce_pace(&self, pace: Pace, cx: &mut Context) {
         let is_behind = |pace| matches!(pace, Pace::Congested | Pace::Lagging);
-        let matters = is_behind(pace) || is_behind(self.pace) || self.subscriptions.has_shared();
+        let is_shared = self.subscriptions.has_shared();
+        // A return is announced too, since a note from before it may follow its record.
+        let matters = is_shared || is_behind(pace) || is_behind(self.pace) || self.pace == Pace::Offline;
+        let pace = if pace == Pace::Busy && !is_shared { Pace::Ready } else { pace };
         self.key().filter(|_| matters && pace != Pace::Offline).inspect(|key| cx.pen.note(&Note::Pace(*key, pace)));
     }
 }

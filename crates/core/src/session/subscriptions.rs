@@ -12,12 +12,12 @@ use super::Session;
 use super::queue::Replay;
 use crate::access::Login;
 use crate::budget::block;
-use crate::cluster;
 use crate::context::Context;
 use crate::retained::{Cursor, Retained};
 use crate::routes::{Recipient, Routes, Subscriber};
 use crate::slab::shrink_if_sparse;
 use crate::stats::Stat;
+use crate::{cluster, sys};
 
 /// One client's subscriptions may take one part in this many of the budget.
 const SHARE_OF_BUDGET: usize = 8;
@@ -167,6 +167,12 @@ impl Session {
 
     fn guard(&self, filter: SubscriptionFilter<'_>) -> Option<Arc<Login>> {
         self.login.clone().filter(|login| !login.covers(filter.filter))
+    }
+
+    /// It does nothing but read what the broker says of itself.
+    pub fn is_watcher(&self) -> bool {
+        let is_passing = self.expiry_secs == 0 && self.will.is_none();
+        is_passing && self.subscription_count() > 0 && self.filters().all(sys::is_own_filter)
     }
 
     pub fn subscription_count(&self) -> usize {

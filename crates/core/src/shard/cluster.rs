@@ -11,7 +11,7 @@ use super::record::{Entry, SHORT_BACKLOG, is_recorded_for};
 use super::room::Room;
 use super::{Io, Shard};
 use crate::budget::Tier;
-use crate::cluster::{Cluster, Event};
+use crate::cluster::{Cluster, Event, QUEUED_OVERHEAD};
 use crate::connection::{ConnectionId, Flow, Pause};
 use crate::drops::DropReason;
 use crate::journal::{Journal, Purpose, lane_of};
@@ -40,18 +40,24 @@ impl Shard {
                 && (lingers(content, routes, Some(publisher), cx)
                     || routes.any_subscriber(content.topic, publisher, |it| it.gauge.recorded() > SHORT_BACKLOG))
         };
-        let is_full = !cx.pen.fits(journal, len, Purpose::Backlog)
-            && routes.any_subscriber(content.topic, publisher, is_recorded)
-            && (!cx.pen.fits(journal, len, Purpose::Passing) || would_stay());
-        let is_hopeless = is_full && (!cluster.is_shedding() || journal.is_too_large(len));
-        if is_full {
-            cx.broker.status.note_overflow(cx.now);
-        }
-        if journal.is_impaired() || (is_hopeless && !journal.is_backed_up(len)) {
+        // A message counts for each queue. They are counted only if they might matter.
+        let (each, most) = (len + QUEUED_OVERHEAD, (usize::MAX / 4) as u64);
+        let bytes_for = |copies: usize| (copies as u64 * each as u64).min(most) as usize;
+        let is_at_ease = cx.pen.fits(journal, bytes_for(cluster.session_count()), Purpose::Backlog);
+        let queued = if is_at_ease { 0 } else { bytes_for(routes.count_copies(content.topic, publisher, is_recorded)) };
+        let is_full = queued > 0
+            && !cx.pen.fits(journal, queued, Purpose::Backlog)
+            && (!cx.pen.fits(journal, queued, Purpose::Passing) || would_stay());
+        let must_wait = || journal.is_backed_up(len.max(queued)) || cluster.is_ahead();
+        if journal.is_impaired() {
             return Ok(refusal);
-        } else if is_full || journal.is_backed_up(len) || cluster.is_ahead() {
+        } else if must_wait() || (is_full && !journal.is_too_large(len) && cluster.ask_for_room(queued as u64)) {
             self.cx.pen.await_scribe(journal, self.cx.shard);
-            return Err(Pause::Shard);
+            // The round that it waits for may have ended just before it asked.
+            return Err(if is_full || must_wait() { Pause::Shard } else { Pause::Turn });
+        } else if is_full {
+            cx.broker.status.note_overflow(cx.now);
+            return Ok(refusal);
         } else if len <= MAX_COPIED_LEN {
             return Ok(admission);
         }
@@ -83,7 +89,12 @@ impl Shard {
             addressees: list,
             ..content.to_record(lane_of(cx.broker.priority_of(content.topic)))
         };
-        cx.pen.hand_in(journal, &mut journal.open(), Some((&Record::Message(record), entry.share)));
+        let may_be_queued = |it: &&Recipient| is_recorded_for(content, it.qos, true, cx);
+        let copies = self.audience.recipients().iter().filter(may_be_queued).count();
+        let mut open = journal.open();
+        cx.pen.hand_in(journal, &mut open, Some((&Record::Message(record), entry.share)));
+        let further = copies.saturating_sub(1).saturating_mul(content.len() + QUEUED_OVERHEAD);
+        journal.claim_copies(&mut open, further.min(journal.most_backlog()));
         cx.buffers.spend(content.len() + list.len());
     }
 

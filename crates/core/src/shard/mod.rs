@@ -187,6 +187,7 @@ impl Shard {
     pub fn next_deadline(&self) -> Option<Instant> {
         let has_work =
             !self.cx.buffers.dirty.is_empty() || self.paused.has_any(Pause::Turn) || self.cx.pen.has_business();
+        let has_work = has_work || (!self.fenced.is_empty() && !self.lacks_lease(self.cx.now));
         if has_work || !self.errands.is_empty() { Some(self.cx.now) } else { self.cx.timers.next_deadline() }
     }
 }

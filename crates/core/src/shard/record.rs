@@ -1,5 +1,6 @@
 //! Puts messages in the journal, and acts on what the scribe reports.
 
+use std::cell::LazyCell;
 use std::time::Duration;
 
 use weir_codec::{PacketId, QoS};
@@ -89,12 +90,13 @@ impl Shard {
     /// Marks the recipients that the message is recorded for, and lists them.
     fn list_addressees(&mut self, content: &Content<'_>, list: &mut Vec<u8>) {
         let (cx, settings) = (&self.cx, self.cx.settings());
+        let lane = LazyCell::new(|| lane_of(cx.broker.priority_of(content.topic)));
         self.audience.for_each_stored(|copy, gauge| {
             let (key, is_lasting) = gauge.key();
             let storage = if key == 0 || !is_recorded_for(content, copy[0].qos, is_lasting, cx) {
                 Storage::Memory
             } else if gauge.note_recorded(content.payload.len(), settings) {
-                Storage::Disk(lane_of(cx.broker.priority_of(content.topic)))
+                Storage::Disk(*lane)
             } else {
                 Storage::OverLimit
             };

@@ -183,7 +183,7 @@ impl Shard {
 
     /// A client that has this answer may go to another node, and expect all that it did here to have happened there.
     pub(super) fn hold_receipt(&mut self, id: ConnectionId, session: SessionId) {
-        if self.cx.broker.cluster.is_some() && !self.is_onlooker(session) {
+        if self.cx.broker.cluster.is_some() && !self.is_onlooker(session) && !self.sessions[session].is_watcher() {
             self.connections[id].hold(Barrier::Receipt, &mut self.cx);
         }
     }

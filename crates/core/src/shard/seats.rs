@@ -9,7 +9,6 @@ use super::{Io, Shard};
 use crate::cluster::{Arrival, Note, Past};
 use crate::connection::{ConnectionId, Ending, Pause, Phase};
 use crate::session::SessionId;
-use crate::sys;
 
 #[derive(Default)]
 pub(super) struct Seats {
@@ -142,11 +141,7 @@ impl Shard {
         for id in self.seats.by_key.values().copied().collect::<Vec<_>>() {
             let session = &mut self.sessions[id];
             let is_idle = |id| !self.connections[id].output.is_held() && self.connections[id].pause.is_none();
-            let stays = session.connection.is_some_and(is_idle)
-                && session.expiry_secs == 0
-                && session.will.is_none()
-                && session.subscription_count() > 0
-                && session.filters().all(sys::is_own_filter);
+            let stays = session.connection.is_some_and(is_idle) && session.is_watcher();
             session.will = None;
             if stays {
                 session.leave_journal();

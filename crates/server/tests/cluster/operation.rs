@@ -93,7 +93,10 @@ fn without_nats_it_promises_nothing_stays_within_its_budget_and_recovers() {
     assert_eq!(onlooker.message().text(), "ok");
     let mut reader = weir.connect(&hello("away", 5).lasting());
     assert_eq!(reader.take().text(), "before");
-    reader.expect_nothing();
+    weir.client("publisher", 5).publish(&message("a", "99999999", 1));
+    // What was on its way may have been stored, although it was never acknowledged.
+    let numbers: Vec<_> = std::iter::repeat_with(|| reader.take().number()).take_while(|it| *it < sent).collect();
+    assert!(numbers.iter().copied().eq(0..numbers.len()));
 }
 
 #[test]

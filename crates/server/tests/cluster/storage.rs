@@ -114,6 +114,54 @@ fn max_queued_messages_counts_what_every_node_has_queued() {
     });
 }
 
+#[test]
+fn a_message_for_many_queues_is_refused_rather_than_acknowledged_and_shed() {
+    on_any_shards("disk_limit 4MiB\nsys_interval 1", |weir| {
+        (0..40).for_each(|number| weir.leave_session(&number.to_string(), "all", 1));
+        weir.leave_session("other", "one", 1);
+        let mut publisher = weir.client("publisher", 5);
+        publish_all(&mut publisher, "one", 0..10, 100_000);
+        assert_eq!(publisher.offer(&numbered("all", 0, 100_000, 1)), Some(0x97));
+        assert_eq!(publisher.offer(&numbered("all", 1, 10_000, 1)), Some(0));
+        let mut reader = weir.connect(&hello("other", 5).lasting());
+        (0..10).for_each(|number| assert_eq!(reader.take().number(), number));
+    });
+}
+
+#[test]
+fn a_large_message_has_room_made_for_it_on_any_node() {
+    on_any_shards("disk_limit 16MiB", |weir| {
+        weir.leave_session("away", "a", 1);
+        for number in 0..40 {
+            assert_eq!(weir.client("publisher", 5).offer(&numbered("a", number, 1_000_000, 1)), Some(0));
+        }
+    });
+}
+
+#[test]
+fn stray_messages_between_rounds_do_no_harm() {
+    let nats = Nats::alone();
+    drop(node(&nats.url(), "maker", "").restart_after(Signal::SIGTERM, |_| _ = nats.request("weir.log.blob", b"torn")));
+    let first = node(&nats.url(), "a", "cluster_timeout 2s");
+    first.leave_session("away", "a", 1);
+    nats.request("weir.log.stray", b"x");
+    first.client("publisher", 5).publish(&message("a", "x", 1));
+    assert_eq!(node(&nats.url(), "b", "cluster_timeout 2s").connect(&hello("away", 5).lasting()).take().text(), "x");
+    assert!(!first.log().contains("gap"));
+}
+
+#[test]
+fn a_backlog_goes_on_past_messages_that_somebody_has_deleted() {
+    let nats = Nats::alone();
+    let weir = node(&nats.url(), "a", "cluster_timeout 2s");
+    weir.leave_session("away", "a", 1);
+    let mut publisher = weir.client("publisher", 5);
+    (0..2).for_each(|number| publisher.publish(&numbered("a", number, 100_000, 1)));
+    nats.request("$JS.API.STREAM.PURGE.weir", br#"{"filter":"weir.log.blob","keep":1}"#);
+    assert_eq!(weir.connect(&hello("away", 5).lasting()).take().number(), 1);
+    weir.logged(&["Error", "is gone, with the queued messages in it"]);
+}
+
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/formats/1.txt");
 
 /// Each line is a message of the stream: its position, its subject, and its payload in Base64.

@@ -82,7 +82,9 @@ impl Envoy {
 
     /// The log since the last anchor, and how long it should be before the next is worth writing.
     fn log_volume(&self) -> (u64, u64) {
-        let anchor = (self.directory.bytes() / 8 + self.cx.broker.retained_bytes()) as u64;
+        // It errs upwards, or each anchor would make the next one due. Seats name every session a second time.
+        let anchor = 2 * self.directory.state.checkpoint_bytes()
+            + (self.directory.span_bytes() + self.cx.broker.retained_bytes()) as u64;
         let least = (self.journal.disk_limit() / 64).clamp(256 << 10, 16 << 20);
         (self.directory.volume - self.directory.anchored.1, least.max(2 * anchor))
     }

@@ -193,7 +193,7 @@ impl Envoy {
         let is_ahead = directory.volume - directory.seen_by_all().1 > LONGEST_LEAD || self.is_compaction_overdue();
         cluster.is_ahead.store(is_ahead, SeqCst);
         cluster.is_janitor.store(self.is_janitor(), Relaxed);
-        cluster.is_shedding.store(self.can_shed(), SeqCst);
+        cluster.sheddable.store(self.sheddable(), SeqCst);
         self.journal.set_figures(self.queued_bytes(), self.cx.account.stored());
         let broker = &self.cx.broker;
         if std::mem::take(&mut self.outbox.has_progressed) {

@@ -8,7 +8,7 @@ use weir_store::{Addressee, Lane, Message, Record, SessionKey, Writer};
 use crate::cluster::directory::{Directory, Entry, Number, Span};
 use crate::cluster::note::QueueName;
 use crate::cluster::round::Draft;
-use crate::cluster::{Blob, Note, Shelf};
+use crate::cluster::{Blob, Note, QUEUED_OVERHEAD, Shelf};
 use crate::context::Context;
 use crate::journal::{content_of, qos_of};
 use crate::routes::{Address, Pace, Recipient, Storage};
@@ -16,8 +16,6 @@ use crate::shard::is_recorded_for;
 
 /// A part ends at this size, so that a session's next few messages can be read without many others.
 const PART_BYTES: usize = 192 << 10;
-/// About what a message takes in a blob beyond its own bytes.
-const MESSAGE_OVERHEAD: usize = 32;
 
 /// In a blob, an addressee's key is followed by two bits that say what becomes of its copy.
 fn marked(addressee: Addressee, storage: Storage) -> Addressee {
@@ -60,7 +58,7 @@ impl Part {
                 if std::mem::replace(&mut span.last, self.messages) != self.messages {
                     span.waiting += 1;
                     span.expires = span.expires.max(content_of(message).envelope.expires());
-                    span.bytes += (content_of(message).len() + MESSAGE_OVERHEAD) as u32;
+                    span.bytes += (content_of(message).len() + QUEUED_OVERHEAD) as u32;
                 }
             }
         }
@@ -157,7 +155,7 @@ impl<'a> Sorter<'a> {
         {
             return Storage::OverLimit;
         }
-        *added = (added.0 + 1, added.1 + (content_of(message).len() + MESSAGE_OVERHEAD) as u64);
+        *added = (added.0 + 1, added.1 + (content_of(message).len() + QUEUED_OVERHEAD) as u64);
         Storage::Disk(message.lane)
     }
 

@@ -1,6 +1,7 @@
 //! Drops queued messages that have expired, or for which there is no room.
 
 use std::collections::{BTreeMap, BinaryHeap};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::Envoy;
@@ -31,14 +32,22 @@ impl Envoy {
         (others.bytes + critical.bytes).max(self.scaled(self.directory.span_bytes()))
     }
 
-    /// Whether shedding would make room.
-    pub(super) fn can_shed(&self) -> bool {
-        self.cx.settings().overflow_policy == OverflowPolicy::Shed && self.directory.totals[0].waiting > 0
+    fn mark(&self, percent: u64) -> u64 {
+        self.journal.disk_limit() / 100 * percent
     }
 
-    /// One node sees to it for all.
-    pub(super) fn must_shed(&self) -> bool {
-        self.queued_bytes() > self.journal.disk_limit() / 100 * SHEDDING_MARKS.0 && self.can_shed() && self.is_janitor()
+    /// The room that there would be once all that may be shed has been.
+    pub(super) fn sheddable(&self) -> u64 {
+        let [others, critical] = self.directory.totals;
+        let kept = critical.bytes.max(self.scaled(critical.spans * SPAN_COST));
+        let may_shed = self.cx.settings().overflow_policy == OverflowPolicy::Shed && others.waiting > 0;
+        if may_shed { self.mark(SHEDDING_MARKS.1).saturating_sub(kept) } else { 0 }
+    }
+
+    /// The janitor sheds ahead of need, and any node for a publisher of its own that waits.
+    fn must_shed(&self) -> bool {
+        let is_near = self.is_janitor() && self.queued_bytes() > self.mark(SHEDDING_MARKS.0) && self.sheddable() > 0;
+        is_near || self.cluster.needed.load(SeqCst) > 0
     }
 
     /// The oldest messages of the largest queues go first.
@@ -46,7 +55,9 @@ impl Envoy {
         if !self.must_shed() || self.cx.now < self.next_shedding {
             return;
         }
-        let (used, percent) = (self.queued_bytes(), self.journal.disk_limit() / 100);
+        let (used, needed) = (self.queued_bytes(), self.cluster.needed.swap(0, SeqCst));
+        // A publisher that waits looks again after a round.
+        self.outbox.owes_answer |= needed > 0;
         self.next_shedding =
             self.cx.now + Duration::from_millis(5) + SURVEY_PAUSE * self.directory.entries.len() as u32;
         let is_for_memory = used == self.scaled(self.directory.span_bytes());
@@ -56,7 +67,7 @@ impl Envoy {
             .filter(|(totals, _)| totals.waiting > 0)
             .map(|(totals, key)| (weigh(totals.spans, totals.bytes), key, self.directory.taken((key, false))))
             .collect();
-        let (mut excess, mut shed) = (used - SHEDDING_MARKS.1 * percent, BTreeMap::new());
+        let (mut excess, mut shed) = ((used + needed).saturating_sub(self.mark(SHEDDING_MARKS.1)), BTreeMap::new());
         while excess > 0
             && shed.len() < MOST_SHED_QUEUES
             && let Some((weight, key, taken)) = largest.pop()
