@@ -3,7 +3,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use weir_codec::{QoS, TopicName};
-use weir_config::{Config, Destination, Hash, Host, Invocation, Problems, Scheme, parse_passwords};
+use weir_config::{Config, Destination, Hash, Host, Invocation, Login, Problems, Scheme, parse_passwords};
 use weir_core::{LogKind, LogKinds, MIN_MEMORY_LIMIT, Priority};
 
 const DEFAULT_LIMIT: usize = 100 << 20;
@@ -296,5 +296,52 @@ fn a_faulty_bridge_has_one_error_that_names_the_cause() {
     ] {
         let error = load_all(&[("weir.conf", format!("connection up\n{lines}").as_bytes())], &[]).unwrap_err();
         assert!(error.starts_with("weir.conf:") && error.contains(cause) && !error.contains('\n'), "{error}");
+    }
+}
+
+#[test]
+fn a_clusters_urls_are_shown_without_their_login() {
+    let config = load("cluster_url nats://u%40x:p%25s@a, tls://[::1]:1/\ncluster_url nats://b:2\ncluster_node n1");
+    let cluster = config.cluster.unwrap();
+    assert_eq!(cluster.urls, ["nats://a:4222", "tls://[::1]:1", "nats://b:2"]);
+    assert_eq!(cluster.login, Some(Login::Password("u@x".into(), "p%s".into())));
+    assert!(cluster.is_tls && !format!("{cluster:?}").contains("p%s"));
+    assert_eq!(load("cluster_url nats://t0ken@a").cluster.unwrap().login, Some(Login::Token("t0ken".into())));
+    assert_eq!(load("").cluster, None);
+}
+
+#[test]
+fn a_faulty_cluster_has_one_error_that_names_the_cause_and_no_password() {
+    for (lines, cause) in [
+        ("cluster_url u:hunter2@a", "starts with nats:// or tls://"),
+        ("cluster_url ws://u:hunter2@a", "starts with nats:// or tls://"),
+        ("cluster_url nats://u:hunter2@a:0", "from 1 to 65535"),
+        ("cluster_url nats://u:hunter2@a/path", "no path"),
+        ("cluster_url nats://u:hunter2%@a", "two hex digits"),
+        ("cluster_url nats://u:hunter2@a nats://u:other@b", "different logins"),
+        ("cluster_urll nats://u:hunter2@a", "cluster_url"),
+        ("cluster_node n1", "no cluster_url"),
+        ("cluster_url nats://a\ncluster_replicas 6", "5"),
+        ("cluster_url nats://a\ncluster_timeout 5", "from 1s to 600s"),
+        ("cluster_url nats://a\ncluster_name a.b", "letters, digits"),
+        ("cluster_url nats://a\ncluster_monitor_url a:8222", "http://"),
+        ("cluster_url nats://a\ncluster_cafile {dir}/absent", "absent"),
+        ("cluster_url nats://a\ncluster_certfile {dir}/weir.conf", "go together"),
+        ("cluster_url nats://hunter2@a\ncluster_credentials_file {dir}/weir.conf", "and another in"),
+        ("cluster_url nats://a\nmemory_limit 16MiB", "32MiB or more"),
+        ("cluster_url nats://a\nconnection up\naddress b\ntopic #", "has no bridges"),
+    ] {
+        let error = load_all(&[("weir.conf", lines.as_bytes())], &[]).unwrap_err();
+        assert!(error.contains(cause) && !error.contains('\n') && !error.contains("hunter2"), "{lines}: {error}");
+    }
+}
+
+#[test]
+fn a_reload_neither_joins_nor_leaves_a_cluster() {
+    for (before, after) in [("cluster_url nats://a", ""), ("", "cluster_url nats://a")] {
+        let (running, mut new) = (load(before), load(after));
+        new.follow(&running);
+        assert_eq!((&new.cluster, new.settings.is_clustered), (&running.cluster, running.cluster.is_some()));
+        assert!(new.problems.warnings.iter().any(|it| it.to_string().contains("cluster's options needs a restart")));
     }
 }
