@@ -5,89 +5,91 @@
 
 mod audience;
 mod gauge;
+mod named;
 mod subscribers;
 #[cfg(test)]
 mod tests;
 
-use std::hash::BuildHasher;
-
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
-use weir_codec::{SubscriptionFilter, TopicFilter, TopicName};
+use weir_codec::{SubscriptionFilter, TopicName};
 
 pub use audience::Audience;
 pub use gauge::{Gauge, Pace};
+use named::Named;
 use subscribers::Subscribers;
 pub use subscribers::{Address, Recipient, Storage, Subscriber};
-
-use crate::budget::block;
-use crate::slab::shrink_if_sparse;
 
 #[derive(Default)]
 pub struct Routes {
     hasher: RandomState,
-    exact: Node,
+    exact: Named<Subscribers>,
     wild: Node,
 }
 
 #[derive(Default)]
 struct Node {
-    name: Box<[u8]>,
     subscribers: Subscribers,
-    named: HashTable<Box<Node>>,
+    named: Named<Node>,
     /// The child for `+`.
     any_level: Option<Box<Node>>,
     /// The child for `#`.
     any_tail: Option<Box<Node>>,
 }
 
-/// The steps from a root to a filter's node.
-fn path<'a>(filter: TopicFilter<'a>) -> impl Iterator<Item = &'a [u8]> {
-    let steps = if filter.has_wildcard() { usize::MAX } else { 1 };
-    filter.as_bytes().splitn(steps, |byte| *byte == b'/')
-}
-
 impl Routes {
     /// The most that a subscription can add, which it does when it shares no node with another.
     pub fn cost(filter: SubscriptionFilter<'_>) -> usize {
-        const CHILD_TABLE: usize = block(4 * 8 + 20);
         const GROUP: usize = 512;
-        let nodes = path(filter.filter).count() * (block(size_of::<Node>()) + block(0) + CHILD_TABLE);
-        nodes + filter.as_bytes().len() + filter.group.map_or(0, |_| GROUP)
+        let entries = match filter.filter.has_wildcard() {
+            true => filter.filter.levels().count() * Named::<Node>::COST,
+            false => Named::<Subscribers>::COST,
+        };
+        entries + filter.as_bytes().len() + filter.group.map_or(0, |_| GROUP)
     }
 
     /// Replaces the session's subscription to this filter, if it has one [MQTT-3.8.4-3].
-    pub fn insert(&mut self, filter: SubscriptionFilter<'_>, subscriber: Subscriber) {
-        let mut node = if filter.filter.has_wildcard() { &mut self.wild } else { &mut self.exact };
-        for step in path(filter.filter) {
-            node = node.child_or_new(step, &self.hasher);
-        }
-        node.subscribers.insert(filter.group, subscriber, &self.hasher);
+    pub fn insert(&mut self, SubscriptionFilter { filter, group, .. }: SubscriptionFilter<'_>, subscriber: Subscriber) {
+        let hasher = &self.hasher;
+        let subscribers = match filter.has_wildcard() {
+            true => &mut filter.levels().fold(&mut self.wild, |node, it| node.child_or_new(it, hasher)).subscribers,
+            false => self.exact.get_or_default(filter.as_bytes(), hasher),
+        };
+        subscribers.insert(group, subscriber, hasher);
     }
 
     /// The session's subscription to this filter.
-    pub fn get(&self, filter: SubscriptionFilter<'_>, address: Address) -> Option<&Subscriber> {
-        let root = if filter.filter.has_wildcard() { &self.wild } else { &self.exact };
-        let node = path(filter.filter).try_fold(root, |node, step| match step {
-            b"+" => node.any_level.as_deref(),
-            b"#" => node.any_tail.as_deref(),
-            name => node.child(name, &self.hasher),
-        })?;
-        node.subscribers.get(filter.group, address, &self.hasher)
+    pub fn get(
+        &self,
+        SubscriptionFilter { filter, group, .. }: SubscriptionFilter<'_>,
+        address: Address,
+    ) -> Option<&Subscriber> {
+        let hasher = &self.hasher;
+        let subscribers = match filter.has_wildcard() {
+            true => &filter.levels().try_fold(&self.wild, |node, level| node.child(level, hasher))?.subscribers,
+            false => self.exact.get(filter.as_bytes(), hasher)?,
+        };
+        subscribers.get(group, address, hasher)
     }
 
-    pub fn remove(&mut self, filter: SubscriptionFilter<'_>, address: Address) {
-        let root = if filter.filter.has_wildcard() { &mut self.wild } else { &mut self.exact };
+    pub fn remove(&mut self, SubscriptionFilter { filter, group, .. }: SubscriptionFilter<'_>, address: Address) {
         let hasher = &self.hasher;
-        root.edit(&mut path(filter.filter), hasher, &|found| found.remove(filter.group, address, hasher));
+        let remove = |found: &mut Subscribers| found.remove(group, address, hasher);
+        if filter.has_wildcard() {
+            self.wild.edit(&mut filter.levels(), hasher, &remove);
+        } else {
+            self.exact.edit(filter.as_bytes(), hasher, |found| {
+                remove(found);
+                found.is_empty()
+            });
+        }
     }
 
     /// Visits the subscribers of each filter that matches.
     #[inline]
     fn visit(&self, topic: TopicName<'_>, mut visit: impl FnMut(&Subscribers)) {
         let name = topic.as_bytes();
-        if let Some(node) = self.exact.child(name, &self.hasher) {
-            visit(&node.subscribers);
+        if let Some(subscribers) = self.exact.get(name, &self.hasher) {
+            visit(subscribers);
         }
         if !self.wild.is_empty() {
             self.wild.visit(Some(name), !topic.is_reserved(), &self.hasher, &mut visit);
@@ -101,47 +103,37 @@ impl Node {
         self.named.is_empty() && self.any_level.is_none() && self.any_tail.is_none() && self.subscribers.is_empty()
     }
 
-    #[inline]
-    fn child(&self, name: &[u8], hasher: &RandomState) -> Option<&Node> {
-        if self.named.is_empty() {
-            return None;
+    fn child(&self, level: &[u8], hasher: &RandomState) -> Option<&Node> {
+        match level {
+            b"+" => self.any_level.as_deref(),
+            b"#" => self.any_tail.as_deref(),
+            name => self.named.get(name, hasher),
         }
-        self.named.find(hasher.hash_one(name), |node| *node.name == *name).map(|node| &**node)
     }
 
-    fn child_or_new(&mut self, step: &[u8], hasher: &RandomState) -> &mut Node {
-        match step {
+    fn child_or_new(&mut self, level: &[u8], hasher: &RandomState) -> &mut Node {
+        match level {
             b"+" => self.any_level.get_or_insert_default(),
             b"#" => self.any_tail.get_or_insert_default(),
-            name => self
-                .named
-                .entry(hasher.hash_one(name), |node| *node.name == *name, |node| hasher.hash_one(&*node.name))
-                .or_insert_with(|| Box::new(Node { name: name.into(), ..Node::default() }))
-                .into_mut(),
+            name => self.named.get_or_default(name, hasher),
         }
     }
 
-    /// Changes the subscribers at the end of `path`, and prunes the nodes that this leaves empty.
-    fn edit(&mut self, path: &mut dyn Iterator<Item = &[u8]>, hasher: &RandomState, change: &dyn Fn(&mut Subscribers)) {
-        match path.next() {
+    /// Changes the subscribers at the end of `levels`, and prunes the nodes that this leaves empty. Says whether this
+    /// one is.
+    fn edit(
+        &mut self,
+        levels: &mut dyn Iterator<Item = &[u8]>,
+        hasher: &RandomState,
+        change: &dyn Fn(&mut Subscribers),
+    ) -> bool {
+        match levels.next() {
             None => change(&mut self.subscribers),
-            Some(step @ (b"+" | b"#")) => {
-                let child = if step == b"+" { &mut self.any_level } else { &mut self.any_tail };
-                child.take_if(|node| {
-                    node.edit(path, hasher, change);
-                    node.is_empty()
-                });
-            }
-            Some(name) => {
-                if let Ok(mut entry) = self.named.find_entry(hasher.hash_one(name), |node| *node.name == *name) {
-                    entry.get_mut().edit(path, hasher, change);
-                    if entry.get().is_empty() {
-                        entry.remove();
-                        shrink_if_sparse(&mut self.named, |node| hasher.hash_one(&*node.name));
-                    }
-                }
-            }
+            Some(b"+") => drop(self.any_level.take_if(|node| node.edit(levels, hasher, change))),
+            Some(b"#") => drop(self.any_tail.take_if(|node| node.edit(levels, hasher, change))),
+            Some(name) => self.named.edit(name, hasher, |node| node.edit(levels, hasher, change)),
         }
+        self.is_empty()
     }
 
     /// `rest` is the topic's remaining levels, or `None` past its last.
@@ -160,7 +152,7 @@ impl Node {
             Some(slash) => (&rest[..slash], Some(&rest[slash + 1..])),
             None => (rest, None),
         };
-        if let Some(node) = self.child(level, hasher) {
+        if let Some(node) = self.named.get(level, hasher) {
             node.visit(rest, true, hasher, visit);
         }
         if let Some(node) = self.any_level.as_ref().filter(|_| wildcards_match) {

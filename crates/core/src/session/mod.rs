@@ -8,6 +8,7 @@ mod bridged;
 mod chunks;
 mod delivery;
 mod exchanges;
+mod filters;
 mod identity;
 mod inbound;
 mod memento;

@@ -1,21 +1,19 @@
 //! A session's subscriptions. Their options live in the routes; the session keeps only their filters.
 
 use std::collections::VecDeque;
-use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use hashbrown::HashTable;
 use weir_codec::{Reason, RetainHandling, SubscribeOptions, SubscriptionFilter, Version};
 use weir_store::{Record, claim_of_state};
 
 use super::Session;
+use super::filters::Filters;
 use super::queue::Replay;
 use crate::access::Login;
 use crate::budget::block;
 use crate::context::Context;
 use crate::retained::{Cursor, Retained};
 use crate::routes::{Recipient, Routes, Subscriber};
-use crate::slab::shrink_if_sparse;
 use crate::stats::Stat;
 use crate::{cluster, sys};
 
@@ -24,7 +22,7 @@ const SHARE_OF_BUDGET: usize = 8;
 
 #[derive(Default)]
 pub struct Subscriptions {
-    filters: HashTable<Arc<[u8]>>,
+    filters: Filters,
     cost: usize,
 }
 
@@ -99,7 +97,7 @@ impl Session {
     }
 
     fn find(&self, filter: SubscriptionFilter<'_>, cx: &Context) -> Option<&Arc<[u8]>> {
-        self.subscriptions.filters.find(cx.hasher.hash_one(filter.as_bytes()), |known| **known == *filter.as_bytes())
+        self.subscriptions.filters.get(filter.as_bytes(), &cx.hasher)
     }
 
     pub fn route(
@@ -110,10 +108,9 @@ impl Session {
         wants_retained: bool,
         cx: &mut Context,
     ) {
-        let (text, hasher, known) = (filter.as_bytes(), &cx.hasher, self.find(filter, cx).cloned());
-        let text = known.unwrap_or_else(|| {
-            let (text, filters) = (Arc::<[u8]>::from(text), &mut self.subscriptions.filters);
-            filters.insert_unique(hasher.hash_one(&*text), Arc::clone(&text), |text| hasher.hash_one(&**text));
+        let text = self.find(filter, cx).cloned().unwrap_or_else(|| {
+            let text = Arc::<[u8]>::from(filter.as_bytes());
+            self.subscriptions.filters.insert(Arc::clone(&text), &cx.hasher);
             self.subscriptions.cost += cost(filter);
             cx.stats[stat(filter)] += 1;
             text
@@ -226,12 +223,10 @@ impl Session {
     }
 
     pub fn unsubscribe(&mut self, filter: SubscriptionFilter<'_>, cx: &mut Context) -> Reason {
-        let (text, filters, hasher) = (filter.as_bytes(), &mut self.subscriptions.filters, &cx.hasher);
-        let Ok(entry) = filters.find_entry(hasher.hash_one(text), |known| **known == *text) else {
+        let text = filter.as_bytes();
+        if !self.subscriptions.filters.remove(text, &cx.hasher) {
             return Reason::NO_SUBSCRIPTION_EXISTED;
-        };
-        entry.remove();
-        shrink_if_sparse(filters, |text| hasher.hash_one(&**text));
+        }
         self.unroute(filter, cx);
         self.public_key(cx).inspect(|&session| cx.pen.write(&Record::Unsubscribe { session, filter: text }));
         self.recharge(cx);
@@ -239,8 +234,8 @@ impl Session {
     }
 
     pub fn unsubscribe_all(&mut self, cx: &mut Context) {
-        for text in std::mem::take(&mut self.subscriptions.filters) {
-            self.unroute(SubscriptionFilter::parse(&text).expect("only valid filters are kept"), cx);
+        for text in std::mem::take(&mut self.subscriptions.filters).iter() {
+            self.unroute(SubscriptionFilter::parse(text).expect("only valid filters are kept"), cx);
         }
     }
 

@@ -1,0 +1,53 @@
+//! The set of a session's filters. Most sessions have one, which then needs no table.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+
+use crate::slab::shrink_if_sparse;
+
+#[derive(Default)]
+pub struct Filters {
+    first: Option<Arc<[u8]>>,
+    /// Never empty.
+    others: Option<Box<HashTable<Arc<[u8]>>>>,
+}
+
+impl Filters {
+    pub fn len(&self) -> usize {
+        usize::from(self.first.is_some()) + self.others.as_ref().map_or(0, |others| others.len())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<[u8]>> {
+        self.first.iter().chain(self.others.iter().flat_map(|others| others.iter()))
+    }
+
+    pub fn get(&self, text: &[u8], hasher: &impl BuildHasher) -> Option<&Arc<[u8]>> {
+        let other = || self.others.as_ref()?.find(hasher.hash_one(text), |known| **known == *text);
+        self.first.as_ref().filter(|first| ***first == *text).or_else(other)
+    }
+
+    /// It must not be there yet.
+    pub fn insert(&mut self, text: Arc<[u8]>, hasher: &impl BuildHasher) {
+        if self.first.is_none() {
+            self.first = Some(text);
+        } else {
+            let others = self.others.get_or_insert_default();
+            others.insert_unique(hasher.hash_one(&*text), text, |text| hasher.hash_one(&**text));
+        }
+    }
+
+    /// Says whether it was there.
+    pub fn remove(&mut self, text: &[u8], hasher: &impl BuildHasher) -> bool {
+        if self.first.take_if(|first| **first == *text).is_some() {
+            return true;
+        }
+        let Some(others) = &mut self.others else { return false };
+        let Ok(entry) = others.find_entry(hasher.hash_one(text), |known| **known == *text) else { return false };
+        entry.remove();
+        shrink_if_sparse(others, |text| hasher.hash_one(&**text));
+        self.others.take_if(|others| others.is_empty());
+        true
+    }
+}
