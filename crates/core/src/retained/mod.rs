@@ -1,6 +1,7 @@
 //! Retained messages, in topic order so that a replay can stop and resume anywhere.
 
 mod past;
+mod skip;
 mod survey;
 
 use std::borrow::Borrow;
@@ -21,6 +22,9 @@ const UNPOISONED: &str = "a panic ends the process";
 
 /// A message's share of the trees' nodes, when they are half empty.
 pub const INDEX_COST: usize = 96;
+
+/// A search of the tree costs about as much as this many steps along it.
+const MISSES_BEFORE_SKIP: usize = 8;
 
 /// Counts stores, so that a replay can tell what is newer than its subscription.
 pub type Stamp = u64;
@@ -256,9 +260,11 @@ impl Retained {
             [] => Bound::Included(filter.literal_prefix()),
             passed => Bound::Excluded(passed),
         };
-        for (message, stamp) in self.candidates(filter, start) {
+        let (mut candidates, mut misses) = (self.candidates(filter, start), 0);
+        while let Some((message, stamp)) = candidates.next() {
             *steps = steps.saturating_sub(1);
-            let due = match filter.matches(message.content().topic) {
+            let topic = message.content().topic;
+            let due = match filter.matches(topic) {
                 true if stamp <= cursor.newest => Some(message.clone()),
                 true => cursor.past.lock().expect(UNPOISONED).value_at(message, cursor.newest),
                 false => None,
@@ -268,6 +274,11 @@ impl Retained {
                 cursor.passed.clear();
                 cursor.passed.extend_from_slice(message.topic_bytes());
                 return due.map_or(Replayed::Unfinished, Replayed::Message);
+            }
+            misses += 1;
+            if misses % MISSES_BEFORE_SKIP == 0 {
+                let Some(next) = skip::next_possible(filter, topic) else { break };
+                candidates = self.candidates(filter, Bound::Included(&next));
             }
         }
         Replayed::Finished
