@@ -18,6 +18,7 @@ mod replay;
 mod shedding;
 mod stored;
 mod subscriptions;
+mod tail;
 mod window;
 
 use std::sync::Arc;

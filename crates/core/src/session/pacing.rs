@@ -171,9 +171,7 @@ impl Session {
             self.gauge.set(pace);
         }
     }
-}
 
-impl Session {
     /// Other nodes learn from its own record whether it is connected, and care whether it is busy only when they
     /// choose a member of a share group.
     #[cold]

@@ -3,13 +3,12 @@
 //! Its recorded messages are all on disk, and only the next few of a connected client are also in memory.
 //! They arrive in the order of their numbers, so one number for each lane says what has been sent.
 
-use std::collections::VecDeque;
-
 use weir_codec::{PacketId, QoS};
 use weir_store::{Lane, Ordinal, Record, Seq, SessionKey, SessionRecord, claim_of_state};
 
 use super::delivery::is_recorded_when_sent;
 use super::queue::Delivery;
+use super::tail::Tail;
 use super::{Session, Will};
 use crate::Instant;
 use crate::budget::{Tier, block};
@@ -22,67 +21,6 @@ use crate::routes::{Pace, Recipient};
 /// The session's entry in the store's own state, and each exchange's or identifier's.
 const MIRROR_COST: usize = 512;
 pub const MIRROR_ENTRY_COST: usize = 48;
-
-/// The `critical` messages, or the others.
-#[derive(Default)]
-pub struct Tail {
-    pub entries: VecDeque<Delivery>,
-    weight: usize,
-    /// Everything up to this has been in `entries`.
-    loaded: Seq,
-    /// The newest. Those after `loaded` are only on disk.
-    pub last: Seq,
-    /// The last message of which a copy has gone, and how many have.
-    gone: (Seq, u32),
-    is_fetching: bool,
-}
-
-impl Tail {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.loaded >= self.last
-    }
-
-    /// Whether one of its messages came before something that was queued when `floor` was its newest.
-    #[inline]
-    pub fn precedes(&self, floor: Seq) -> bool {
-        self.entries.front().map_or(self.loaded < self.last.min(floor), |next| next.seq() <= floor)
-    }
-
-    fn push(&mut self, delivery: Delivery) {
-        self.weight += delivery.weight();
-        self.entries.push_back(delivery);
-    }
-
-    pub fn pop(&mut self) -> Option<Delivery> {
-        let delivery = self.entries.pop_front().inspect(|delivery| self.weight -= delivery.weight());
-        if self.entries.is_empty() {
-            self.entries = VecDeque::new();
-        }
-        delivery
-    }
-
-    /// Returns the index of the copy.
-    #[inline]
-    fn note_gone(&mut self, seq: Seq) -> u32 {
-        let index = if self.gone.0 == seq { self.gone.1 } else { 0 };
-        self.gone = (seq, index + 1);
-        index
-    }
-
-    /// Takes what was read after `loaded`, which has every copy of each message.
-    fn load(&mut self, deliveries: Vec<Delivery>, through: Seq) {
-        let (last, (seq, count)) = (self.last, self.gone);
-        let gone = deliveries.iter().take(count as usize).take_while(|it| it.seq() == seq).count();
-        deliveries.into_iter().skip(gone).filter(|it| it.seq() <= last).for_each(|delivery| self.push(delivery));
-        self.loaded = through.min(last);
-    }
-
-    fn unload(&mut self) {
-        self.loaded = self.entries.front().map_or(self.loaded, |next| next.seq() - 1);
-        (self.entries, self.weight) = (VecDeque::new(), 0);
-    }
-}
 
 pub struct Stored {
     pub key: SessionKey,

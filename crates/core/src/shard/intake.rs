@@ -1,54 +1,21 @@
-//! From bytes to packets: how much to read, what to keep, and when a connection must wait.
+//! From bytes to packets. Only a packet that is unfinished, or must wait, is copied.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use weir_codec::{Header, PacketKind, Reason};
 
-use super::room::Room;
-use super::{Io, Shard};
+use super::Shard;
+use super::pauses::Stop;
 use crate::Instant;
-use crate::budget::Tier;
-use crate::connection::{ConnectionId, Ending, Flow, Input, MIN_READ, PROGRESS_INTERVAL, Pause, Phase, READ_CHUNK};
+use crate::connection::{ConnectionId, Ending, Input, MIN_READ, PROGRESS_INTERVAL, Phase};
 use crate::context::Context;
-use crate::session::Class;
 use crate::stats::Stat;
-use crate::time::{Alarm, Timer};
 
 /// The limit for any packet but PUBLISH. Its reply and its work are not spread over turns.
 const MAX_CONTROL_PACKET: usize = 1 << 20;
-/// A packet up to this size may use the reserve, so that it flows when the rest is taken.
-const SMALL_PACKET: usize = 16 << 10;
-/// How often a connection that waits for a reader or for memory looks again.
-const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Within this time, a socket with more bytes is read again.
-const READ_DELAY: Duration = Duration::from_millis(10);
-
-/// Why a connection's packets stop being dealt with.
-pub(super) enum Stop {
-    Pause(Pause),
-    End(Box<Ending>),
-    /// Its session is on another shard.
-    Leave,
-}
-
-impl From<Box<Ending>> for Stop {
-    fn from(ending: Box<Ending>) -> Self {
-        Self::End(ending)
-    }
-}
-
-/// The connections that wait, by [`Pause`]. One that is not reading its replies is resumed by its write, and one that
-/// is logging in by its verdict, and one that waits for the cluster by an event.
-#[derive(Default)]
-pub(super) struct Paused([(Vec<ConnectionId>, Alarm); Pause::Replies as usize]);
-
-impl Paused {
-    pub fn has_any(&self, pause: Pause) -> bool {
-        !self.0[pause as usize].0.is_empty()
-    }
-}
+pub(super) const READ_DELAY: Duration = Duration::from_millis(10);
 
 /// The header of the packet that `bytes` starts with, once it has arrived.
 #[inline(always)]
@@ -94,76 +61,6 @@ fn check_answer(bytes: &[u8]) -> Result<(), Box<Ending>> {
 }
 
 impl Shard {
-    /// How many bytes may be read for [`Self::receive`]. After 0, wait for [`Io::resume`].
-    #[inline]
-    pub fn appetite(&mut self, id: ConnectionId) -> usize {
-        let Some(connection) = self.connections.get(id).filter(|connection| connection.is_reading()) else {
-            return 0;
-        };
-        let size = self.cx.read_size();
-        let result = match connection.input.as_ref().and_then(|input| input.unfinished()) {
-            _ if connection.is_clogged(&self.cx) => Err(Stop::Pause(Pause::Replies)),
-            Some(header) => self.appetite_within(id, header, size),
-            None => Ok(size),
-        };
-        result.unwrap_or_else(|stop| {
-            self.stop(id, stop);
-            0
-        })
-    }
-
-    /// For a connection that is part of the way through a packet.
-    fn appetite_within(&mut self, id: ConnectionId, header: Header, size: usize) -> Result<usize, Stop> {
-        let broker = Arc::clone(&self.cx.broker);
-        let Some(input) = &self.connections[id].input else { return Ok(size) };
-        let (len, missing) = (header.packet_len(), header.packet_len() - input.bytes().len());
-        let within_packet = size.max(missing.min(READ_CHUNK));
-        if input.growth_for(missing, header) == 0 {
-            return Ok(within_packet);
-        }
-        let growth = input.growth_for(missing.min(size), header);
-        if growth == 0 || (broker.loose_input.has_room(growth) && self.cx.account.has_room(growth, Tier::Lasting)) {
-            return Ok(size);
-        }
-
-        let growth = input.growth_for(missing, header);
-        let reach = input.topic().map_or(Class::Low, |topic| self.reach_of(broker.priority_of(topic)));
-        let is_large = len > SMALL_PACKET;
-        let is_made = if is_large {
-            self.reserve_large(id, header, growth, reach)?
-        } else {
-            self.find_room(growth, Tier::Reserve, reach)
-        };
-        match &mut self.connections[id].input {
-            Some(input) if is_made => input.reserve(header, is_large, &self.cx),
-            None => return Ok(size),
-            _ => {
-                broker.note_contention(self.cx.now);
-                return Err(Stop::Pause(Pause::Intake));
-            }
-        }
-        Ok(within_packet)
-    }
-
-    /// Takes the packet's length from the quota for large ones, or refuses it, unless it must wait.
-    fn reserve_large(&mut self, id: ConnectionId, header: Header, growth: usize, reach: Class) -> Result<bool, Stop> {
-        let (budget, len) = (Arc::clone(&self.cx.broker.budget), header.packet_len());
-        if !budget.seniority.claim(self.connections[id].heard, self.cx.now) || !budget.reserved.has_room(len) {
-            return Ok(false);
-        }
-        let result = match self.make_room(growth, Tier::Passing, reach) {
-            Room::Made if budget.reserved.try_take(len) => Ok(true),
-            Room::Pending => Err(Stop::Pause(Pause::Shard)),
-            // Nobody is about to give memory back, so waiting would not help.
-            Room::Lacking if budget.reserved.used() == 0 => {
-                self.refuse_unread(id, header).map(|()| true).map_err(Stop::End)
-            }
-            _ => return Ok(false),
-        };
-        budget.seniority.release();
-        result
-    }
-
     /// Deals with bytes from the peer, no more than [`Self::appetite`] allowed.
     #[inline]
     pub fn receive(&mut self, id: ConnectionId, mut bytes: &[u8]) {
@@ -257,72 +154,5 @@ impl Shard {
             }
         }
         Ok(())
-    }
-
-    fn stop(&mut self, id: ConnectionId, stop: Stop) {
-        match stop {
-            Stop::End(ending) => self.close(id, &ending),
-            Stop::Leave => {}
-            Stop::Pause(pause) => {
-                self.connections[id].pause = Some(pause);
-                let Some((waiting, alarm)) = self.paused.0.get_mut(pause as usize) else { return };
-                waiting.push(id);
-                if matches!(pause, Pause::Reader | Pause::Intake) {
-                    // The more that wait, the less often they look.
-                    let interval = RETRY_INTERVAL * (1 + waiting.len() as u32 / 100);
-                    self.cx.timers.set(Timer::Retry(pause), alarm, self.cx.now + interval);
-                }
-            }
-        }
-    }
-
-    /// Gives each connection that waits for this reason another go.
-    pub(super) fn retry(&mut self, pause: Pause, io: &mut impl Io) {
-        let (waiting, alarm) = &mut self.paused.0[pause as usize];
-        self.cx.timers.clear(Timer::Retry(pause), alarm);
-        for id in std::mem::take(waiting) {
-            if self.wants_flush() {
-                self.flush(io);
-            }
-            let Some(connection) = self.connections.get_mut(id) else { continue };
-            if connection.pause.take_if(|own| *own == pause).is_none() {
-                continue;
-            }
-            if pause == Pause::Reader {
-                connection.stall_debt.add(connection.heard, self.cx.now);
-            }
-            // The silence was ours, except that the wait for memory has a limit.
-            if pause != Pause::Intake {
-                connection.heard = self.cx.now;
-            }
-            self.resume(id, io);
-        }
-    }
-
-    /// Goes on with a connection whose pause has been lifted.
-    pub(super) fn resume(&mut self, id: ConnectionId, io: &mut impl Io) {
-        let connection = &mut self.connections[id];
-        connection.backed_up_until = self.cx.now + READ_DELAY;
-        if let Some(input) = &mut connection.input {
-            input.checkpoint = (self.cx.now, input.bytes().len());
-        }
-        self.receive(id, &[]);
-        if self.appetite(id) > 0 {
-            self.connections[id].heard = self.cx.now;
-            io.resume(id);
-        }
-    }
-
-    /// The socket takes bytes again.
-    #[inline]
-    pub fn writable(&mut self, id: ConnectionId) {
-        if let Some(connection) = self.connections.get_mut(id)
-            && connection.output.flow == Flow::Blocked
-            && connection.pause != Some(Pause::Cluster)
-        {
-            connection.output.flow = Flow::Open;
-            connection.uplink.iter_mut().for_each(|uplink| uplink.watchdog.note_drained(self.cx.now));
-            self.cx.buffers.mark_dirty(connection);
-        }
     }
 }

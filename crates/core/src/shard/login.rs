@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use weir_codec::{Connect, Reason};
 
-use super::intake::Stop;
+use super::pauses::Stop;
 use super::{Io, Shard};
 use crate::ListenerSettings;
 use crate::access::{Login, Security};

@@ -2,9 +2,20 @@
 //!
 //! A turn is [`Shard::begin_turn`], then whatever the sockets have to report, then [`Shard::finish_turn`].
 //! Nothing is written in between unless [`Shard::wants_flush`] asks, so a turn's messages share a write.
+//!
+//! | For | Read, in this order |
+//! |---|---|
+//! | A PUBLISH | `appetite`, `intake`, `publish`, `admission`, `answer`, `routing`, `post`, `flush` |
+//! | Its way to the disk | `record`, `epoch`, and back by `restore` |
+//! | A client's life | `reception`, `terms`, `login`, `connect`, `requests`, `deadlines`, `close` |
+//! | Pressure | `pauses`, `room` |
+//! | A bridge | `bridges`, `dialling`, `uplink`, `bridge_status`, `neighbours` |
+//! | A cluster | `seats`, `cluster` |
+//! | The operator | `upkeep`, `errands`, `operator` |
 
 mod admission;
 mod answer;
+mod appetite;
 mod bridge_status;
 mod bridges;
 mod burst;
@@ -12,6 +23,8 @@ mod close;
 mod cluster;
 mod connect;
 mod deadlines;
+mod dialling;
+mod epoch;
 mod errands;
 mod flush;
 mod intake;
@@ -19,6 +32,7 @@ mod login;
 mod mount;
 mod neighbours;
 mod operator;
+mod pauses;
 mod post;
 mod publish;
 mod reception;
@@ -28,6 +42,7 @@ mod restore;
 mod room;
 mod routing;
 mod seats;
+mod terms;
 mod upkeep;
 mod uplink;
 
@@ -38,8 +53,8 @@ use std::sync::Arc;
 use hashbrown::HashTable;
 
 use bridges::Bridge;
-use intake::Paused;
 pub use operator::{BridgeView, SessionView, Untouched};
+use pauses::Paused;
 use post::Post;
 pub use reception::Newcomer;
 pub(crate) use record::is_recorded_for;

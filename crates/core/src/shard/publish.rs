@@ -1,14 +1,14 @@
 //! PUBLISH, from the packet to the acknowledgement.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use weir_codec::{Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, Version};
 
 use super::Shard;
 use super::admission::{Admission, must_be_stored};
-use super::intake::{Stop, next_header};
+use super::intake::next_header;
 use super::mount::mounted_topic;
+use super::pauses::Stop;
 use super::record::{Entry, is_recorded_for};
 use super::room::Room;
 use super::seats::go_elsewhere;
@@ -22,29 +22,27 @@ use crate::message::{Content, Envelope, MAX_COPIED_LEN, Parcel, SortedProperties
 use crate::routes::{Address, Routes};
 use crate::session::{Class, SessionId};
 use crate::stats::Stat;
-use crate::{BridgeSettings, Instant, LogKind, sys};
-
-const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
+use crate::{BridgeSettings, LogKind};
 
 /// What holds for a run of PUBLISH packets from one client.
-struct Run<'a> {
-    connection: ConnectionId,
-    session: SessionId,
+pub(super) struct Run<'a> {
+    pub connection: ConnectionId,
+    pub session: SessionId,
     /// What `routes` call it.
-    publisher: Address,
+    pub publisher: Address,
     version: Version,
     max_qos: QoS,
     mount_point: Option<Arc<str>>,
-    has_acl: bool,
+    pub has_acl: bool,
     /// The publisher is this bridge's peer.
-    bridge: Option<Arc<BridgeSettings>>,
-    routes: &'a Routes,
-    journal: Option<&'a Journal>,
-    cluster: Option<&'a Cluster>,
+    pub bridge: Option<Arc<BridgeSettings>>,
+    pub routes: &'a Routes,
+    pub journal: Option<&'a Journal>,
+    pub cluster: Option<&'a Cluster>,
     /// Whether a plain QoS 0 packet may be forwarded as it is.
     is_verbatim: bool,
     /// Whether the publisher can be asked to wait for a reader.
-    may_stall: bool,
+    pub may_stall: bool,
 }
 
 impl Shard {
@@ -234,83 +232,6 @@ impl Shard {
         } else {
             Ok(())
         }
-    }
-
-    #[inline]
-    fn judge(&mut self, run: &Run<'_>, content: &Content<'_>, packet_id: Option<PacketId>) -> Result<Admission, Pause> {
-        if packet_id.is_some() && self.connections[run.connection].dismissal != Instant::NEVER {
-            return Ok(Admission::Refused(DropReason::Refused));
-        }
-        if let Some(id) = packet_id.filter(|_| content.envelope.qos == QoS::ExactlyOnce) {
-            let inbound = &self.sessions[run.session].inbound;
-            if inbound.contains(id) {
-                return Ok(Admission::Repeated); // [MQTT-4.3.3-10]
-            } else if inbound.growth().is_some_and(|bytes| !self.cx.account.has_room(bytes, Tier::Client)) {
-                return Ok(Admission::Refused(DropReason::Refused));
-            }
-        }
-        if self.cx.settings().max_payload_size.is_some_and(|most| content.payload.len() > most) {
-            Ok(Admission::Refused(DropReason::TooLarge))
-        } else if !self.may_write(run, content.topic) {
-            Ok(Admission::Refused(DropReason::NotAuthorised))
-        } else {
-            match self.admit(content, run.routes, run.publisher, run.may_stall)? {
-                Admission::Refused(DropReason::Refused | DropReason::NoRoom) if self.may_soon_fit(run, content) => {
-                    Err(Pause::Intake)
-                }
-                admission @ (Admission::Granted | Admission::LiveOnly | Admission::ClearOnly) => {
-                    match (run.journal, run.cluster) {
-                        (None, _) => Ok(admission),
-                        (Some(journal), None) => self.judge_for_disk(journal, run, content, admission),
-                        (Some(journal), Some(cluster)) => {
-                            self.judge_for_cluster((cluster, journal), content, (run.routes, run.publisher), admission)
-                        }
-                    }
-                }
-                admission => Ok(admission),
-            }
-        }
-    }
-
-    /// An audience is kept only for a topic that this run has been allowed already.
-    #[inline]
-    fn may_write(&self, run: &Run<'_>, topic: TopicName<'_>) -> bool {
-        (sys::clients_may_publish(topic) || (run.bridge.is_some() && sys::bridges_may_publish(topic)))
-            && (!run.has_acl || self.audience.is_for(topic) || self.sessions[run.session].may_write(topic))
-    }
-
-    #[inline]
-    fn judge_for_disk(
-        &mut self,
-        journal: &Journal,
-        run: &Run<'_>,
-        content: &Content<'_>,
-        admission: Admission,
-    ) -> Result<Admission, Pause> {
-        let qos = content.envelope.qos;
-        let has_origin = qos == QoS::ExactlyOnce && self.sessions[run.session].lasting_key().is_some();
-        let is_taken = admission != Admission::ClearOnly
-            && self.admit_to_disk(journal, content, run.routes, run.publisher, has_origin)?;
-        Ok(match is_taken {
-            true => admission,
-            false if content.envelope.retain && content.payload.is_empty() => {
-                // Its exchange is recorded even if it clears nothing, and its PUBREC would wait as long.
-                if has_origin && !self.cx.pen.has_room(journal) {
-                    self.cx.pen.await_scribe(journal, self.cx.shard);
-                    return Err(Pause::Shard);
-                }
-                Admission::ClearOnly
-            }
-            false if qos == QoS::AtMostOnce => Admission::Unrecorded,
-            false if content.envelope.retain => Admission::Refused(DropReason::RetainedRefused),
-            false => Admission::Refused(DropReason::Refused),
-        })
-    }
-
-    /// What a large message lacks may be held only by others on their way to a socket or another shard.
-    fn may_soon_fit(&self, run: &Run<'_>, content: &Content<'_>) -> bool {
-        let waited = self.cx.now - self.connections[run.connection].heard;
-        content.len() > MAX_COPIED_LEN.max(self.cx.settings().memory_limit / 64) && waited < LONGEST_WAIT_FOR_ROOM
     }
 
     /// Nothing here can fail once the message is admitted, and nothing leaves before the flush. So the

@@ -1,31 +1,25 @@
-//! Puts messages in the journal, and acts on what the scribe reports.
+//! Puts messages in the journal.
 
 use std::cell::LazyCell;
 use std::time::Duration;
 
 use weir_codec::{PacketId, QoS};
-use weir_store::{Addressee, Record, Seq, SessionKey};
+use weir_store::{Addressee, Record, SessionKey};
 
-use super::admission::{is_stubbed, lingers, may_be_acknowledged};
-use super::{Io, Shard};
-use crate::budget::Tier;
-use crate::connection::Pause;
+use super::Shard;
+use super::admission::is_stubbed;
 use crate::context::Context;
 use crate::drops::DropReason;
-use crate::journal::{Journal, Purpose, Report, Share, Verdict, Wanted, lane_of};
-use crate::mail::Errand;
-use crate::message::{Content, MAX_COPIED_LEN, Message, Parcel};
-use crate::routes::{Address, Routes, Storage, Subscriber};
-use crate::session::{Session, SessionId, outgoing_qos};
+use crate::journal::{Journal, Purpose, Share, Verdict, lane_of};
+use crate::message::{Content, Message, Parcel};
+use crate::routes::Storage;
+use crate::session::outgoing_qos;
 use crate::time::Timer;
 
 /// How long a retained value at QoS 0 may wait for a newer one before it is written.
 const COALESCING: Duration = Duration::from_secs(5);
 /// How soon one that waits for the scribe is tried again.
 const RETRY_RETAINED: Duration = Duration::from_millis(50);
-
-/// A client with no more messages than this waiting is keeping up.
-pub(super) const SHORT_BACKLOG: u64 = 64;
 
 /// What a message changes in the journal.
 #[derive(Clone, Copy, Default)]
@@ -44,49 +38,6 @@ pub(crate) fn is_recorded_for(content: &Content<'_>, granted: QoS, is_lasting: b
 }
 
 impl Shard {
-    /// Whether a message that memory has room for may also be recorded, if it has to be.
-    pub(super) fn admit_to_disk(
-        &mut self,
-        journal: &Journal,
-        content: &Content<'_>,
-        routes: &Routes,
-        publisher: Address,
-        is_recorded_anyway: bool,
-    ) -> Result<bool, Pause> {
-        let (cx, is_kept) = (&self.cx, content.envelope.retain && !content.payload.is_empty());
-        let is_acknowledged = may_be_acknowledged(content, cx);
-        if !(is_acknowledged || is_kept || cx.settings().queue_qos0_messages) {
-            return Ok(true);
-        }
-        let is_addressee = |subscriber: &Subscriber| {
-            let (key, is_lasting) = subscriber.gauge.key();
-            key != 0 && is_recorded_for(content, subscriber.recipient.qos, is_lasting, cx)
-        };
-        let is_recorded =
-            || is_kept || is_recorded_anyway || routes.any_subscriber(content.topic, publisher, is_addressee);
-        let lingers = || {
-            is_kept
-                || lingers(content, routes, Some(publisher), cx)
-                || routes.any_subscriber(content.topic, publisher, |it| it.gauge.recorded() > SHORT_BACKLOG)
-        };
-        if !journal.is_at_ease(content.len()) && !is_recorded() {
-            return Ok(true);
-        }
-        // The open group holds a copy until it is written.
-        let is_cramped = content.len() > MAX_COPIED_LEN && !cx.account.has_room(content.len(), Tier::Client);
-        match journal.judge(content.len(), self.reach_of(cx.broker.priority_of(content.topic)), cx.now, lingers) {
-            Verdict::Room if !is_cramped || !is_recorded() => Ok(true),
-            Verdict::Wait => {
-                self.cx.pen.await_scribe(journal, self.cx.shard);
-                Err(Pause::Shard)
-            }
-            _ => {
-                cx.broker.status.note_overflow(cx.now);
-                Ok(false)
-            }
-        }
-    }
-
     /// Marks the recipients that the message is recorded for, and lists them.
     fn list_addressees(&mut self, content: &Content<'_>, list: &mut Vec<u8>) {
         let (cx, settings) = (&self.cx, self.cx.settings());
@@ -229,93 +180,6 @@ impl Shard {
                 weir_store::Message { seq, is_kept: true, displaces, ..content.to_record(lane_of(message.priority())) };
             self.cx.pen.hand_in(&journal, &mut open, Some((&Record::Message(record), Share::Admitted)));
             self.cx.broker.edit_retained(|retained| retained.note_written(&message, seq));
-        }
-    }
-
-    pub(super) fn take_report(&mut self, report: Report) {
-        match report {
-            Report::Fetched(fetched) => {
-                let (id, is_age) = (fetched.address.session, matches!(fetched.wanted, Wanted::Earliest(_)));
-                self.tell(Some(id), |session, cx| session.take_fetched(fetched, cx));
-                if is_age && !self.errands.contains(&Errand::ShowBridges) {
-                    self.errands.push(Errand::ShowBridges);
-                }
-            }
-            Report::Shed(client_id, shed, reason) => {
-                self.tell(self.session_of(&client_id), |session, cx| session.take_shed(shed, reason, cx))
-            }
-            Report::Damaged(client_id, loss) => {
-                self.tell(self.session_of(&client_id), |session, cx| session.take_loss(loss, cx))
-            }
-            Report::DamagedRetained(seqs) => self.take_damaged_retained(seqs),
-        }
-    }
-
-    fn tell(&mut self, id: Option<SessionId>, news: impl FnOnce(&mut Session, &mut Context)) {
-        let Some(session) = id.and_then(|id| self.sessions.get_mut(id)) else { return };
-        news(session, &mut self.cx);
-        if let Some(connection) = session.connection {
-            session.pump(&mut self.connections[connection], &mut self.cx);
-        }
-    }
-
-    fn take_damaged_retained(&mut self, mut seqs: Vec<Seq>) {
-        seqs.sort_unstable();
-        let lost = self.cx.broker.edit_retained(|retained| retained.note_damaged(&seqs));
-        lost.iter().for_each(|seq| self.cx.pen.write(&Record::Retained { seq: *seq, len: 0 }));
-        self.drops.count(None, DropReason::Damaged, lost.len(), &mut self.cx);
-        self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, self.cx.now);
-    }
-
-    /// Has the connections whose records have become safe written to.
-    #[inline]
-    pub(super) fn release_held(&mut self) {
-        let cx = &mut self.cx;
-        if cx.pen.is_waiting() && cx.broker.journal.as_ref().is_some_and(|journal| cx.pen.catch_up(journal, cx.shard)) {
-            let safe_epoch = cx.pen.safe_epoch;
-            cx.pen.held.retain(|id| {
-                let Some(connection) = self.connections.get_mut(*id) else { return false };
-                if connection.output.release(safe_epoch) {
-                    cx.buffers.mark_dirty(connection);
-                }
-                connection.output.is_held()
-            });
-        }
-    }
-
-    /// Goes on with what has been waiting for room in the journal.
-    #[cold]
-    fn use_room(&mut self) {
-        let cx = &mut self.cx;
-        let Some(journal) = cx.broker.journal.clone() else { return };
-        // Before looking, so that a write just after the look wakes it.
-        cx.pen.watch_scribe(&journal, cx.shard);
-        while let Some(id) = cx.pen.next_postponed(&journal) {
-            self.sessions.get_mut(id).into_iter().for_each(|session| session.record_postponed(cx));
-        }
-        let stalled = cx.pen.has_room_to_deliver(&journal).then(|| std::mem::take(&mut cx.pen.stalled));
-        let narrowed = cx.pen.fits(&journal, 0, Purpose::Exchange).then(|| std::mem::take(&mut cx.pen.narrowed));
-        for id in stalled.into_iter().chain(narrowed).flatten() {
-            cx.buffers.mark_dirty(&mut self.connections[id]);
-        }
-    }
-
-    /// Gives the scribe this turn's records and requests.
-    #[inline]
-    pub(super) fn end_epoch(&mut self, io: &mut impl Io) {
-        if self.cx.pen.awaits_room() {
-            self.use_room();
-        }
-        for id in std::mem::take(&mut self.cx.lagging) {
-            if let Some(session) = self.sessions.get_mut(id).filter(|_| self.cx.may_enter_journal()) {
-                session.enter_journal(&mut self.cx);
-            }
-        }
-        let cx = &mut self.cx;
-        if let Some(journal) = cx.broker.journal.as_ref().filter(|_| cx.pen.has_business()) {
-            cx.pen.end_epoch(journal, cx.shard);
-            cx.pen.must_wake = false;
-            io.wake_scribe();
         }
     }
 }

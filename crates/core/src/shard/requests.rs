@@ -7,8 +7,9 @@ use weir_codec::{
 use weir_store::claim_of_state;
 
 use super::Shard;
-use super::intake::{Stop, next_header};
+use super::intake::next_header;
 use super::mount::mounted_filter;
+use super::pauses::Stop;
 use super::seats::go_elsewhere;
 use crate::connection::{Barrier, ConnectionId, Ending, Pause, TooLarge};
 use crate::session::{Class, Session, SessionId};

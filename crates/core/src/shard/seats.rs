@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use weir_codec::Reason;
 use weir_store::SessionKey;
 
-use super::intake::Stop;
+use super::pauses::Stop;
 use super::{Io, Shard};
 use crate::cluster::{Arrival, Note, Past};
 use crate::connection::{ConnectionId, Ending, Pause, Phase};

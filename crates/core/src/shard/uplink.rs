@@ -10,7 +10,8 @@ use weir_codec::{
 
 use super::Shard;
 use super::bridges::State;
-use super::intake::{Stop, next_header};
+use super::intake::next_header;
+use super::pauses::Stop;
 use crate::Instant;
 use crate::bridge::{Alert, NO_LISTENER, NO_ROOM_ID, Parting, Request, StartType, Uplink};
 use crate::connection::{Connection, ConnectionId, Ending, PROGRESS_INTERVAL, Pause, Peer, Phase, Terms};

@@ -66,10 +66,10 @@ impl Directory {
                 let cost = self.route(session, filter, (options, subscription_id));
                 self.named_bytes += if is_new { cost } else { 0 };
             }
-            Record::Unsubscribe { session, filter } => {
-                if self.state.sessions.get(&session).is_some_and(|it| it.subscriptions.contains_key(filter)) {
-                    self.named_bytes -= self.unroute(session, filter);
-                }
+            Record::Unsubscribe { session, filter }
+                if self.state.sessions.get(&session).is_some_and(|it| it.subscriptions.contains_key(filter)) =>
+            {
+                self.named_bytes -= self.unroute(session, filter);
             }
             Record::Taken { session, lane, seq } => self.note_progress(session, Some((lane, seq))),
             Record::Sent { session, seq, lane, copy, .. } => {

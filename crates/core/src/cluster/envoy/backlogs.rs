@@ -20,13 +20,19 @@ use crate::routes::{Recipient, Storage};
 const MOST_SPANS: usize = 256;
 const MOST_FETCHES: usize = 256;
 
+struct PlannedFetch {
+    fetch: Fetch,
+    places: Vec<(QueueName, Position)>,
+    through: Seq,
+}
+
 /// The messages that some queues have in some blobs, each with only its own addressees.
 #[derive(Default)]
 pub struct Reading {
     found: BTreeMap<Position, HashMap<QueueName, Vec<u8>>>,
     /// About what they take.
     pub(super) bytes: usize,
-    fetches: Vec<(Fetch, Vec<(QueueName, Position)>, Seq)>,
+    fetches: Vec<PlannedFetch>,
     pub(super) filings: Vec<(QueueName, Vec<Span>)>,
     pub(super) charge: Option<Charge>,
 }
@@ -150,16 +156,18 @@ impl Envoy {
             // Every retained message is in memory, and a cluster has no bridges.
             Wanted::Retained(..) | Wanted::Earliest(_) => {}
         }
-        reading.fetches.push((fetch, places, through));
+        reading.fetches.push(PlannedFetch { fetch, places, through });
     }
 
     /// For a reading that could not be made. Its messages may have been filed elsewhere by the next try.
     pub fn put_back(&mut self, reading: Reading) {
-        self.fetches.extend(reading.fetches.into_iter().map(|(fetch, ..)| fetch));
+        self.fetches.extend(reading.fetches.into_iter().map(|planned| planned.fetch));
     }
 
     pub fn answer(&mut self, mut reading: Reading) {
-        for (Fetch { address, wanted, .. }, places, through) in std::mem::take(&mut reading.fetches) {
+        for PlannedFetch { fetch: Fetch { address, wanted, .. }, places, through } in
+            std::mem::take(&mut reading.fetches)
+        {
             let mut deliveries = Vec::new();
             for (queue, position) in places {
                 let taken = self.directory.taken(queue);

@@ -1,11 +1,10 @@
-//! Decides whether a message is taken, before it is routed and before anything acknowledges it.
+//! Whether memory has room for a message, which depends on how long it would stay.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use weir_codec::QoS;
 
-use super::Shard;
-use super::room::Room;
+use super::Admission;
 use crate::Priority;
 use crate::budget::Tier;
 use crate::connection::Pause;
@@ -14,20 +13,8 @@ use crate::drops::DropReason;
 use crate::message::{Content, MAX_COPIED_LEN};
 use crate::retained::INDEX_COST;
 use crate::routes::{Address, Pace, Routes};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Admission {
-    Granted,
-    /// It is routed, but does not fit among the retained messages.
-    LiveOnly,
-    /// It is QoS 0, and is routed, but the journal cannot take it.
-    Unrecorded,
-    /// It clears a retained message, but there is no room to route it.
-    ClearOnly,
-    /// It is a QoS 2 message that was routed before.
-    Repeated,
-    Refused(DropReason),
-}
+use crate::shard::Shard;
+use crate::shard::room::Room;
 
 /// Whether any subscriber could get the message at QoS 1 or 2.
 #[inline]
@@ -37,7 +24,7 @@ pub(super) fn may_be_acknowledged(content: &Content<'_>, cx: &Context) -> bool {
 
 /// Whether a message needs a copy of its own even for a subscriber that takes it at once.
 #[inline]
-pub(super) fn must_be_stored(content: &Content<'_>, cx: &Context) -> bool {
+pub(in crate::shard) fn must_be_stored(content: &Content<'_>, cx: &Context) -> bool {
     may_be_acknowledged(content, cx) || content.len() > MAX_COPIED_LEN
 }
 
@@ -52,7 +39,7 @@ enum Retention {
 }
 
 /// Whether only the name of a retained message stays in memory.
-pub(super) fn is_stubbed(content: &Content<'_>, cx: &Context) -> bool {
+pub(in crate::shard) fn is_stubbed(content: &Content<'_>, cx: &Context) -> bool {
     let (broker, len) = (&cx.broker, content.properties.as_bytes().len() + content.payload.len());
     broker.journal.is_some()
         && broker.cluster.is_none()
@@ -77,12 +64,17 @@ fn retention(content: &Content<'_>, cx: &Context) -> Retention {
 }
 
 /// Whether a message that cannot be refused or kept waiting may be retained.
-pub(super) fn fits_retained(content: &Content<'_>, cx: &Context) -> bool {
+pub(in crate::shard) fn fits_retained(content: &Content<'_>, cx: &Context) -> bool {
     retention(content, cx) != Retention::DoesNotFit
 }
 
 /// Whether a recipient would hold on to the message for a long time.
-pub(super) fn lingers(content: &Content<'_>, routes: &Routes, publisher: Option<Address>, cx: &Context) -> bool {
+pub(in crate::shard) fn lingers(
+    content: &Content<'_>,
+    routes: &Routes,
+    publisher: Option<Address>,
+    cx: &Context,
+) -> bool {
     let is_acknowledged = may_be_acknowledged(content, cx);
     routes.any_pace(content.topic, publisher, |pace, _| match pace {
         Pace::Lagging => is_acknowledged,

@@ -3,10 +3,14 @@
 //! A message may be shed while it is here, because freeing memory must not need the peer's word. Its
 //! exchange goes on, and it is lost only if it has to be sent again.
 
+mod repeats;
+
 use std::collections::VecDeque;
 
 use weir_codec::{AckKind, PacketId, QoS};
 use weir_store::Seq;
+
+pub use repeats::Repeat;
 
 use super::queue::{Delivery, Growth};
 use crate::budget::block;
@@ -43,7 +47,6 @@ impl Slot {
 /// What a restored exchange awaits until its message has been read, and so its QoS is known.
 const EITHER: AckKind = AckKind::PubRel;
 const RECORDED: usize = 3;
-const LOADED_AT_ONCE: usize = 256;
 
 #[inline]
 fn kind_of(delivery: &Delivery) -> usize {
@@ -53,14 +56,6 @@ fn kind_of(delivery: &Delivery) -> usize {
 #[inline]
 fn first_ack(delivery: &Delivery) -> AckKind {
     if delivery.qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck }
-}
-
-/// What must be sent again after a reconnect [MQTT-4.4.0-1].
-pub enum Repeat<'a> {
-    Publish(PacketId, &'a Delivery),
-    Release(PacketId),
-    /// These messages must be read first.
-    Load(Vec<Seq>),
 }
 
 /// An acknowledgement of the wrong kind for its exchange.
@@ -335,102 +330,12 @@ impl Window {
         }
     }
 
-    /// The next thing to repeat, if the peer's Receive Maximum allows it.
-    pub fn next_repeat(&self) -> Option<Repeat<'_>> {
-        let slot = self.slots.get(self.sent)?;
-        match &slot.delivery {
-            None if slot.is_unloaded() => {
-                let unloaded = self.slots.range(self.sent..).take(LOADED_AT_ONCE).filter(|slot| slot.is_unloaded());
-                Some(Repeat::Load(unloaded.map(|slot| slot.seq).collect()))
-            }
-            None => Some(Repeat::Release(id_of(slot.serial))),
-            Some(delivery) => (self.sent < self.limit.into()).then(|| Repeat::Publish(id_of(slot.serial), delivery)),
-        }
-    }
-
-    pub fn note_repeated(&mut self) {
-        self.sent += 1;
-    }
-
-    /// Gives up on the message that [`Self::next_repeat`] offered, and says whether the journal knows of it.
-    pub fn abandon_repeat(&mut self) -> bool {
-        let is_recorded = self.slots[self.sent].is_recorded;
-        self.abandon(self.sent);
-        is_recorded
-    }
-
-    /// Ends the exchange that [`Self::next_repeat`] offered, and says whether the journal knows of it.
-    pub fn finish_repeat(&mut self) -> bool {
-        self.slots[self.sent].awaits = AckKind::PubAck;
-        self.abandon_repeat()
-    }
-
     /// The peer may hold a QoS 2 identifier already, so that is still released.
     fn abandon(&mut self, at: usize) {
         let slot = &mut self.slots[at];
         self.totals.take(slot);
         if std::mem::replace(&mut slot.awaits, AckKind::PubComp) == AckKind::PubAck {
             self.remove(at);
-        }
-    }
-
-    /// Prepares to repeat everything, and says how many messages that were shed are thereby lost.
-    pub fn rewind(&mut self) -> usize {
-        let mut lost = 0;
-        self.slots.retain_mut(|slot| {
-            if slot.delivery.is_some() || slot.seq != 0 || slot.awaits == AckKind::PubComp {
-                return true;
-            }
-            lost += 1;
-            std::mem::replace(&mut slot.awaits, AckKind::PubComp) == AckKind::PubRec
-        });
-        (self.sent, self.limit) = (0, 0);
-        lost
-    }
-
-    /// Lets go of the messages that can be read back.
-    pub fn unload(&mut self) {
-        if self.recorded_weight() > 0 {
-            self.slots.iter_mut().filter(|slot| slot.seq != 0).for_each(|slot| _ = self.totals.take(slot));
-        }
-    }
-
-    /// Takes what was found of the messages numbered `seqs`, and says how many were not.
-    pub fn reload(&mut self, seqs: &[Seq], found: Vec<Delivery>) -> usize {
-        let mut lost = 0;
-        for slot in self
-            .slots
-            .range_mut(self.sent..)
-            .take(LOADED_AT_ONCE)
-            .filter(|it| it.is_unloaded() && seqs.contains(&it.seq))
-        {
-            let fits =
-                |it: &&Delivery| it.qos != QoS::AtMostOnce && (slot.awaits == EITHER || slot.awaits == first_ack(it));
-            match found.iter().filter(|it| it.seq() == slot.seq).skip(slot.copy as usize).find(fits) {
-                Some(delivery) => {
-                    self.totals.apply(delivery, |total, part| *total += part);
-                    (slot.awaits, slot.delivery) = (first_ack(delivery), Some(delivery.clone()));
-                }
-                None => (slot.awaits, lost) = (AckKind::PubComp, lost + 1),
-            }
-        }
-        lost
-    }
-
-    /// Adds an exchange from before the start. With `seq` 0, only PUBREL is owed.
-    pub fn restore(&mut self, id: PacketId, seq: Seq, copy: u32) {
-        let serial = self.next_serial + (u64::from(id.get()) - 1 + IDS - self.next_serial % IDS) % IDS;
-        let awaits = if seq == 0 { AckKind::PubComp } else { EITHER };
-        self.slots.push_back(Slot { serial, awaits, delivery: None, seq, copy, is_recorded: true });
-        self.next_serial = serial + 1;
-    }
-
-    /// The same, for one whose message is at hand and not in the journal.
-    pub fn restore_unrecorded(&mut self, id: PacketId, delivery: Delivery, is_recorded: bool) {
-        self.restore(id, 0, 0);
-        self.totals.apply(&delivery, |total, part| *total += part);
-        if let Some(slot) = self.slots.back_mut() {
-            (slot.awaits, slot.is_recorded, slot.delivery) = (first_ack(&delivery), is_recorded, Some(delivery));
         }
     }
 

@@ -1,18 +1,19 @@
 //! Does the journal's work, on a thread of its own: commits, reads, and making room.
 
+mod room;
+
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use weir_store::{Disk, Freed, Group, Lane, Losses, Name, SessionKey, Shed, Store, Time, Urgency};
+use weir_store::{Disk, Group, Losses, Name, SessionKey, Store, Time};
 
-use super::{Fetch, Figures, Journal, JournalSettings, Report};
+use super::{Fetch, Figures, Journal, Report};
 use crate::broker::unpoisoned;
 use crate::budget::Charge;
 use crate::context::Context;
-use crate::drops::DropReason;
 use crate::session::Class;
 use crate::{Broker, Instant, LogKind, ShardId};
 
@@ -21,8 +22,6 @@ const LAZY_SYNC: Duration = Duration::from_secs(5);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_millis(500);
 const RETRY_FETCH: Duration = Duration::from_millis(5);
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
-/// How long publishers are refused before the scribe looks for room again.
-const EXHAUSTION: Duration = Duration::from_millis(250);
 /// So that a crowd of returning clients does not hold up commits.
 const FETCHES_PER_ROUND: usize = 16;
 const RETAINED_ENTRY_COST: usize = 32;
@@ -89,10 +88,6 @@ impl<D: Disk> Scribe<D> {
 
     pub fn store(&mut self) -> &mut Store<D> {
         &mut self.store
-    }
-
-    pub fn into_store(self) -> Store<D> {
-        self.store
     }
 
     /// Does a round of work, and says when the next is due if no shard asks for one sooner.
@@ -217,33 +212,6 @@ impl<D: Disk> Scribe<D> {
         io.wake(ShardId::FIRST);
     }
 
-    /// Stops taking messages while there is still room to record what frees space.
-    fn watch_space(&mut self) {
-        let (written, now) = (self.store.counters().bytes_written, self.cx.now);
-        let margin = (self.journal.disk_limit() / 64).min(4 << 20);
-        if written - self.looked.0 < margin / 4
-            && now - self.looked.1 < RETRY_AFTER_FAILURE
-            && self.looked.1 != Instant::START
-        {
-            return;
-        }
-        self.looked = (written, now);
-        let (used, disk) = (self.store.disk_bytes(), self.store.disk());
-        let Ok(free) = disk.free_bytes() else { return };
-        if self.journal.settings.follows_free_space {
-            let backlog = used.min(self.journal.disk_room());
-            self.journal.disk_limit.fetch_max(JournalSettings::default_disk_limit(backlog, free), Relaxed);
-        }
-        self.is_short_of_space = free < if self.is_short_of_space { 3 * margin } else { margin };
-        if self.is_short_of_space {
-            self.tidy_due = self.tidy_due.min(now + TIDY_INTERVAL);
-        } else if !self.has_reserve {
-            // A file system that cannot allocate does without.
-            _ = disk.create(Name::Reserve).and_then(|()| disk.allocate(Name::Reserve, margin));
-            self.has_reserve = true;
-        }
-    }
-
     /// Says whether it stopped with reads that could be made at once.
     fn serve_fetches(&mut self, io: &mut impl ScribeIo) -> bool {
         let mut served = 0;
@@ -269,65 +237,6 @@ impl<D: Disk> Scribe<D> {
         }
     }
 
-    fn make_room(&mut self, io: &mut impl ScribeIo) -> io::Result<()> {
-        let (now, used, room) = (self.cx.now, self.store.claimed_bytes(), self.journal.disk_room());
-        self.need.take_if(|(_, bytes)| used + *bytes + self.journal.most_backlog as u64 <= room);
-        let is_quiet = now - self.last_append >= TIDY_INTERVAL;
-        let urgency = match self.need {
-            None if !self.is_short_of_space && used < room / 10 * 9 => {
-                if is_quiet {
-                    Urgency::Quiet
-                } else {
-                    Urgency::Busy
-                }
-            }
-            _ if used > room + room / 32 => Urgency::Dire(self.journal.disk_limit() / 64),
-            _ => Urgency::Pressed,
-        };
-        self.tidy_due = now;
-        self.tidied = self.store.counters().bytes_written;
-        while self.store.tidy(urgency)? {
-            io.note_step();
-            // Records that cannot be refused must wait, rather than take the store past its limit.
-            if self.store.claimed_bytes() <= room + room / 20 {
-                return Ok(());
-            }
-        }
-        let (expired, next_expiry) = self.store.expire()?;
-        if !expired.is_empty() {
-            expired.into_iter().for_each(|shed| self.announce(shed, DropReason::Expired, io));
-            return Ok(());
-        }
-        self.tidy_due = if is_quiet { Instant(next_expiry).max(now + TIDY_INTERVAL) } else { now + TIDY_INTERVAL };
-        let Some((reach, _)) = self.need else { return Ok(()) };
-        self.cx.broker.status.note_overflow(now);
-        io.wake(ShardId::FIRST);
-        let mut freed = 0;
-        while freed < room / 64
-            && let Some(victim) = self.store.shed(reach == Class::Normal)?
-        {
-            match victim {
-                Freed::InFlight(bytes) => freed += bytes,
-                Freed::Waiting(shed) => {
-                    freed += shed.bytes;
-                    let reason = if shed.lane == Lane::Low { DropReason::ShedLow } else { DropReason::Shed };
-                    self.announce(shed, reason, io);
-                }
-            }
-        }
-        if freed == 0 {
-            self.give_up(reach);
-        }
-        Ok(())
-    }
-
-    fn announce(&mut self, shed: Shed, reason: DropReason, io: &mut impl ScribeIo) {
-        let before = self.group.claim();
-        self.group.push(&shed.record());
-        self.journal.backlog.fetch_add(self.group.claim() - before, Relaxed);
-        self.report_to(shed.session, |client_id| Report::Shed(client_id, shed, reason), io);
-    }
-
     fn report_to(&self, session: SessionKey, report: impl FnOnce(Box<str>) -> Report, io: &mut impl ScribeIo) {
         let client_id = self.store.state().sessions.get(&session).map_or(&[][..], |it| &it.client_id);
         let client_id: Box<str> = String::from_utf8_lossy(client_id).into();
@@ -347,23 +256,6 @@ impl<D: Disk> Scribe<D> {
         if !retained.is_empty() {
             self.report(ShardId::FIRST, Report::DamagedRetained(retained), io);
         }
-    }
-
-    fn give_up(&mut self, reach: Class) {
-        self.need = None;
-        self.journal.open().exhausted = Some((reach, self.cx.now + EXHAUSTION));
-    }
-
-    fn put_off_tidying(&mut self, error: &io::Error, io: &mut impl ScribeIo) {
-        if is_full(error) && std::mem::take(&mut self.has_reserve) {
-            _ = self.store.disk().remove(Name::Reserve);
-            return;
-        }
-        if !self.journal.is_impaired() {
-            io.log(LogKind::Warning, format!("Warning: cannot compact the store: {error}."));
-        }
-        self.tidy_due = self.cx.now + 10 * TIDY_INTERVAL;
-        self.give_up(Class::Normal);
     }
 
     /// Tells the shards how things stand.

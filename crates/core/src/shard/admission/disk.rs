@@ -1,0 +1,88 @@
+//! Whether the journal takes a message that memory has room for.
+
+use weir_codec::QoS;
+
+use super::Admission;
+use super::memory::{lingers, may_be_acknowledged};
+use crate::budget::Tier;
+use crate::connection::Pause;
+use crate::drops::DropReason;
+use crate::journal::{Journal, Verdict};
+use crate::message::{Content, MAX_COPIED_LEN};
+use crate::routes::Subscriber;
+use crate::shard::publish::Run;
+use crate::shard::{Shard, is_recorded_for};
+
+/// A client with no more messages than this waiting is keeping up.
+pub(super) const SHORT_BACKLOG: u64 = 64;
+
+impl Shard {
+    #[inline]
+    pub(super) fn judge_for_disk(
+        &mut self,
+        journal: &Journal,
+        run: &Run<'_>,
+        content: &Content<'_>,
+        admission: Admission,
+    ) -> Result<Admission, Pause> {
+        let qos = content.envelope.qos;
+        let has_origin = qos == QoS::ExactlyOnce && self.sessions[run.session].lasting_key().is_some();
+        let is_taken = admission != Admission::ClearOnly && self.admit_to_disk(journal, run, content, has_origin)?;
+        Ok(match is_taken {
+            true => admission,
+            false if content.envelope.retain && content.payload.is_empty() => {
+                // Its exchange is recorded even if it clears nothing, and its PUBREC would wait as long.
+                if has_origin && !self.cx.pen.has_room(journal) {
+                    self.cx.pen.await_scribe(journal, self.cx.shard);
+                    return Err(Pause::Shard);
+                }
+                Admission::ClearOnly
+            }
+            false if qos == QoS::AtMostOnce => Admission::Unrecorded,
+            false if content.envelope.retain => Admission::Refused(DropReason::RetainedRefused),
+            false => Admission::Refused(DropReason::Refused),
+        })
+    }
+
+    /// Whether it may be recorded, if it has to be.
+    fn admit_to_disk(
+        &mut self,
+        journal: &Journal,
+        &Run { routes, publisher, .. }: &Run<'_>,
+        content: &Content<'_>,
+        is_recorded_anyway: bool,
+    ) -> Result<bool, Pause> {
+        let (cx, is_kept) = (&self.cx, content.envelope.retain && !content.payload.is_empty());
+        let is_acknowledged = may_be_acknowledged(content, cx);
+        if !(is_acknowledged || is_kept || cx.settings().queue_qos0_messages) {
+            return Ok(true);
+        }
+        let is_addressee = |subscriber: &Subscriber| {
+            let (key, is_lasting) = subscriber.gauge.key();
+            key != 0 && is_recorded_for(content, subscriber.recipient.qos, is_lasting, cx)
+        };
+        let is_recorded =
+            || is_kept || is_recorded_anyway || routes.any_subscriber(content.topic, publisher, is_addressee);
+        let lingers = || {
+            is_kept
+                || lingers(content, routes, Some(publisher), cx)
+                || routes.any_subscriber(content.topic, publisher, |it| it.gauge.recorded() > SHORT_BACKLOG)
+        };
+        if !journal.is_at_ease(content.len()) && !is_recorded() {
+            return Ok(true);
+        }
+        // The open group holds a copy until it is written.
+        let is_cramped = content.len() > MAX_COPIED_LEN && !cx.account.has_room(content.len(), Tier::Client);
+        match journal.judge(content.len(), self.reach_of(cx.broker.priority_of(content.topic)), cx.now, lingers) {
+            Verdict::Room if !is_cramped || !is_recorded() => Ok(true),
+            Verdict::Wait => {
+                self.cx.pen.await_scribe(journal, self.cx.shard);
+                Err(Pause::Shard)
+            }
+            _ => {
+                cx.broker.status.note_overflow(cx.now);
+                Ok(false)
+            }
+        }
+    }
+}

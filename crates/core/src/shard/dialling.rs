@@ -1,0 +1,178 @@
+//! When a bridge dials, and what follows from each try and each lost connection.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Shard;
+use super::bridges::State;
+use crate::Instant;
+use crate::bridge::{Dial, Greeting, Redial, StartType, Uplink};
+use crate::connection::{ConnectionId, Ending};
+
+impl Shard {
+    pub(super) fn wait(&mut self, at: usize, pause: Duration) {
+        let bridge = &mut self.bridges[at];
+        (bridge.state, bridge.probe_due) = (State::Waiting(self.cx.now + pause), Instant::NEVER);
+        let session = &mut self.sessions[bridge.session];
+        session.set_on_call(bridge.settings.start_type == StartType::Lazy, &mut self.cx);
+        session.review_by(self.cx.now + pause, &mut self.cx);
+    }
+
+    pub(super) fn review_bridge(&mut self, at: usize) {
+        let (bridge, now) = (&mut self.bridges[at], self.cx.now);
+        let session = &mut self.sessions[bridge.session];
+        let is_lazy = bridge.settings.start_type == StartType::Lazy;
+        let has_work = session.queued_messages() >= bridge.settings.threshold || session.has_exchanges();
+        match bridge.state {
+            State::Waiting(due) if now < due => session.review_by(due, &mut self.cx),
+            State::Waiting(_) | State::Dormant if is_lazy && !has_work => bridge.state = State::Dormant,
+            State::Waiting(_) | State::Dormant => {
+                bridge.state = State::Dialling;
+                let address = bridge.redial.address;
+                if bridge.failures < bridge.settings.addresses.len() as u64 {
+                    let (name, remote) = (&bridge.settings.name, &bridge.settings.addresses[address]);
+                    log!(self.cx, Notice, "Connecting bridge {name} ({remote})");
+                }
+                self.dial(at, address);
+                if self.bridges[at].settings.local_clean_start && !is_lazy {
+                    self.renew_session(at);
+                }
+            }
+            State::Connected(_) if now < bridge.probe_due => session.review_by(bridge.probe_due, &mut self.cx),
+            State::Connected(_) if bridge.ticket.is_none() => self.dial(at, 0),
+            _ => {}
+        }
+        self.show_bridge_state(at);
+    }
+
+    fn dial(&mut self, at: usize, address: usize) {
+        let (bridge, shard) = (&mut self.bridges[at], self.cx.shard);
+        self.tickets += 1;
+        (bridge.ticket, bridge.probe_due) = (Some(self.tickets), Instant::NEVER);
+        self.dials.push(Dial { shard, bridge: Arc::clone(&bridge.settings), address, ticket: self.tickets });
+    }
+
+    pub(super) fn plan_probe(&mut self, at: usize) {
+        let bridge = &mut self.bridges[at];
+        if let Some(interval) = bridge.redial.probe_interval(&bridge.settings) {
+            bridge.probe_due = self.cx.now + interval;
+            self.sessions[bridge.session].review_by(bridge.probe_due, &mut self.cx);
+        }
+    }
+
+    /// Takes the peer's address or the reason for a failure. Returns the connection that the socket is to serve, or
+    /// `None` to have it closed.
+    pub fn take_dialled(&mut self, dial: &Dial, result: Result<SocketAddr, String>) -> Option<ConnectionId> {
+        let at = self.bridges.iter().position(|bridge| bridge.ticket == Some(dial.ticket))?;
+        self.bridges[at].ticket = None;
+        let address = match (self.bridges[at].state, result) {
+            (State::Connected(id), Ok(address)) => {
+                let has_successor = self.bridges[at].successor.is_some();
+                self.close(id, &Ending::routine("its first address is back"));
+                self.bridges[at].redial.return_to_first();
+                Some(address).filter(|_| !has_successor)?
+            }
+            (State::Dialling, Ok(address)) => address,
+            (State::Dialling, Err(cause)) => {
+                self.fail(at, &cause);
+                return None;
+            }
+            _ => {
+                self.plan_probe(at);
+                return None;
+            }
+        };
+        let bridge = &mut self.bridges[at];
+        let mut uplink = bridge.uplink.take().expect("it has no connection");
+        if std::mem::replace(&mut bridge.greeted, dial.address) != dial.address {
+            uplink.greeting = Greeting::new(&bridge.settings);
+            self.sessions[bridge.session].set_neighbour(0);
+        }
+        self.sessions[bridge.session].set_on_call(true, &mut self.cx);
+        let id = self.open_uplink(uplink, address);
+        self.bridges[at].state = State::Greeting(id);
+        Some(id)
+    }
+
+    fn random(&mut self) -> u64 {
+        self.tickets += 1;
+        self.cx.broker.keyed_hash((self.cx.shard, self.tickets))
+    }
+
+    /// A try has not led to a connection. A long outage is logged ever more seldom, to spare the log's flash.
+    fn fail(&mut self, at: usize, cause: &str) {
+        let (random, settings) = (self.random(), Arc::clone(&self.bridges[at].settings));
+        let remote = &settings.addresses[self.bridges[at].redial.address];
+        let error = format!("cannot connect to {remote}: {cause}");
+        let is_new = std::mem::replace(&mut self.uplink_of(at).last_error, error.clone()) != error;
+        let bridge = &mut self.bridges[at];
+        let pause = bridge.redial.after_failure(&settings, random);
+        bridge.failures += 1;
+        let count = bridge.failures;
+        if count.is_power_of_two() || (is_new && (count <= 16 || settings.addresses.len() == 1)) {
+            log!(self.cx, Error, "Error: bridge {} {error} (try {count}).", settings.name);
+        }
+        self.redial_after(at, pause, pause > Duration::ZERO);
+    }
+
+    fn redial_after(&mut self, at: usize, pause: Duration, has_had_its_turn: bool) {
+        let bridge = &mut self.bridges[at];
+        if let Some(settings) = bridge.successor.take() {
+            self.configure_bridge(at, settings);
+        } else if bridge.settings.start_type == StartType::Once && has_had_its_turn {
+            bridge.state = State::Stopped;
+            self.sessions[bridge.session].set_on_call(false, &mut self.cx);
+            log!(self.cx, Notice, "Bridge {} has start_type once, and does not connect again.", bridge.settings.name);
+        } else {
+            self.wait(at, pause);
+        }
+        self.show_bridge(at);
+    }
+
+    /// Its connection has been closed, and its session detached.
+    pub(super) fn lose_uplink(&mut self, at: usize, mut uplink: Box<Uplink>, ending: &Ending) {
+        let (random, bridge) = (self.random(), &mut self.bridges[at]);
+        let (settings, contact) = (Arc::clone(&bridge.settings), std::mem::take(&mut uplink.contact));
+        let was_connected = matches!(std::mem::replace(&mut bridge.state, State::Stopped), State::Connected(_));
+        let has_unacknowledged = self.sessions[bridge.session].backlog().messages > 0;
+        let (now, is_offence) = (self.cx.now, contact.parting.is_offence());
+        let is_hurried = was_connected && uplink.trial.end(contact.parting, has_unacknowledged, now);
+        if was_connected {
+            uplink.greeting.note_end(is_offence && !contact.has_progressed && contact.has_open_requests());
+            let is_short = now - contact.began < uplink.watchdog.keepalive();
+            uplink.spurned.note_end(is_short, is_offence && contact.has_retained_at_qos0);
+            // A peer that takes offence at an unknown identifier is left as it is.
+            let is_unmoved = |ids: &mut RangeInclusive<u16>| is_offence && *ids.start() == contact.first_unreleased;
+            bridge.is_fresh &= uplink.unreleased.take_if(is_unmoved).is_none();
+        }
+        if contact.has_answered {
+            bridge.redial.note_served();
+        }
+        let remote = &settings.addresses[bridge.redial.address];
+        if !ending.is_routine && was_connected {
+            uplink.last_error = format!("lost its connection to {remote}: {}", ending.cause);
+            log!(self.cx, Warning, "Warning: bridge {} {}.", settings.name, uplink.last_error);
+        } else if ending.is_routine {
+            log!(self.cx, Notice, "Bridge {} has closed its connection to {remote}: {}.", settings.name, ending.cause);
+        }
+        (bridge.uplink, bridge.ticket) = (Some(uplink), None);
+        if was_connected {
+            bridge.failures = 0;
+            self.announce_state(at, false);
+        }
+        match (ending.is_routine, was_connected) {
+            (true, _) => self.redial_after(at, Duration::ZERO, false),
+            (false, false) => self.fail(at, &ending.cause),
+            (false, true) if !contact.has_answered && settings.addresses.len() > 1 && !settings.round_robin => {
+                let pause = self.bridges[at].redial.after_silence(&settings, random);
+                self.redial_after(at, pause, true);
+            }
+            (false, true) => {
+                let pause = self.bridges[at].redial.after_loss(&settings, now - contact.began, random);
+                self.redial_after(at, if is_hurried { pause.min(Redial::HURRIED_PAUSE) } else { pause }, true);
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A shard's exchanges with the scribe: what it hands in at each flush, and what comes back.
+
+use weir_store::{Record, Seq};
+
+use super::{Io, Shard};
+use crate::context::Context;
+use crate::drops::DropReason;
+use crate::journal::{Purpose, Report, Wanted};
+use crate::mail::Errand;
+use crate::session::{Session, SessionId};
+use crate::time::Timer;
+
+impl Shard {
+    /// Gives the scribe this turn's records and requests.
+    #[inline]
+    pub(super) fn end_epoch(&mut self, io: &mut impl Io) {
+        if self.cx.pen.awaits_room() {
+            self.use_room();
+        }
+        for id in std::mem::take(&mut self.cx.lagging) {
+            if let Some(session) = self.sessions.get_mut(id).filter(|_| self.cx.may_enter_journal()) {
+                session.enter_journal(&mut self.cx);
+            }
+        }
+        let cx = &mut self.cx;
+        if let Some(journal) = cx.broker.journal.as_ref().filter(|_| cx.pen.has_business()) {
+            cx.pen.end_epoch(journal, cx.shard);
+            cx.pen.must_wake = false;
+            io.wake_scribe();
+        }
+    }
+
+    /// Goes on with what has been waiting for room in the journal.
+    #[cold]
+    fn use_room(&mut self) {
+        let cx = &mut self.cx;
+        let Some(journal) = cx.broker.journal.clone() else { return };
+        // Before looking, so that a write just after the look wakes it.
+        cx.pen.watch_scribe(&journal, cx.shard);
+        while let Some(id) = cx.pen.next_postponed(&journal) {
+            self.sessions.get_mut(id).into_iter().for_each(|session| session.record_postponed(cx));
+        }
+        let stalled = cx.pen.has_room_to_deliver(&journal).then(|| std::mem::take(&mut cx.pen.stalled));
+        let narrowed = cx.pen.fits(&journal, 0, Purpose::Exchange).then(|| std::mem::take(&mut cx.pen.narrowed));
+        for id in stalled.into_iter().chain(narrowed).flatten() {
+            cx.buffers.mark_dirty(&mut self.connections[id]);
+        }
+    }
+
+    /// Has the connections whose records have become safe written to.
+    #[inline]
+    pub(super) fn release_held(&mut self) {
+        let cx = &mut self.cx;
+        if cx.pen.is_waiting() && cx.broker.journal.as_ref().is_some_and(|journal| cx.pen.catch_up(journal, cx.shard)) {
+            let safe_epoch = cx.pen.safe_epoch;
+            cx.pen.held.retain(|id| {
+                let Some(connection) = self.connections.get_mut(*id) else { return false };
+                if connection.output.release(safe_epoch) {
+                    cx.buffers.mark_dirty(connection);
+                }
+                connection.output.is_held()
+            });
+        }
+    }
+
+    pub(super) fn take_report(&mut self, report: Report) {
+        match report {
+            Report::Fetched(fetched) => {
+                let (id, is_age) = (fetched.address.session, matches!(fetched.wanted, Wanted::Earliest(_)));
+                self.tell(Some(id), |session, cx| session.take_fetched(fetched, cx));
+                if is_age && !self.errands.contains(&Errand::ShowBridges) {
+                    self.errands.push(Errand::ShowBridges);
+                }
+            }
+            Report::Shed(client_id, shed, reason) => {
+                self.tell(self.session_of(&client_id), |session, cx| session.take_shed(shed, reason, cx))
+            }
+            Report::Damaged(client_id, loss) => {
+                self.tell(self.session_of(&client_id), |session, cx| session.take_loss(loss, cx))
+            }
+            Report::DamagedRetained(seqs) => self.take_damaged_retained(seqs),
+        }
+    }
+
+    fn tell(&mut self, id: Option<SessionId>, news: impl FnOnce(&mut Session, &mut Context)) {
+        let Some(session) = id.and_then(|id| self.sessions.get_mut(id)) else { return };
+        news(session, &mut self.cx);
+        if let Some(connection) = session.connection {
+            session.pump(&mut self.connections[connection], &mut self.cx);
+        }
+    }
+
+    fn take_damaged_retained(&mut self, mut seqs: Vec<Seq>) {
+        seqs.sort_unstable();
+        let lost = self.cx.broker.edit_retained(|retained| retained.note_damaged(&seqs));
+        lost.iter().for_each(|seq| self.cx.pen.write(&Record::Retained { seq: *seq, len: 0 }));
+        self.drops.count(None, DropReason::Damaged, lost.len(), &mut self.cx);
+        self.cx.timers.set(Timer::Retained, &mut self.retained_alarm, self.cx.now);
+    }
+}

@@ -1,0 +1,105 @@
+//! Connections whose packets must wait, and how they go on.
+
+use std::time::Duration;
+
+use super::intake::READ_DELAY;
+use super::{Io, Shard};
+use crate::connection::{ConnectionId, Ending, Flow, Pause};
+use crate::time::{Alarm, Timer};
+
+/// How often a connection that waits for a reader or for memory looks again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Why a connection's packets stop being dealt with.
+pub(super) enum Stop {
+    Pause(Pause),
+    End(Box<Ending>),
+    /// Its session is on another shard.
+    Leave,
+}
+
+impl From<Box<Ending>> for Stop {
+    fn from(ending: Box<Ending>) -> Self {
+        Self::End(ending)
+    }
+}
+
+/// The connections that wait, by [`Pause`]. One that is not reading its replies is resumed by its write, and one that
+/// is logging in by its verdict, and one that waits for the cluster by an event.
+#[derive(Default)]
+pub(super) struct Paused([(Vec<ConnectionId>, Alarm); Pause::Replies as usize]);
+
+impl Paused {
+    pub fn has_any(&self, pause: Pause) -> bool {
+        !self.0[pause as usize].0.is_empty()
+    }
+}
+
+impl Shard {
+    pub(super) fn stop(&mut self, id: ConnectionId, stop: Stop) {
+        match stop {
+            Stop::End(ending) => self.close(id, &ending),
+            Stop::Leave => {}
+            Stop::Pause(pause) => {
+                self.connections[id].pause = Some(pause);
+                let Some((waiting, alarm)) = self.paused.0.get_mut(pause as usize) else { return };
+                waiting.push(id);
+                if matches!(pause, Pause::Reader | Pause::Intake) {
+                    // The more that wait, the less often they look.
+                    let interval = RETRY_INTERVAL * (1 + waiting.len() as u32 / 100);
+                    self.cx.timers.set(Timer::Retry(pause), alarm, self.cx.now + interval);
+                }
+            }
+        }
+    }
+
+    /// Gives each connection that waits for this reason another go.
+    pub(super) fn retry(&mut self, pause: Pause, io: &mut impl Io) {
+        let (waiting, alarm) = &mut self.paused.0[pause as usize];
+        self.cx.timers.clear(Timer::Retry(pause), alarm);
+        for id in std::mem::take(waiting) {
+            if self.wants_flush() {
+                self.flush(io);
+            }
+            let Some(connection) = self.connections.get_mut(id) else { continue };
+            if connection.pause.take_if(|own| *own == pause).is_none() {
+                continue;
+            }
+            if pause == Pause::Reader {
+                connection.stall_debt.add(connection.heard, self.cx.now);
+            }
+            // The silence was ours, except that the wait for memory has a limit.
+            if pause != Pause::Intake {
+                connection.heard = self.cx.now;
+            }
+            self.resume(id, io);
+        }
+    }
+
+    /// Goes on with a connection whose pause has been lifted.
+    pub(super) fn resume(&mut self, id: ConnectionId, io: &mut impl Io) {
+        let connection = &mut self.connections[id];
+        connection.backed_up_until = self.cx.now + READ_DELAY;
+        if let Some(input) = &mut connection.input {
+            input.checkpoint = (self.cx.now, input.bytes().len());
+        }
+        self.receive(id, &[]);
+        if self.appetite(id) > 0 {
+            self.connections[id].heard = self.cx.now;
+            io.resume(id);
+        }
+    }
+
+    /// The socket takes bytes again.
+    #[inline]
+    pub fn writable(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.connections.get_mut(id)
+            && connection.output.flow == Flow::Blocked
+            && connection.pause != Some(Pause::Cluster)
+        {
+            connection.output.flow = Flow::Open;
+            connection.uplink.iter_mut().for_each(|uplink| uplink.watchdog.note_drained(self.cx.now));
+            self.cx.buffers.mark_dirty(connection);
+        }
+    }
+}
