@@ -1,11 +1,13 @@
 //! Measures the journal: `cargo bench --bench storage [-- NAME...]`. The store goes in `TMPDIR`, which needs 12 GB.
 
+mod loads;
 #[path = "../tests/wire/support/mod.rs"]
 #[expect(unused, reason = "it uses only part of what it shares with the wire tests")]
 mod support;
 
 use std::time::Instant;
 
+use loads::{drain, pour};
 use nix::sys::signal::Signal::SIGKILL;
 use support::*;
 
@@ -26,38 +28,11 @@ fn main() {
     }
 }
 
-/// Publishes at QoS 1 with at most `window` unacknowledged, topping up when half have been.
-fn pour(weir: &Weir, count: usize, size: usize, window: usize) {
-    let (mut publisher, mut acknowledged) = (weir.client("publisher", 4), 0);
-    for start in (0..count).step_by(window / 2) {
-        let end = count.min(start + window / 2);
-        publisher
-            .send(&(start..end).map(|number| numbered("a", number, size, 1).encode(4)).collect::<Vec<_>>().concat());
-        while acknowledged < if end == count { count } else { start } {
-            assert_eq!(publisher.packet().unwrap().0, PUBACK);
-            acknowledged += 1;
-        }
-    }
-}
-
-/// Checks every message, and acknowledges them `batch` at a time.
-fn drain(mut reader: Client, count: usize, batch: usize) {
-    let mut acks = Vec::new();
-    for number in 0..count {
-        let message = reader.message();
-        assert_eq!(message.number(), number);
-        acks.extend(ack(PUBACK, message.id));
-        if (number + 1).is_multiple_of(batch) {
-            reader.send(&std::mem::take(&mut acks));
-        }
-    }
-}
-
 fn backlog(count: usize, size: usize, window: usize) {
     let weir = Weir::stored(CONFIG);
     weir.leave_session("away", "a", 1);
     let began = Instant::now();
-    pour(&weir, count, size, window);
+    pour(&weir, count, window, |number| numbered("a", number, size, 1));
     let (fill, filling_peak, bytes) = (began.elapsed(), weir.status("VmHWM"), weir.store_bytes());
 
     let began = Instant::now();
@@ -84,7 +59,7 @@ fn stream() {
     let reader = weir.connect(&hello("reader", 5).lasting().with(receive_maximum(100))).subscribed("a", 1);
     std::thread::scope(|scope| {
         scope.spawn(|| drain(reader, COUNT, 10));
-        pour(&weir, COUNT, 1000, 100);
+        pour(&weir, COUNT, 100, |number| numbered("a", number, 1000, 1));
     });
     let [written, syncs] = cost(&weir);
     println!(

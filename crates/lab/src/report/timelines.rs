@@ -22,7 +22,7 @@ const fn panel(
     Panel { caption, unit, divisor, lines }
 }
 
-const PANELS: [Panel; 10] = [
+const PANELS: [Panel; 11] = [
     panel("Messages", "messages per second", 1.0, &[("sent_per_s", "sent"), ("delivered_per_s", "delivered")]),
     panel(
         "Latency, by time of arrival",
@@ -72,6 +72,7 @@ const PANELS: [Panel; 10] = [
         1.0,
         &[("sys/messages/stored", "stored"), ("sys/publish/messages/dropped", "dropped so far")],
     ),
+    panel("The store, by $SYS", "MiB", MIB, &[("sys/disk/used", "used")]),
 ];
 
 /// Also returns the captions of the figures for which nothing was measured.

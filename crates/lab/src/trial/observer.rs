@@ -13,7 +13,7 @@ use crate::watch::{Heard, Listeners, Machine, Reading, Watcher};
 const LEAD: Nanos = 3 * MILLISECOND;
 
 /// Those that are on the timeline. The others' last values are kept too.
-pub const SYS_TOPICS: [&str; 12] = [
+pub const SYS_TOPICS: [&str; 13] = [
     "heap/current",
     "clients/connected",
     "clients/active",
@@ -26,6 +26,7 @@ pub const SYS_TOPICS: [&str; 12] = [
     "publish/messages/dropped",
     "load/messages/received/1min",
     "load/messages/sent/1min",
+    "disk/used",
 ];
 
 pub struct Snapshot {
