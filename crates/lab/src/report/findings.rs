@@ -63,11 +63,6 @@ pub fn warnings(results: &Results) -> Vec<String> {
             more => format!("{note} So it was in {}.", plural(more, "more trial")),
         }
     });
-    let steals = || tallies.iter().flat_map(|tally| &tally.scored).filter_map(|(_, scores)| scores.notable_steal());
-    let stolen = steals().reduce(f64::max).map(|most| {
-        let (most, trials) = (show(most.round()), plural(steals().count() as u64, "trial"));
-        format!("The machine was not quiet: its hypervisor took up to {most}% of the CPU time in {trials}, which adds to latency.")
-    });
     let noted = tallies.iter().flat_map(|tally| {
         let notes =
             tally.scored.iter().flat_map(|(_, scores)| scores.notes.iter().skip(scores.lab.was_bottleneck.into()));
@@ -83,11 +78,19 @@ pub fn warnings(results: &Results) -> Vec<String> {
         capped(invalid, "reasons"),
         capped(missed, "misses"),
         Vec::from_iter(bottleneck),
-        Vec::from_iter(stolen),
+        Vec::from_iter(stolen_time(&tallies)),
         capped(noted, "notes"),
         Vec::from_iter(held),
     ]
     .concat()
+}
+
+fn stolen_time(tallies: &[Tally<'_>]) -> Option<String> {
+    let steals = || tallies.iter().flat_map(|tally| &tally.scored).filter_map(|(_, scores)| scores.notable_steal());
+    steals().reduce(f64::max).map(|most| {
+        let (most, trials) = (show(most.round()), plural(steals().count() as u64, "trial"));
+        format!("The machine was not quiet: its hypervisor took up to {most}% of the CPU time in {trials}, which adds to latency.")
+    })
 }
 
 /// How far latencies between agents can be trusted.

@@ -4,7 +4,7 @@ use super::Measured;
 use super::observer::{Observed, Snapshot};
 use crate::clock::{MILLISECOND, Nanos, SECOND, millis, seconds};
 use crate::link::Usage;
-use crate::load::{Quantiles, Spread};
+use crate::load::{Outcome, Quantiles, Spread};
 use crate::results::{BrokerUsage, HostUsage, LabUsage, Scores, Settings, Share};
 use crate::scenario::Plan;
 use crate::stats;
@@ -148,20 +148,6 @@ pub fn score(plan: &Plan, measured: &Measured, observed: Observed, links: &[Usag
     let bottleneck = judge_lab(busy, lag_ms, latency_ms);
     let own_peak = procfs::process::Process::myself().and_then(|lab| lab.status()).ok().and_then(|status| status.vmhwm);
 
-    let groups = plan.subscribers.iter().zip(&outcome.groups).map(|(role, (counts, spreads))| Share {
-        name: role.group.name.clone(),
-        expected: Some(counts.expected),
-        lost: Some(counts.lost),
-        end_s: None,
-        latency_ms: merged(spreads.iter()).quantiles_ms(),
-    });
-    let phases = plan.phases.iter().enumerate().map(|(at, phase)| Share {
-        name: phase.name.clone(),
-        expected: None,
-        lost: None,
-        end_s: Some(plan.phases[..=at].iter().map(|phase| phase.duration.as_secs_f64()).sum()),
-        latency_ms: merged(outcome.groups.iter().map(|(_, spreads)| &spreads[at])).quantiles_ms(),
-    });
     let is_late = |allowed: Nanos| sending_end - zero > allowed + (allowed / 20).max(50 * MILLISECOND);
     let mut scores = Scores {
         counts: outcome.counts.clone(),
@@ -195,8 +181,8 @@ pub fn score(plan: &Plan, measured: &Measured, observed: Observed, links: &[Usag
         agents: agents.clone(),
         clock_error_ms: clock_error.map(millis),
         notes: Vec::new(),
-        groups: groups.collect(),
-        phases: phases.collect(),
+        groups: by_group(plan, outcome),
+        phases: by_phase(plan, outcome),
         settings,
         is_sys_stale: !heard.is_sys_refreshed,
         sys: heard.sys,
@@ -204,6 +190,28 @@ pub fn score(plan: &Plan, measured: &Measured, observed: Observed, links: &[Usag
     };
     scores.notes = bottleneck.into_iter().chain(notes(&scores)).collect();
     scores
+}
+
+fn by_group(plan: &Plan, outcome: &Outcome) -> Vec<Share> {
+    let shares = plan.subscribers.iter().zip(&outcome.groups).map(|(role, (counts, spreads))| Share {
+        name: role.group.name.clone(),
+        expected: Some(counts.expected),
+        lost: Some(counts.lost),
+        end_s: None,
+        latency_ms: merged(spreads.iter()).quantiles_ms(),
+    });
+    shares.collect()
+}
+
+fn by_phase(plan: &Plan, outcome: &Outcome) -> Vec<Share> {
+    let shares = plan.phases.iter().enumerate().map(|(at, phase)| Share {
+        name: phase.name.clone(),
+        expected: None,
+        lost: None,
+        end_s: Some(plan.phases[..=at].iter().map(|phase| phase.duration.as_secs_f64()).sum()),
+        latency_ms: merged(outcome.groups.iter().map(|(_, spreads)| &spreads[at])).quantiles_ms(),
+    });
+    shares.collect()
 }
 
 #[cfg(test)]
