@@ -189,7 +189,7 @@ impl Routes {
         let mut count = 0;
         self.visit(topic, |subscribers| {
             count += subscribers.individuals().filter(|it| hears(it, topic, Some(publisher)) && test(it)).count();
-            count += subscribers.groups().filter(|group| group.members().iter().any(&test)).count();
+            count += subscribers.groups().filter(|group| group.members().any(&test)).count();
         });
         count
     }

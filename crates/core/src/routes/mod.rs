@@ -5,6 +5,7 @@
 
 mod audience;
 mod gauge;
+mod group;
 mod named;
 mod subscribers;
 #[cfg(test)]
@@ -39,7 +40,7 @@ struct Node {
 impl Routes {
     /// The most that a subscription can add, which it does when it shares no node with another.
     pub fn cost(filter: SubscriptionFilter<'_>) -> usize {
-        const GROUP: usize = 512;
+        const GROUP: usize = 768;
         let entries = match filter.filter.has_wildcard() {
             true => filter.filter.levels().count() * Named::<Node>::COST,
             false => Named::<Subscribers>::COST,

@@ -2,15 +2,14 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use weir_codec::{QoS, TopicName};
 use weir_store::{Addressee, Lane, SessionKey};
 
-use super::{Gauge, Pace};
+use super::Gauge;
+use super::group::Group;
 use crate::ShardId;
 use crate::access::Login;
 use crate::journal::qos_of;
@@ -158,21 +157,19 @@ impl Subscribers {
             let other = || self.more.as_ref()?.others.find(hasher.hash_one(address), is_it);
             return self.first.as_ref().filter(|first| is_it(first)).or_else(other);
         };
-        let group = self.more.as_ref()?.groups.find(hasher.hash_one(name), |group| *group.name == *name)?;
-        group.members.iter().find(|member| is_it(member))
+        self.more.as_ref()?.groups.find(hasher.hash_one(name), |group| *group.name == *name)?.get(address)
     }
 
     pub fn insert(&mut self, group: Option<&[u8]>, subscriber: Subscriber, hasher: &RandomState) {
         let address = subscriber.address();
         if let Some(name) = group {
-            let new = || Group { name: name.into(), members: Vec::new(), turn: AtomicUsize::new(0) };
             let rehash = |group: &Group| hasher.hash_one(&*group.name);
             let entry = self.more.get_or_insert_default().groups.entry(
                 hasher.hash_one(name),
                 |group| *group.name == *name,
                 rehash,
             );
-            return entry.or_insert_with(new).into_mut().insert(subscriber);
+            return entry.or_insert_with(|| Group::new(name)).into_mut().insert(subscriber);
         }
         self.remove(None, address, hasher);
         if self.first.is_none() {
@@ -200,7 +197,7 @@ impl More {
         if let Some(name) = group {
             if let Ok(mut entry) = self.groups.find_entry(hasher.hash_one(name), |group| *group.name == *name) {
                 entry.get_mut().remove(address);
-                if entry.get().members.is_empty() {
+                if entry.get().is_empty() {
                     entry.remove();
                     shrink_if_sparse(&mut self.groups, |group| hasher.hash_one(&*group.name));
                 }
@@ -209,66 +206,5 @@ impl More {
             entry.remove();
             shrink_if_sparse(&mut self.others, |it| hasher.hash_one(it.address()));
         }
-    }
-}
-
-/// A shared subscription. Its members are never empty, and stand in the order they subscribed.
-pub(super) struct Group {
-    name: Box<[u8]>,
-    members: Vec<Subscriber>,
-    /// Where the search for the next recipient starts.
-    turn: AtomicUsize,
-}
-
-impl Group {
-    fn position(&self, address: Address) -> Option<usize> {
-        self.members.iter().position(|member| member.address() == address)
-    }
-
-    fn insert(&mut self, subscriber: Subscriber) {
-        match self.position(subscriber.address()) {
-            Some(at) => self.members[at] = subscriber,
-            None => self.members.push(subscriber),
-        }
-    }
-
-    fn remove(&mut self, address: Address) {
-        if let Some(at) = self.position(address) {
-            self.members.remove(at);
-            self.members.shrink_to(self.members.len() * 2);
-            let turn = self.turn.get_mut();
-            *turn -= usize::from(at < *turn);
-        }
-    }
-
-    /// The next in turn among the members that may read the topic and are coping best.
-    fn next(&self, turn: usize, topic: TopicName<'_>) -> Option<(usize, Pace)> {
-        let turn = turn.min(self.members.len());
-        let mut best: Option<(usize, Pace)> = None;
-        for at in (turn..self.members.len()).chain(0..turn).filter(|at| self.members[*at].may_read(topic)) {
-            match self.members[at].gauge.get() {
-                Pace::Ready => return Some((at, Pace::Ready)),
-                pace if best.is_none_or(|(_, best)| pace < best) => best = Some((at, pace)),
-                _ => {}
-            }
-        }
-        best
-    }
-
-    pub fn members(&self) -> &[Subscriber] {
-        &self.members
-    }
-
-    pub fn best_pace(&self, topic: TopicName<'_>) -> Option<Pace> {
-        self.next(self.turn.load(Relaxed), topic).map(|(_, pace)| pace)
-    }
-
-    pub fn take_turn(&self, topic: TopicName<'_>) -> Option<&Subscriber> {
-        let mut chosen = 0;
-        let taken = self.turn.fetch_update(Relaxed, Relaxed, |turn| {
-            chosen = self.next(turn, topic)?.0;
-            Some(chosen + 1)
-        });
-        taken.ok().map(|_| &self.members[chosen])
     }
 }

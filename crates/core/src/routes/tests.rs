@@ -110,3 +110,45 @@ proptest! {
         prop_assert!(routes.exact.is_empty() && routes.wild.is_empty());
     }
 }
+
+fn member(address: Address, pace: Pace) -> Subscriber {
+    Subscriber {
+        guard: None,
+        recipient: Recipient::new(address, 0),
+        no_local: false,
+        gauge: Arc::new(Gauge::new(pace)),
+    }
+}
+
+#[test]
+fn a_group_keeps_its_turns_as_members_come_and_go() {
+    let (mut random, topic) = (fastrand::Rng::with_seed(1), TopicName::trusted(b"a"));
+    let (mut group, mut line, mut turn) = (group::Group::new(b"g"), Vec::new(), 0);
+    for step in 0..20_000 {
+        let address = Address::of(random.u64(1..40));
+        let place = line.iter().position(|it| *it == address);
+        // The group swells and dwindles by turns, so that its gaps are closed many times.
+        if random.u8(..10) < [9, 1][step / 200 % 2] {
+            group.insert(member(address, Pace::Ready));
+            line.extend(place.is_none().then_some(address));
+        } else if let Some(place) = place {
+            group.remove(address);
+            line.remove(place);
+            turn -= usize::from(place < turn);
+        }
+        assert_eq!(group.get(address).is_some(), line.contains(&address));
+        turn = if turn < line.len() { turn } else { 0 };
+        assert_eq!(group.take_turn(topic).map(|it| it.recipient.address), line.get(turn).copied());
+        turn = line.len().min(turn + 1);
+    }
+}
+
+#[test]
+fn a_large_group_prefers_any_connected_member_to_those_that_are_away() {
+    let mut group = group::Group::new(b"g");
+    for key in 1..=1000 {
+        group.insert(member(Address::of(key), if key % 10 == 0 { Pace::Busy } else { Pace::Offline }));
+    }
+    let chosen = (0..200).map(|_| group.take_turn(TopicName::trusted(b"a")).unwrap().recipient.address.key());
+    assert!(chosen.eq((1..=100).cycle().take(200).map(|turn| turn * 10)));
+}

@@ -186,7 +186,7 @@ fn a_stream_of_format_1_opens_whole() {
 
     let weir = node(&nats.url(), "heir", "cluster_timeout 2s");
     let mut device = weir.connect(&hello("device", 5).lasting());
-    assert_eq!(device.take(), message("a", "in flight", 2).with(&[0x0b, 9]).repeated());
+    assert_eq!(device.take(), message("a", "in flight", 2).with([0x0b, 9]).repeated());
     assert_eq!(["filed", "in a part"], [(); 2].map(|()| device.take()).each_ref().map(Message::text));
     let mut late = weir.client("late", 5).subscribed("kept/#", 0);
     let mut texts = [(); 3].map(|()| late.message().text().to_owned());

@@ -39,6 +39,25 @@ fn subscription_options_govern_retained_messages() {
 }
 
 #[test]
+fn a_wildcard_finds_its_retained_messages_among_names_that_sort_between_them() {
+    on_any_shards("", |weir| {
+        let mut publisher = weir.client("publisher", 4);
+        let topics = ["$a/x", "a", "a!/x", "a/w", "a/x", "a/x!", "a/x/y", "a/x0", "b/y/x", "c/x"];
+        topics.iter().for_each(|topic| publisher.publish(&message(topic, "v", 1).retained()));
+        for (filter, expected) in [
+            ("+/x", &["a!/x", "a/x", "c/x"][..]),
+            ("+/x/#", &["a!/x", "a/x", "a/x/y", "c/x"]),
+            ("+/+/x", &["b/y/x"]),
+            ("$a/+", &["$a/x"]),
+        ] {
+            let mut reader = weir.client("reader", 4).subscribed(filter, 0);
+            expected.iter().for_each(|topic| assert_eq!(reader.message().topic, *topic, "{filter}"));
+            reader.expect_nothing();
+        }
+    });
+}
+
+#[test]
 fn a_replay_of_12_500_messages_needs_no_tuning() {
     on_any_shards("", |weir| {
         let mut publisher = weir.client("publisher", 4);

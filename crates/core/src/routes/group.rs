@@ -1,0 +1,97 @@
+//! A shared subscription: its members, and whose turn it is.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+use weir_codec::TopicName;
+
+use super::{Address, Pace, Subscriber};
+
+/// How many busy members are passed over in search of a ready one. Without a limit, each message for a group that has
+/// all it can take would visit every member.
+const PATIENCE: usize = 32;
+
+pub(super) struct Group {
+    pub name: Box<[u8]>,
+    /// In the order they subscribed. One that leaves makes a gap, and gaps are closed when they are the majority.
+    places: Vec<Option<Subscriber>>,
+    place_of: HashMap<Address, usize>,
+    /// Where the search for the next recipient starts.
+    turn: AtomicUsize,
+}
+
+impl Group {
+    pub fn new(name: &[u8]) -> Self {
+        let (places, place_of, turn) = (Vec::with_capacity(1), HashMap::default(), AtomicUsize::new(0));
+        Self { name: name.into(), places, place_of, turn }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.place_of.is_empty()
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Subscriber> {
+        self.places.iter().flatten()
+    }
+
+    pub fn get(&self, address: Address) -> Option<&Subscriber> {
+        self.places[*self.place_of.get(&address)?].as_ref()
+    }
+
+    pub fn insert(&mut self, member: Subscriber) {
+        let place = *self.place_of.entry(member.recipient.address).or_insert_with(|| {
+            self.places.push(None);
+            self.places.len() - 1
+        });
+        self.places[place] = Some(member);
+    }
+
+    pub fn remove(&mut self, address: Address) {
+        if let Some(place) = self.place_of.remove(&address) {
+            self.places[place] = None;
+            if self.places.len() > 2 * self.place_of.len() {
+                self.close_gaps();
+            }
+        }
+    }
+
+    fn close_gaps(&mut self) {
+        let turn = self.turn.get_mut();
+        *turn = self.places.iter().take(*turn).flatten().count();
+        self.places.retain(Option::is_some);
+        self.places.shrink_to_fit();
+        let addresses = self.members().map(|member| member.recipient.address);
+        self.place_of = addresses.zip(0..self.places.len()).collect();
+    }
+
+    /// The place of the next in turn among the members that may read the topic and are coping best.
+    fn next(&self, turn: usize, topic: TopicName<'_>) -> Option<(usize, Pace)> {
+        let (mut best, mut busy) = (None, 0);
+        for place in (turn..self.places.len()).chain(0..turn) {
+            let Some(member) = self.places[place].as_ref().filter(|member| member.may_read(topic)) else { continue };
+            let pace = member.gauge.get();
+            if best.is_none_or(|(_, best)| pace < best) {
+                best = Some((place, pace));
+            }
+            busy += usize::from(pace == Pace::Busy);
+            if pace == Pace::Ready || busy > PATIENCE {
+                break;
+            }
+        }
+        best
+    }
+
+    pub fn best_pace(&self, topic: TopicName<'_>) -> Option<Pace> {
+        self.next(self.turn.load(Relaxed), topic).map(|(_, pace)| pace)
+    }
+
+    pub fn take_turn(&self, topic: TopicName<'_>) -> Option<&Subscriber> {
+        let mut chosen = 0;
+        let taken = self.turn.fetch_update(Relaxed, Relaxed, |turn| {
+            chosen = self.next(turn, topic)?.0;
+            Some(chosen + 1)
+        });
+        taken.ok().and_then(|_| self.places[chosen].as_ref())
+    }
+}
