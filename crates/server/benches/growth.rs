@@ -21,13 +21,14 @@ fn main() {
     let (_, most_files) = getrlimit(RLIMIT_NOFILE).unwrap();
     setrlimit(RLIMIT_NOFILE, most_files, most_files).unwrap();
     let names: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let cases: [(&str, usize, Case); 7] = [
+    let cases: [(&str, usize, Case); 8] = [
         ("subscriptions", 100_000, |trial, count| subscriptions(trial, count, "site/a/{}/temp")),
         ("wildcards", 100_000, |trial, count| subscriptions(trial, count, "site/+/{}/#")),
         ("retained", 100_000, retained),
         ("sessions", 20_000, |trial, count| sessions(trial, count, "all")),
         ("share", 10_000, |trial, count| sessions(trial, count, "$share/workers/all")),
         ("backlog", 1_000_000, backlog),
+        ("shedding", 2_000, shedding),
         ("storm", 1_500, storm),
     ];
     for (name, usual, case) in cases.into_iter().filter(|it| names.is_empty() || names.iter().any(|name| name == it.0))
@@ -155,16 +156,17 @@ fn retained(trial: &mut Trial, count: usize) {
 }
 
 /// Each has a topic of its own, and `common`.
-fn sessions(trial: &mut Trial, count: usize, common: &str) {
+fn leave_sessions(weir: &Weir, count: usize, common: &str) {
     const AT_ONCE: usize = 500;
+    for first in (0..count).step_by(AT_ONCE) {
+        let greet = |number| greeting(&device(number), &[topic(number), common.into()]);
+        connect_all(weir, first..first + AT_ONCE, greet).into_iter().for_each(Client::leave);
+    }
+}
+
+fn sessions(trial: &mut Trial, count: usize, common: &str) {
     const BROADCASTS: usize = 10;
-    let visit_all = |weir: &Weir| {
-        for first in (0..count).step_by(AT_ONCE) {
-            let greet = |number| greeting(&device(number), &[topic(number), common.into()]);
-            connect_all(weir, first..first + AT_ONCE, greet).into_iter().for_each(Client::leave);
-        }
-    };
-    trial.time("to connect, subscribe and leave", count, visit_all);
+    trial.time("to connect, subscribe and leave", count, |weir| leave_sessions(weir, count, common));
     trial.weigh(count);
     let message = |probe| numbered(&topic(scattered(probe, count)), probe, 20, 1);
     trial.time("to store a message for one", PROBES, |weir| pour(weir, PROBES, 1000, message));
@@ -182,6 +184,15 @@ fn backlog(trial: &mut Trial, count: usize) {
     trial.restart(count);
     let hello = hello("away", 5).lasting().with(receive_maximum(WINDOW as u16));
     trial.time("to deliver one", count, |weir| drain(weir.connect(&hello), count, WINDOW / 4));
+}
+
+/// Offline sessions are sent far more than the disk holds.
+fn shedding(trial: &mut Trial, count: usize) {
+    const MESSAGES: usize = 1000;
+    trial.weir = Some(Weir::stored(&format!("{CONFIG}disk_limit {}KiB\n", 8 * count)));
+    leave_sessions(trial.weir(), count, "all");
+    let message = |number| numbered("all", number, 20, 1);
+    trial.time("to store a copy, and shed another", MESSAGES * count, |weir| pour(weir, MESSAGES, 10, message));
 }
 
 /// A fleet with wills loses its network at once, and comes back at once.

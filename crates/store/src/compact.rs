@@ -69,14 +69,20 @@ impl<D: Disk> Store<D> {
             for (_, len) in state.retained.range(all.first..=all.last) {
                 (need.bytes, need.entries) = (need.bytes + u64::from(*len) + 16, need.entries + 1);
             }
-            for extent in segment.extents().filter(|extent| extent.last > taken(extent.queue)) {
-                need.bytes += extent.part_after(taken(extent.queue), extent.share);
-                need.entries += 6 + 2 * extent.part_after(taken(extent.queue), extent.count);
+            for (extent, taken) in segment.extents().map(|extent| (extent, taken(extent.queue))) {
+                need.bytes += extent.part_after(taken, extent.share);
+                need.entries += if extent.last > taken { 6 + 2 * extent.part_after(taken, extent.count) } else { 0 };
             }
             let overhead = *segment.overhead.get_or_insert(segment.len.saturating_sub(need.bytes));
             Need { bytes: if need.bytes == 0 { 0 } else { (need.bytes + overhead).min(segment.len) }, ..need }
         };
         self.segments.iter_mut().map(need_of).collect()
+    }
+
+    /// How many things [`Self::tidy`] looks at to find out whether there is work.
+    pub fn survey_len(&self) -> usize {
+        let extents = self.segments.iter().map(|segment| segment.extents().count());
+        extents.sum::<usize>() + self.state.sessions.len() + self.state.retained.len()
     }
 
     /// Does a bounded amount of work, and says whether there may be more.

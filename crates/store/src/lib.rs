@@ -32,7 +32,7 @@ pub use read::Batch;
 pub use record::{Addressee, Lane, Message, Ordinal, Record, Seq, SessionKey, SessionRecord, Time};
 pub use recover::{Findings, OpenError};
 pub use salvage::{Loss, Losses};
-pub use shed::{Freed, Shed};
+pub use shed::{Freed, Shed, Victims};
 pub use state::{Exchange, Session, State};
 pub use wire::{Reader, Writer};
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::frame;
-use crate::index::{Entry, Queue};
+use crate::index::{Entry, Extent, Queue};
 use crate::{Disk, Lane, Message, Record, Seq, SessionKey, Store};
 
 /// Frames no further apart than this are read in one go, up to a span of [`LONGEST_READ`].
@@ -43,6 +43,14 @@ impl<D: Disk> Store<D> {
             self.salvage(segment)?;
             self.note_damage(segment);
         }
+    }
+
+    /// It reads the index only if `after` is within the extent.
+    pub(crate) fn count_after(&mut self, segment: usize, extent: &Extent, after: Seq) -> io::Result<usize> {
+        if after < extent.first {
+            return Ok(extent.count as usize);
+        }
+        Ok(self.entries(segment, extent.queue, after, usize::MAX)?.len())
     }
 
     /// Finds what follows `after` in some lanes of a session: one message, and more while they fit in
@@ -127,11 +135,7 @@ impl<D: Disk> Store<D> {
             let Some(extent) = self.segments[at].extent(queue).filter(|extent| extent.last > taken).copied() else {
                 continue;
             };
-            count += if taken < extent.first {
-                extent.count.into()
-            } else {
-                self.entries(at, queue, taken, usize::MAX)?.len() as u64
-            };
+            count += self.count_after(at, &extent, taken)? as u64;
             (bytes, last) = (bytes + extent.part_after(taken, extent.payload_bytes), extent.last);
         }
         Ok((count, bytes, last))

@@ -1,7 +1,8 @@
 //! Lets go of messages unread: those that give way when the disk is full, and those that have
 //! expired.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::io;
 
 use crate::index::{Extent, Queue};
@@ -46,55 +47,111 @@ struct Holding {
     extent: Option<Extent>,
 }
 
+impl Holding {
+    fn age(&self) -> (usize, Seq, bool) {
+        (self.segment, self.first, self.extent.is_some())
+    }
+
+    fn rank(&self) -> Rank {
+        if self.queue.lane() == Lane::Low { Rank::Low(Reverse(self.first)) } else { Rank::Normal(self.weight) }
+    }
+}
+
+/// A queue's turn to give way. The greatest goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    /// By its weight.
+    Normal(u64),
+    /// By its oldest message.
+    Low(Reverse<Seq>),
+}
+
+/// The order in which queues give way. One survey serves for many victims, while the store changes in no other way.
+pub struct Victims {
+    queues: BinaryHeap<(Rank, Queue)>,
+    /// By queue and segment.
+    in_flight: BTreeMap<(Queue, usize), Holding>,
+}
+
 impl<D: Disk> Store<D> {
-    /// The oldest `low` messages, or else, if allowed, the oldest `normal` ones of the largest backlog. Those
-    /// that wait leave their lane at once, and for good when [`Shed::record`] has been appended.
-    pub fn shed(&mut self, may_shed_normal: bool) -> io::Result<Option<Freed>> {
+    /// The oldest `low` messages come first, and then, if allowed, the oldest `normal` ones of the largest backlog.
+    pub fn victims(&mut self, may_shed_normal: bool) -> io::Result<Victims> {
         self.learn_lanes()?;
-        let age = |holding: &Holding| (holding.segment, holding.first, holding.extent.is_some());
-        let mut victim = self.holdings(Lane::Low).min_by_key(age);
-        if victim.is_none() && may_shed_normal {
-            let mut sizes = BTreeMap::<Queue, u64>::new();
-            self.holdings(Lane::Normal).for_each(|holding| *sizes.entry(holding.queue).or_default() += holding.weight);
-            let largest = sizes.into_iter().max_by_key(|(_, size)| *size).map(|(queue, _)| queue);
-            victim = self.holdings(Lane::Normal).filter(|holding| Some(holding.queue) == largest).min_by_key(age);
+        let is_open_to_it = |lane: Lane| lane == Lane::Low || (lane == Lane::Normal && may_shed_normal);
+        let in_flight = self.holdings_in_flight(is_open_to_it);
+        let extents = self.segments.iter().enumerate().flat_map(|(at, it)| it.extents().map(move |it| (at, it)));
+        let waiting = extents.filter(|(_, it)| is_open_to_it(it.queue.lane()));
+        let mut ranks = BTreeMap::new();
+        for holding in waiting.filter_map(|(at, extent)| self.holding(at, extent)).chain(in_flight.values().copied()) {
+            let add = |rank: &mut Rank| match rank {
+                Rank::Normal(weight) => *weight += holding.weight,
+                Rank::Low(_) => *rank = holding.rank().max(*rank),
+            };
+            ranks.entry(holding.queue).and_modify(add).or_insert(holding.rank());
         }
-        let Some(Holding { segment, queue, first, last, weight, extent }) = victim else { return Ok(None) };
-        if let Some(extent) = extent {
-            return Ok(Some(Freed::Waiting(self.take_out(segment, &extent)?)));
+        Ok(Victims { queues: ranks.into_iter().map(|(queue, rank)| (rank, queue)).collect(), in_flight })
+    }
+
+    /// Messages that wait leave their lane at once, and for good when [`Shed::record`] has been appended.
+    pub fn shed(&mut self, victims: &mut Victims) -> io::Result<Option<Freed>> {
+        while let Some((rank, queue)) = victims.queues.pop() {
+            // Damage that was found meanwhile may have taken all that it held.
+            let Some(victim) = self.oldest_holding(queue, 0, victims) else { continue };
+            let freed = match victim.extent {
+                Some(extent) => Freed::Waiting(self.take_out(victim.segment, &extent)?),
+                None => {
+                    victims.in_flight.remove(&(queue, victim.segment));
+                    self.shed_in_flight(&victim)
+                }
+            };
+            victims.queues.extend(self.oldest_holding(queue, victim.segment, victims).map(|next| match rank {
+                Rank::Normal(weight) => (Rank::Normal(weight.saturating_sub(victim.weight)), queue),
+                Rank::Low(_) => (next.rank(), queue),
+            }));
+            return Ok(Some(freed));
         }
+        Ok(None)
+    }
+
+    fn shed_in_flight(&mut self, &Holding { queue, first, last, weight, .. }: &Holding) -> Freed {
         let session = self.state.sessions.get_mut(&queue.session()).expect("it has exchanges");
         for exchange in session.exchanges.values_mut() {
             exchange.is_shed |= exchange.lane == Some(queue.lane()) && (first..=last).contains(&exchange.seq);
         }
-        Ok(Some(Freed::InFlight(weight)))
+        Freed::InFlight(weight)
     }
 
-    fn holdings(&self, lane: Lane) -> impl Iterator<Item = Holding> {
-        let weight = |extent: &Extent| extent.payload_bytes.saturating_add(extent.count.saturating_mul(64));
-        let segments = || self.segments.iter().enumerate();
-        let extents = segments().flat_map(|(at, segment)| segment.extents().map(move |extent| (at, extent)));
-        let waiting =
-            extents.filter(move |(_, extent)| extent.queue.lane() == lane).filter_map(move |(segment, it)| {
-                let (Extent { queue, first, last, .. }, taken) = (*it, self.state.taken(it.queue.session(), lane));
-                let (first, weight) = (first.max(taken.saturating_add(1)), it.part_after(taken, weight(it)));
-                (last > taken).then_some(Holding { segment, queue, first, last, weight, extent: Some(*it) })
-            });
+    fn oldest_holding(&self, queue: Queue, from: usize, victims: &Victims) -> Option<Holding> {
+        let waiting = (from..self.segments.len()).find_map(|at| self.holding(at, self.segments[at].extent(queue)?));
+        let in_flight = victims.in_flight.range((queue, 0)..=(queue, usize::MAX)).next().map(|(_, holding)| *holding);
+        waiting.into_iter().chain(in_flight).min_by_key(Holding::age)
+    }
 
-        let spans: Vec<_> = segments().filter_map(|(at, segment)| Some((at, segment.extent(Queue::ALL)?))).collect();
+    /// What still waits of an extent.
+    fn holding(&self, segment: usize, extent: &Extent) -> Option<Holding> {
+        let Extent { queue, first, last, .. } = *extent;
+        let taken = self.state.taken(queue.session(), queue.lane());
+        let (first, weight) = (first.max(taken.saturating_add(1)), extent.part_after(taken, weight(extent)));
+        (last > taken).then_some(Holding { segment, queue, first, last, weight, extent: Some(*extent) })
+    }
+
+    fn holdings_in_flight(&self, wanted: impl Fn(Lane) -> bool) -> BTreeMap<(Queue, usize), Holding> {
+        let segments = self.segments.iter().enumerate();
+        let spans: Vec<_> = segments.filter_map(|(at, segment)| Some((at, segment.extent(Queue::ALL)?))).collect();
         let mut in_flight = BTreeMap::new();
         for (key, session) in &self.state.sessions {
-            for exchange in session.exchanges.values().filter(|it| it.needs_message() && it.lane == Some(lane)) {
+            for exchange in session.exchanges.values().filter(|it| it.needs_message()) {
+                let Some(lane) = exchange.lane.filter(|lane| wanted(*lane)) else { continue };
                 let (queue, seq) = (Queue::new(*key, lane), exchange.seq);
                 let span = spans.get(spans.partition_point(|(_, all)| all.last < seq));
                 let Some(&(segment, all)) = span.filter(|(_, all)| all.first <= seq) else { continue };
                 let empty = Holding { segment, queue, first: seq, last: seq, weight: 0, extent: None };
-                let holding = in_flight.entry((segment, queue)).or_insert(empty);
+                let holding = in_flight.entry((queue, segment)).or_insert(empty);
                 (holding.first, holding.last) = (holding.first.min(seq), holding.last.max(seq));
                 holding.weight += u64::from(weight(all) / all.count);
             }
         }
-        waiting.chain(in_flight.into_values())
+        in_flight
     }
 
     /// Reads the messages of exchanges whose lane is not known.
@@ -135,10 +192,14 @@ impl<D: Disk> Store<D> {
     fn take_out(&mut self, at: usize, extent: &Extent) -> io::Result<Shed> {
         let (session, lane) = (extent.queue.session(), extent.queue.lane());
         let after = self.state.taken(session, lane);
-        let count = self.entries(at, extent.queue, after, usize::MAX)?.len();
+        let count = self.count_after(at, extent, after)?;
         let [bytes, payload_bytes] = [extent.share, extent.payload_bytes].map(|whole| extent.part_after(after, whole));
         let shed = Shed { session, lane, through: extent.last, count, bytes, payload_bytes };
         self.state.apply(&shed.record(), 0);
         Ok(shed)
     }
+}
+
+fn weight(extent: &Extent) -> u32 {
+    extent.payload_bytes.saturating_add(extent.count.saturating_mul(64))
 }

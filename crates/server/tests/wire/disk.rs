@@ -97,6 +97,29 @@ fn a_forgotten_subscriber_to_everything_is_bounded_and_costs_the_others_nothing(
 }
 
 #[test]
+fn many_backlogs_on_disk_give_way_by_size_and_low_ones_by_age() {
+    const TOTAL: usize = 12_000;
+    // Of 20 sessions, the first 10 get twice as much as the others.
+    let owner = |number: usize| number % 30 % 20;
+    for (priority, reason) in [("normal", "shed"), ("low", "shed-low")] {
+        let weir = Weir::stored(&format!("sys_interval 1\ndisk_limit 4MiB\ntopic_priority # {priority}"));
+        (0..20).for_each(|session| weir.leave_session(&session.to_string(), &session.to_string(), 1));
+        assert_eq!(pour(&weir, |number| numbered(&owner(number).to_string(), number, 1000, 1), TOTAL), TOTAL);
+        let dropped = figure(&weir, &format!("publish/messages/dropped/{reason}")) as usize;
+        let kept = (0..20).map(|session| {
+            let mut back = weir.connect(&hello(&session.to_string(), 5).lasting());
+            let oldest = back.take().number();
+            let rest = (oldest + 1..TOTAL).filter(|number| owner(*number) == session);
+            1 + rest.inspect(|number| assert_eq!(back.take().number(), *number)).count()
+        });
+        let kept: Vec<usize> = kept.collect();
+        let percent = 100 * kept[..10].iter().sum::<usize>() / kept[10..].iter().sum::<usize>();
+        assert!(if priority == "low" { 180..220 } else { 85..140 }.contains(&percent), "{priority}: {kept:?}");
+        assert_eq!(dropped + kept.iter().sum::<usize>(), TOTAL);
+    }
+}
+
+#[test]
 fn at_the_disk_limit_low_gives_way_then_normal_is_refused_and_critical_displaces_it() {
     stored("disk_limit 4MiB\noverflow_policy refuse\ntopic_priority low low\ntopic_priority alarm critical", |weir| {
         weir.leave_session("away", "+", 1);

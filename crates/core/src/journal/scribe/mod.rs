@@ -46,6 +46,8 @@ pub struct Scribe<D> {
     need: Option<(Class, u64)>,
     sync_due: Instant,
     tidy_due: Instant,
+    /// In [`TIDY_INTERVAL`]s.
+    tidy_spacing: u32,
     /// What the store had written when it was last tidied.
     tidied: u64,
     last_append: Instant,
@@ -75,6 +77,7 @@ impl<D: Disk> Scribe<D> {
             need: None,
             sync_due: Instant::NEVER,
             tidy_due: cx.now,
+            tidy_spacing: 1,
             tidied: 0,
             last_append: cx.now,
             retry_due: None,
@@ -108,9 +111,7 @@ impl<D: Disk> Scribe<D> {
         self.share(io);
         let has_more_reads = self.serve_fetches(io);
         self.report_damage(io);
-        let has_grown =
-            self.store.counters().bytes_written - self.tidied > (self.journal.disk_limit() / 128).min(8 << 20);
-        if may_write && (self.need.is_some() || self.tidy_due <= now || has_grown) {
+        if may_write && (self.need.is_some() || self.tidy_due <= now || self.has_grown()) {
             match self.make_room(io) {
                 // Compaction can do without space that commits cannot, so its failure impairs nothing.
                 Err(error) if self.retry_due.is_none() => self.put_off_tidying(&error, io),
@@ -166,7 +167,7 @@ impl<D: Disk> Scribe<D> {
             self.journal.backlog.fetch_sub(claim, Relaxed);
             self.journal.bookkeeping.fetch_sub(std::mem::take(&mut self.bookkeeping), Relaxed);
             self.sync_due = self.sync_due.min(now + self.journal.settings.sync_interval.unwrap_or(LAZY_SYNC));
-            (self.tidy_due, self.last_append) = (self.tidy_due.min(now + TIDY_INTERVAL), now);
+            (self.tidy_due, self.last_append) = (self.tidy_due.min(self.next_tidy()), now);
             if self.group.capacity() > 2 * self.journal.most_backlog {
                 self.group = Group::default();
             }

@@ -14,8 +14,20 @@ use crate::{Instant, LogKind, ShardId};
 
 /// How long publishers are refused before the scribe looks for room again.
 const EXHAUSTION: Duration = Duration::from_millis(250);
+/// Tidying looks at all that is stored. So a larger store is tidied less often, and a message costs no more in it.
+const SURVEYED_PER_INTERVAL: usize = 100_000;
 
 impl<D: Disk> Scribe<D> {
+    pub(super) fn next_tidy(&self) -> Instant {
+        self.cx.now + self.tidy_spacing * TIDY_INTERVAL
+    }
+
+    /// Whether so much has been written that tidying should not wait for its time.
+    pub(super) fn has_grown(&self) -> bool {
+        let step = (self.journal.disk_limit() / 128).min(u64::from(self.tidy_spacing) * (8 << 20));
+        self.store.counters().bytes_written - self.tidied > step
+    }
+
     /// Stops taking messages while there is still room to record what frees space.
     pub(super) fn watch_space(&mut self) {
         let (written, now) = (self.store.counters().bytes_written, self.cx.now);
@@ -72,14 +84,16 @@ impl<D: Disk> Scribe<D> {
             expired.into_iter().for_each(|shed| self.announce(shed, DropReason::Expired, io));
             return Ok(());
         }
-        self.tidy_due = if is_quiet { Instant(next_expiry).max(now + TIDY_INTERVAL) } else { now + TIDY_INTERVAL };
+        self.tidy_spacing = 1 + (self.store.survey_len() / SURVEYED_PER_INTERVAL) as u32;
+        self.tidy_due = if is_quiet { Instant(next_expiry).max(self.next_tidy()) } else { self.next_tidy() };
         let Some((reach, _)) = self.need else { return Ok(()) };
         self.cx.broker.status.note_overflow(now);
         io.wake(ShardId::FIRST);
-        let mut freed = 0;
+        let (mut victims, mut freed) = (self.store.victims(reach == Class::Normal)?, 0);
         while freed < room / 64
-            && let Some(victim) = self.store.shed(reach == Class::Normal)?
+            && let Some(victim) = self.store.shed(&mut victims)?
         {
+            io.note_step();
             match victim {
                 Freed::InFlight(bytes) => freed += bytes,
                 Freed::Waiting(shed) => {
