@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use async_nats::{Client, ConnectOptions};
+use async_nats::{AuthError, Client, ConnectOptions};
+use nkeys::KeyPair;
 use weir_config::{Cluster, Login};
 use weir_core::PIECE_BYTES;
 
@@ -28,7 +29,8 @@ pub async fn connect(config: &Cluster, capacity: usize) -> Outcome<Client> {
         Some(Login::Token(token)) => options.token(token),
         Some(Login::Password(user, password)) => options.user_and_password(user, password),
         Some(Login::Credentials(text)) => {
-            options.credentials(&text).map_err(|error| format!("cluster_credentials_file is not valid ({error})"))?
+            let (jwt, key) = credentials(&text).map_err(|cause| format!("cluster_credentials_file {cause}"))?;
+            options.jwt(jwt, move |nonce| std::future::ready(key.sign(&nonce).map_err(AuthError::new)))
         }
     };
     if let Some(authorities) = &config.cafile {
@@ -39,12 +41,36 @@ pub async fn connect(config: &Cluster, capacity: usize) -> Outcome<Client> {
     }
     let client = options.connect(&config.urls).await.map_err(|error| format!("no NATS server takes it ({error})"))?;
     let server = client.server_info();
-    if !client.is_server_compatible(2, 12, 0) {
+    if !is_new_enough(&server.version) {
         Err(format!("NATS is version {:.40}, and must be 2.12 or later", server.version).into())
     } else if server.max_payload < PIECE_BYTES + HEADER_BYTES {
         Err(format!("NATS's max_payload is {}, and must be {} or more", server.max_payload, PIECE_BYTES + HEADER_BYTES)
             .into())
     } else {
         Ok(client)
+    }
+}
+
+// The client can do these two itself, but with a regex engine that would add a megabyte to every broker.
+
+/// The JWT and then the seed each follow a line of dashes with `BEGIN` in it.
+fn credentials(text: &str) -> Result<(String, KeyPair), &'static str> {
+    let lines: Vec<&str> = text.lines().map(str::trim).collect();
+    let mut values = lines.windows(2).filter(|pair| pair[0].starts_with("---") && pair[0].contains("BEGIN"));
+    let mut next = |lack| values.next().map(|pair| pair[1]).ok_or(lack);
+    let (jwt, seed) = (next("holds no JWT")?, next("holds no seed")?);
+    Ok((jwt.into(), KeyPair::from_seed(seed).map_err(|_| "holds a seed that is not valid")?))
+}
+
+fn is_new_enough(version: &str) -> bool {
+    version.trim_start_matches('v').split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).ge([2, 12])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn versions_compare_by_number() {
+        let versions = ["", "1.99.0", "2.9.25", "2.11.17", "2.12.0-RC.1", "v2.12", "2.100.1", "3.0.0"];
+        assert_eq!(versions.map(super::is_new_enough), [false, false, false, false, true, true, true, true]);
     }
 }

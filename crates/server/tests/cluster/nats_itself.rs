@@ -1,5 +1,9 @@
 //! What NATS forbids or asks for, and what must not show through.
 
+use nkeys::KeyPair;
+use openssl::base64::encode_block;
+use serde_json::{Value, json};
+
 use crate::support::*;
 
 #[test]
@@ -73,6 +77,51 @@ fn it_logs_in_and_never_shows_the_password() {
     stranger.logged(&["cannot join the cluster", "authorization violation"]);
     assert!(!stranger.log().contains("guess"));
     node(&Nats::with("", "authorization { token: s3cret }").url().replace("//", "//s3cret@"), "a", "");
+}
+
+/// A JWT of the kind that NATS takes.
+fn jwt(issuer: &KeyPair, subject: &KeyPair, claims: Value) -> String {
+    let encode = |bytes: &[u8]| encode_block(bytes).replace('+', "-").replace('/', "_").replace('=', "");
+    let body = json!({ "iat": 1, "iss": issuer.public_key(), "sub": subject.public_key(), "nats": claims });
+    let head = json!({ "typ": "JWT", "alg": "ed25519-nkey" });
+    let signed = [head, body].map(|part| encode(part.to_string().as_bytes())).join(".");
+    format!("{signed}.{}", encode(&issuer.sign(signed.as_bytes()).unwrap()))
+}
+
+#[test]
+fn it_logs_in_with_a_credentials_file() {
+    let (operator, user) = (KeyPair::new_operator(), KeyPair::new_user());
+    let [system, account] = [(); 2].map(|()| KeyPair::new_account());
+    let preload = |account: &KeyPair, storage: i32| {
+        let limits = json!({ "subs": -1, "data": -1, "payload": -1, "conn": -1, "disk_storage": storage });
+        let claims = json!({ "type": "account", "version": 2, "limits": limits });
+        format!("{}: {:?}", account.public_key(), jwt(&operator, account, claims))
+    };
+    let trust = jwt(&operator, &operator, json!({ "type": "operator", "version": 2 }));
+    let accounts =
+        format!("resolver: MEMORY\nresolver_preload {{ {}, {} }}", preload(&system, 0), preload(&account, -1));
+    let nats = Nats::with("", &format!("operator: {trust:?}\nsystem_account: {}\n{accounts}", system.public_key()));
+
+    let login = jwt(&account, &user, json!({ "type": "user", "version": 2, "subs": -1, "data": -1, "payload": -1 }));
+    let section =
+        |name, value| format!("-----BEGIN {name}-----\r\n{value}\r\n------END {name}------\r\n\r\nA note.\r\n");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let config = |seed: Option<String>| {
+        let seed = seed.map(|seed| section("USER NKEY SEED", seed)).unwrap_or_default();
+        std::fs::write(&file, section("NATS USER JWT", login.clone()) + &seed).unwrap();
+        format!("cluster_credentials_file {}\n", file.path().display())
+    };
+    let weir = node(&nats.url(), "a", &config(user.seed().ok()));
+    assert_eq!(weir.client("a", 5).offer(&message("a", "x", 1)), Some(0x10));
+    let wrong = [
+        (None, "holds no seed"),
+        (Some("SU".into()), "seed that is not valid"),
+        (KeyPair::new_user().seed().ok(), "authorization violation"),
+    ];
+    for (seed, cause) in wrong {
+        let config = format!("cluster_url {}\ncluster_timeout 1s\n{}", nats.url(), config(seed));
+        Weir::start(&config).logged(&["cannot join the cluster", cause]);
+    }
 }
 
 #[test]
