@@ -63,6 +63,9 @@ impl Control {
         // Log rotation sends this signal, and must not depend on the rest.
         self.reopen_log();
         let (fleet, logger) = (&self.fleet, &self.fleet.logger);
+        // A reload has code and data of its own, which should not be resident on top of what is no longer used.
+        platform::trim_heap();
+        platform::release_program_pages();
         let mut setup = Setup::read(&self.invocation, self.keylog.as_ref(), Some(&self.running));
         let prepare = || {
             setup.has_passwords().then(|| fleet.start_hasher()).transpose()?;

@@ -70,8 +70,9 @@ impl Allocator {
 }
 
 impl Heap for Allocator {
+    /// The program's pages count once they pass their share, which brings on the trim that lets go of them.
     fn resident(&self) -> usize {
-        self.sizes().map_or(0, |(resident, of_files)| resident.saturating_sub(of_files))
+        self.sizes().map_or(0, |(resident, of_files)| resident.saturating_sub(of_files.min(MOST_PROGRAM_BYTES)))
     }
 
     fn trim(&self) {

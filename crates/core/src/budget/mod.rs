@@ -40,7 +40,7 @@ impl Tier {
 
 /// The process's allocator, as the operating system sees it.
 pub trait Heap: Send + Sync {
-    /// Resident bytes that no file backs.
+    /// Resident bytes, apart from the share that the program itself is allowed.
     fn resident(&self) -> usize;
     /// Gives free pages back to the system.
     fn trim(&self);
@@ -120,7 +120,13 @@ impl Budget {
     #[inline]
     pub fn has_room(&self, bytes: usize, tier: Tier) -> bool {
         self.used().saturating_add(bytes) <= self.ceiling(tier)
-            && (self.fits_resident(bytes, tier) || self.fits_once_measured(bytes, tier))
+            && (self.fits_resident(bytes, tier) && self.is_measure_fresh() || self.fits_once_measured(bytes, tier))
+    }
+
+    /// Some pages turn resident with no charge, so an estimate is trusted only for a while.
+    #[inline]
+    fn is_measure_fresh(&self) -> bool {
+        self.churn.load(Relaxed) < CHURN_BETWEEN_MEASURES.max(self.limit / 8)
     }
 
     #[inline]
@@ -131,7 +137,7 @@ impl Budget {
     #[cold]
     fn fits_once_measured(&self, bytes: usize, tier: Tier) -> bool {
         let Some(heap) = &self.heap else {
-            self.resident.store(0, Relaxed);
+            [&self.resident, &self.churn].into_iter().for_each(|counter| counter.store(0, Relaxed));
             return true;
         };
         let is_worthwhile = |churn: &AtomicUsize| churn.load(Relaxed).saturating_add(bytes) >= CHURN_BETWEEN_MEASURES;

@@ -6,9 +6,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
+use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_DONTNEED, posix_fadvise};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
@@ -20,7 +21,15 @@ pub const STORED: &str = "persistence true\npersistence_location {dir}\n";
 
 /// `WEIR_PROGRAM` names another build, such as one under an emulator.
 pub fn program() -> String {
-    std::env::var("WEIR_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_weir").into())
+    static FIRST_USE: Once = Once::new();
+    let path = std::env::var("WEIR_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_weir").into());
+    // The linker leaves it in the page cache in large pieces, which Linux maps whole. Have it read as after a boot.
+    FIRST_USE.call_once(|| {
+        let file = std::fs::File::open(&path).unwrap();
+        file.sync_all().unwrap();
+        posix_fadvise(&file, 0, 0, POSIX_FADV_DONTNEED).unwrap();
+    });
+    path
 }
 
 pub fn free_port() -> u16 {
