@@ -112,9 +112,7 @@ impl Fields {
             5 => Packet::Subscribe(Subscribe::new(packet_id, properties, filters.map(|it| (it, options)), storage)),
             6 => Packet::Unsubscribe(Unsubscribe::new(packet_id, properties, filters, storage)),
             7 => Packet::SubAck(Outcomes { packet_id, properties, reasons: &codes }),
-            _ if b => {
-                Packet::Disconnect(Notice { reason: reason(Reason::DISCONNECT_WITH_WILL), properties: of_session })
-            }
+            _ if b => Packet::Disconnect(Notice { reason: reason(Reason(0x04)), properties: of_session }),
             _ => Packet::PingReq,
         })
     }

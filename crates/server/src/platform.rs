@@ -82,7 +82,7 @@ pub fn syslog(level: c_int, line: &str) {
 
 /// No other thread may be running.
 pub fn fork_is_parent() -> std::io::Result<bool> {
-    // SAFETY: with one thread, the child inherits no lock that is held.
+    // SAFETY: its one caller runs before any thread is started, so the child inherits no lock that is held.
     Ok(unsafe { nix::unistd::fork() }?.is_parent())
 }
 
@@ -108,6 +108,7 @@ pub fn yield_to_other_threads() {
     unsafe { libc::nice(5) };
 }
 
+// SAFETY: these are the signatures in OpenSSL's `ssl.h` and `x509.h`.
 unsafe extern "C" {
     fn SSL_CTX_use_psk_identity_hint(context: *mut ffi::SSL_CTX, hint: *const c_char) -> c_int;
     fn X509_NAME_print_ex(out: *mut ffi::BIO, name: *const ffi::X509_NAME, indent: c_int, flags: c_ulong) -> c_int;

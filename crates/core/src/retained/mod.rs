@@ -13,12 +13,11 @@ use weir_codec::{TopicFilter, TopicName};
 use weir_store::Seq;
 
 use crate::Instant;
+use crate::broker::unpoisoned;
 use crate::budget::{Account, Charge};
 use crate::message::Message;
 use past::Past;
 pub use survey::RetainedView;
-
-const UNPOISONED: &str = "a panic ends the process";
 
 /// A message's share of the trees' nodes, when they are half empty.
 pub const INDEX_COST: usize = 96;
@@ -171,10 +170,10 @@ impl Retained {
 
     /// [`Self::remove`] for a value that gets a successor.
     pub fn displace(&mut self, topic: TopicName<'_>, account: &Account) -> Seq {
-        if let Some(past) = self.past.get_mut().expect(UNPOISONED).upgrade()
+        if let Some(past) = unpoisoned(self.past.get_mut()).upgrade()
             && let Some((old, (stamp, _))) = self.messages.get_key_value(topic.as_bytes())
         {
-            past.lock().expect(UNPOISONED).keep(&old.0, (*stamp, self.last_stamp), account);
+            unpoisoned(past.lock()).keep(&old.0, (*stamp, self.last_stamp), account);
         }
         self.remove(topic)
     }
@@ -247,10 +246,10 @@ impl Retained {
     }
 
     pub fn cursor_for_any(&self) -> Cursor {
-        let mut shared = self.past.lock().expect(UNPOISONED);
+        let mut shared = unpoisoned(self.past.lock());
         let past = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&past);
-        past.lock().expect(UNPOISONED).newest = self.last_stamp;
+        unpoisoned(past.lock()).newest = self.last_stamp;
         Cursor { newest: self.last_stamp, passed: Vec::new(), past }
     }
 
@@ -266,7 +265,7 @@ impl Retained {
             let topic = message.content().topic;
             let due = match filter.matches(topic) {
                 true if stamp <= cursor.newest => Some(message.clone()),
-                true => cursor.past.lock().expect(UNPOISONED).value_at(message, cursor.newest),
+                true => unpoisoned(cursor.past.lock()).value_at(message, cursor.newest),
                 false => None,
             };
             let due = due.filter(|due| now < due.envelope().expires());
