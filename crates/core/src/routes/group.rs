@@ -1,5 +1,6 @@
 //! A shared subscription: its members, and whose turn it is.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,12 +12,16 @@ use super::{Address, Pace, Subscriber};
 /// How many busy members are passed over in search of a ready one. Without a limit, each message for a group that has
 /// all it can take would visit every member.
 const PATIENCE: usize = 32;
+const PLACES_PER_WORD: usize = usize::BITS as usize;
 
 pub(super) struct Group {
     pub name: Box<[u8]>,
     /// In the order they subscribed. One that leaves makes a gap, and gaps are closed when they are the majority.
     places: Vec<Option<Subscriber>>,
     place_of: HashMap<Address, usize>,
+    /// A bit for each place, cleared by a search that finds nobody connected there, so that later ones skip it. A
+    /// member that returns is inserted again, which no search can overlap.
+    attended: Vec<AtomicUsize>,
     /// Where the search for the next recipient starts.
     turn: AtomicUsize,
 }
@@ -24,7 +29,7 @@ pub(super) struct Group {
 impl Group {
     pub fn new(name: &[u8]) -> Self {
         let (places, place_of, turn) = (Vec::with_capacity(1), HashMap::default(), AtomicUsize::new(0));
-        Self { name: name.into(), places, place_of, turn }
+        Self { name: name.into(), places, place_of, attended: Vec::new(), turn }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -45,6 +50,8 @@ impl Group {
             self.places.len() - 1
         });
         self.places[place] = Some(member);
+        self.attended.resize_with(self.places.len().div_ceil(PLACES_PER_WORD), Default::default);
+        *self.attended[place / PLACES_PER_WORD].get_mut() |= 1 << (place % PLACES_PER_WORD);
     }
 
     pub fn remove(&mut self, address: Address) {
@@ -63,14 +70,39 @@ impl Group {
         self.places.shrink_to_fit();
         let addresses = self.members().map(|member| member.recipient.address);
         self.place_of = addresses.zip(0..self.places.len()).collect();
+        self.attended = self.places.chunks(PLACES_PER_WORD).map(|_| AtomicUsize::new(usize::MAX)).collect();
+    }
+
+    fn first_attended(&self, Range { mut start, end }: Range<usize>) -> Option<usize> {
+        while start < end {
+            match self.attended[start / PLACES_PER_WORD].load(Relaxed) >> (start % PLACES_PER_WORD) {
+                0 => start = (start + 1).next_multiple_of(PLACES_PER_WORD),
+                bits => return Some(start + bits.trailing_zeros() as usize).filter(|place| *place < end),
+            }
+        }
+        None
+    }
+
+    fn connected(&self, mut places: Range<usize>) -> impl Iterator<Item = (usize, &Subscriber, Pace)> {
+        std::iter::from_fn(move || {
+            loop {
+                let place = self.first_attended(places.clone())?;
+                places.start = place + 1;
+                match self.places[place].as_ref().map(|member| (place, member, member.gauge.get())) {
+                    None | Some((.., Pace::Offline)) => {
+                        self.attended[place / PLACES_PER_WORD].fetch_and(!(1 << (place % PLACES_PER_WORD)), Relaxed);
+                    }
+                    found => return found,
+                }
+            }
+        })
     }
 
     /// The place of the next in turn among the members that may read the topic and are coping best.
     fn next(&self, turn: usize, topic: TopicName<'_>) -> Option<(usize, Pace)> {
         let (mut best, mut busy) = (None, 0);
-        for place in (turn..self.places.len()).chain(0..turn) {
-            let Some(member) = self.places[place].as_ref().filter(|member| member.may_read(topic)) else { continue };
-            let pace = member.gauge.get();
+        let connected = self.connected(turn..self.places.len()).chain(self.connected(0..turn));
+        for (place, _, pace) in connected.filter(|(_, member, _)| member.may_read(topic)) {
             if best.is_none_or(|(_, best)| pace < best) {
                 best = Some((place, pace));
             }
@@ -79,7 +111,8 @@ impl Group {
                 break;
             }
         }
-        best
+        let may_read = |place: &usize| self.places[*place].as_ref().is_some_and(|member| member.may_read(topic));
+        best.or_else(|| (turn..self.places.len()).chain(0..turn).find(may_read).map(|place| (place, Pace::Offline)))
     }
 
     pub fn best_pace(&self, topic: TopicName<'_>) -> Option<Pace> {

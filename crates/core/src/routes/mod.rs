@@ -20,6 +20,10 @@ use named::Named;
 use subscribers::Subscribers;
 pub use subscribers::{Address, Recipient, Storage, Subscriber};
 
+pub fn is_shared(filter: &[u8]) -> bool {
+    filter.starts_with(b"$share/")
+}
+
 #[derive(Default)]
 pub struct Routes {
     hasher: RandomState,

@@ -152,3 +152,22 @@ fn a_large_group_prefers_any_connected_member_to_those_that_are_away() {
     let chosen = (0..200).map(|_| group.take_turn(TopicName::trusted(b"a")).unwrap().recipient.address.key());
     assert!(chosen.eq((1..=100).cycle().take(200).map(|turn| turn * 10)));
 }
+
+#[test]
+fn a_group_finds_whoever_is_connected_as_members_leave_and_return() {
+    let (mut random, topic) = (fastrand::Rng::with_seed(1), TopicName::trusted(b"a"));
+    let members: Vec<_> = (0..300).map(|key| member(Address::of(key), Pace::Offline)).collect();
+    let (mut group, mut turn) = (group::Group::new(b"g"), 0);
+    members.iter().for_each(|member| group.insert(member.clone()));
+    for _ in 0..20_000 {
+        let changed = &members[random.usize(..members.len())];
+        changed.gauge.set(if random.u8(..100) == 0 { Pace::Ready } else { Pace::Offline });
+        if changed.gauge.get() == Pace::Ready {
+            group.insert(changed.clone());
+        }
+        let mut in_turn = (turn..turn + members.len()).map(|place| place % members.len());
+        let expected = in_turn.find(|place| members[*place].gauge.get() == Pace::Ready).unwrap_or(turn);
+        assert_eq!(group.take_turn(topic).unwrap().recipient.address.key(), expected as u64);
+        turn = (expected + 1) % members.len();
+    }
+}

@@ -185,6 +185,7 @@ impl Session {
         self.connection = Some(connection.id);
         self.window.limit = connection.terms.window;
         self.start_pacing(cx);
+        self.rejoin_groups(cx);
     }
 
     pub fn detach(&mut self, cx: &mut Context) {

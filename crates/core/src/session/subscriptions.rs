@@ -13,7 +13,7 @@ use crate::access::Login;
 use crate::budget::block;
 use crate::context::Context;
 use crate::retained::{Cursor, Retained};
-use crate::routes::{Recipient, Routes, Subscriber};
+use crate::routes::{Recipient, Routes, Subscriber, is_shared};
 use crate::stats::Stat;
 use crate::{cluster, sys};
 
@@ -34,7 +34,7 @@ impl Subscriptions {
 
     /// It looks at only so many, and takes a session with more to have one.
     pub fn has_shared(&self) -> bool {
-        self.filters.len() > 16 || self.filters.iter().any(|filter| filter.starts_with(b"$share/"))
+        self.filters.len() > 16 || self.filters.iter().any(|filter| is_shared(filter))
     }
 }
 
@@ -185,7 +185,17 @@ impl Session {
 
     /// After its login has changed.
     pub(super) fn guard_subscriptions(&self, cx: &Context) {
-        for filter in self.filters() {
+        self.route_again(self.filters(), cx);
+    }
+
+    /// A group stops looking at a member that it has found offline.
+    pub(super) fn rejoin_groups(&self, cx: &Context) {
+        let shared = self.subscriptions.filters.iter().filter(|text| is_shared(text));
+        self.route_again(shared.filter_map(|text| SubscriptionFilter::parse(text).ok()), cx);
+    }
+
+    fn route_again<'a>(&self, filters: impl Iterator<Item = SubscriptionFilter<'a>>, cx: &Context) {
+        for filter in filters {
             let mut routes = cx.broker.routes_mut();
             if let Some(old) = routes.get(filter, self.address(cx)).cloned() {
                 routes.insert(filter, Subscriber { guard: self.guard(filter), ..old });

@@ -33,6 +33,22 @@ fn a_member_without_room_or_connection_is_passed_over() {
 }
 
 #[test]
+fn a_member_that_was_passed_over_has_its_turns_again_when_it_returns() {
+    on_any_shards("", |weir| {
+        weir.leave_session("away", "$share/g/a", 1);
+        let mut steady = weir.client("steady", 5).subscribed("$share/g/a", 1);
+        let mut publisher = weir.client("publisher", 5);
+        for number in 0..2 {
+            publisher.publish(&numbered("a", number, 8, 1));
+            assert_eq!(steady.take().number(), number);
+        }
+        let mut returned = weir.connect(&hello("away", 5).lasting()).subscribed("other", 1);
+        (2..4).for_each(|number| _ = publisher.publish(&numbered("a", number, 8, 1)));
+        assert_eq!([returned.take().number(), steady.take().number()], [2, 3]);
+    });
+}
+
+#[test]
 fn a_group_that_is_all_offline_keeps_its_messages() {
     on_any_shards("", |weir| {
         weir.leave_session("away", "$share/g/a", 1);

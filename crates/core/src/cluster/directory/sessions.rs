@@ -15,7 +15,7 @@ use crate::context::Context;
 use crate::drops::DropReason;
 use crate::journal::content_of;
 use crate::message::Message;
-use crate::routes::{Address, Gauge, Pace, Recipient, Subscriber};
+use crate::routes::{Address, Gauge, Pace, Recipient, Subscriber, is_shared};
 use crate::{Instant, ShardId};
 
 /// What is known of a session beside its [`weir_store::Session`].
@@ -108,12 +108,18 @@ impl Directory {
             is_touched: false,
         });
         entry.gauge.set_key(key, head.expiry_secs > 0);
+        let is_back = head.disconnected.is_none() && entry.gauge.get() == Pace::Offline;
         show_pace(&entry.gauge, if head.disconnected.is_some() { Pace::Offline } else { Pace::Ready }, cx);
         let is_new_owner = self.state.sessions.get(&key).is_none_or(|old| *old.owner != *head.owner);
         self.state.apply(&Record::Session(key, head), 0);
         self.recount(key);
         if is_new_owner {
             self.guard(key, cx);
+        }
+        // A group stops looking at a member that it has found offline.
+        if let Some(session) = self.state.sessions.get(&key).filter(|_| is_back) {
+            let shared = session.subscriptions.iter().filter(|(filter, _)| is_shared(filter));
+            shared.for_each(|(filter, terms)| _ = self.route(key, filter, *terms));
         }
     }
 
