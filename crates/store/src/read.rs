@@ -4,7 +4,7 @@ use std::io;
 
 use crate::frame;
 use crate::index::{Entry, Extent, Queue};
-use crate::{Disk, Lane, Message, Record, Seq, SessionKey, Store};
+use crate::{Disk, Lane, Message, Record, Segment, Seq, SessionKey, Store};
 
 /// Frames no further apart than this are read in one go, up to a span of [`LONGEST_READ`].
 const NEAR: u32 = 4 << 10;
@@ -15,7 +15,7 @@ const MOST_ENTRIES: usize = 1024;
 pub struct Batch {
     segment: usize,
     entries: Vec<Entry>,
-    /// The queue has no others up to this one.
+    /// None of those that were asked for is left out, up to this one.
     pub through: Seq,
 }
 
@@ -86,14 +86,21 @@ impl<D: Disk> Store<D> {
 
     /// Finds one message. The batch is empty if it is gone.
     pub fn find(&mut self, seq: Seq) -> io::Result<Batch> {
-        let holds =
-            |segment: &crate::Segment| segment.extent(Queue::ALL).is_some_and(|it| (it.first..=it.last).contains(&seq));
+        self.find_from(seq, &[])
+    }
+
+    /// Finds `first`, and those of the sorted `wanted` that lie close behind it. It leaves out any that are gone.
+    pub fn find_from(&mut self, first: Seq, wanted: &[Seq]) -> io::Result<Batch> {
+        let holds = |it: &Segment| it.extent(Queue::ALL).is_some_and(|all| (all.first..=all.last).contains(&first));
         let Some(segment) = self.segments.iter().rposition(holds) else {
-            return Ok(Batch { segment: 0, entries: Vec::new(), through: seq });
+            return Ok(Batch { segment: 0, entries: Vec::new(), through: first });
         };
-        let mut entries = self.entries(segment, Queue::ALL, seq - 1, 1)?;
-        entries.retain(|entry| entry.seq == seq);
-        Ok(Batch { segment, entries, through: seq })
+        let near = wanted.partition_point(|seq| *seq < first + MOST_ENTRIES as u64);
+        let span = wanted[..near].last().map_or(0, |last| last.saturating_sub(first));
+        let mut entries = self.entries(segment, Queue::ALL, first - 1, 1 + span as usize)?;
+        let through = entries.last().map_or(first, |last| last.seq);
+        entries.retain(|entry| entry.seq == first || wanted.binary_search(&entry.seq).is_ok());
+        Ok(Batch { segment, entries, through })
     }
 
     /// Shows `visit` each message of the batch that is whole, and says how many were not. After any, the index

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use weir_codec::{PacketId, SubscribeOptions, SubscriptionFilter, Version};
-use weir_store::{Disk, Identity, Lane, Record, SessionKey, Store};
+use weir_store::{Disk, Identity, Lane, Message, Record, Seq, SessionKey, Store};
 
 use super::Shard;
 use crate::Instant;
@@ -15,28 +15,7 @@ use crate::message::Parcel;
 use crate::session::{SessionId, Will};
 
 pub(crate) fn restore<D: Disk>(store: &mut Store<D>, shards: &mut [Shard]) -> io::Result<()> {
-    let retained: Vec<_> = store.state().retained.keys().copied().collect();
-    for seq in retained {
-        let (batch, first, mut is_found) = (store.find(seq)?, &mut shards[0], false);
-        store.load(&batch, |message| {
-            is_found = true;
-            let content = content_of(message);
-            // As in Mosquitto, a bridge's state is not known until it says so again.
-            if content.topic.as_bytes().starts_with(b"$SYS/") {
-                return first.cx.pen.write(&Record::Retained { seq, len: 0 });
-            }
-            // Only damage to a record can have left a topic with two.
-            if let Some(older) = first.cx.broker.retained().on_disk(content.topic) {
-                first.cx.pen.write(&Record::Retained { seq: older, len: 0 });
-            }
-            first.keep_written(&mut Parcel { content, verbatim: None, stored: None });
-            first.cx.sweep_after(content.envelope.expires());
-        })?;
-        if !is_found {
-            first.cx.pen.write(&Record::Retained { seq, len: 0 });
-            first.count_drop(None, DropReason::Damaged);
-        }
-    }
+    shards[0].restore_retained(store)?;
     let keys: Vec<SessionKey> = store.state().sessions.keys().copied().collect();
     let mut of_bridges = Vec::new();
     let (mut damaged, mut backlogs) = (BTreeMap::<SessionKey, usize>::new(), Vec::new());
@@ -77,6 +56,39 @@ fn measure<D: Disk>(store: &mut Store<D>, key: SessionKey) -> io::Result<[(u64, 
 }
 
 impl Shard {
+    fn restore_retained<D: Disk>(&mut self, store: &mut Store<D>) -> io::Result<()> {
+        let (all, mut found): (Vec<Seq>, _) = (store.state().retained.keys().copied().collect(), Vec::new());
+        let mut rest = &all[..];
+        while let Some(&first) = rest.first() {
+            let (batch, sought) = (store.find_from(first, rest)?, rest);
+            found.clear();
+            store.load(&batch, |message| {
+                found.push(message.seq);
+                self.retain_again(message);
+            })?;
+            rest = &rest[rest.partition_point(|seq| *seq <= batch.through)..];
+            for &seq in sought[..sought.len() - rest.len()].iter().filter(|seq| found.binary_search(seq).is_err()) {
+                self.cx.pen.write(&Record::Retained { seq, len: 0 });
+                self.count_drop(None, DropReason::Damaged);
+            }
+        }
+        Ok(())
+    }
+
+    fn retain_again(&mut self, message: &Message<'_>) {
+        let content = content_of(message);
+        // As in Mosquitto, a bridge's state is not known until it says so again.
+        if content.topic.as_bytes().starts_with(b"$SYS/") {
+            return self.cx.pen.write(&Record::Retained { seq: message.seq, len: 0 });
+        }
+        // Only damage to a record can have left a topic with two.
+        if let Some(older) = self.cx.broker.retained().on_disk(content.topic) {
+            self.cx.pen.write(&Record::Retained { seq: older, len: 0 });
+        }
+        self.keep_written(&mut Parcel { content, verbatim: None, stored: None });
+        self.cx.sweep_after(content.envelope.expires());
+    }
+
     pub(super) fn restore_session(
         &mut self,
         key: SessionKey,
