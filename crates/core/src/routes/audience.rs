@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use weir_codec::{QoS, TopicName};
 
-use super::{Address, Gauge, Pace, Recipient, Routes, Storage, Subscriber};
+use super::{Address, Gauge, Pace, Recipient, Routes, Subscriber};
 
 /// Reused from message to message, so that routing does not allocate.
 #[derive(Default)]
@@ -131,16 +131,12 @@ impl Audience {
         if self.stored.windows(2).all(|pair| pair[0].0 != pair[1].0) {
             return;
         }
-        let mut is_seen = vec![false; self.stored.len()];
-        for first in
-            self.recipients.iter_mut().rev().filter(|it| !it.is_overlap && matches!(it.storage, Storage::Disk(_)))
-        {
-            let at = self.stored.partition_point(|(address, ..)| *address < first.address);
-            first.is_followed = std::mem::replace(&mut is_seen[at], true);
-            if first.is_followed {
-                visit(&self.stored[at].1);
+        Recipient::mark_followed(&mut self.recipients);
+        self.for_each_stored(|copy, gauge| {
+            if copy[0].is_followed {
+                visit(gauge);
             }
-        }
+        });
     }
 
     pub fn clear(&mut self) {

@@ -52,7 +52,7 @@ impl Shard {
                 Storage::OverLimit
             };
             for recipient in copy {
-                (recipient.storage, recipient.key) = (storage, key);
+                (recipient.storage, recipient.key, recipient.is_followed) = (storage, key, false);
                 if matches!(storage, Storage::Disk(_)) {
                     Addressee::from(*recipient).encode(list);
                 }
