@@ -1,5 +1,7 @@
 //! Measures how cost grows, at a usual size and at ten times it: `cargo bench --bench growth [-- NAME...]`. It needs
 //! 2 GB of memory, as much in `TMPDIR`, and 16,000 open files.
+//!
+//! Messages are sent in proportion to what the broker holds, so that both sizes pay their share of its checkpoints.
 
 mod loads;
 #[path = "../tests/wire/support/mod.rs"]
@@ -12,8 +14,6 @@ use nix::sys::signal::Signal::SIGKILL;
 use support::*;
 
 const CONFIG: &str = "memory_limit 4GiB\ndisk_limit 4GiB\nshards 1\nconnection_messages false\n";
-/// Of whatever is timed against a broker that has been filled.
-const PROBES: usize = 50_000;
 
 type Case = fn(&mut Trial, usize);
 
@@ -129,7 +129,7 @@ fn subscriptions(trial: &mut Trial, count: usize, pattern: &str) {
     clients.into_iter().for_each(Client::leave);
     trial.weigh(count);
     let message = |probe| numbered(&topic(scattered(probe, count)), probe, 20, 1);
-    trial.time("to route and store a message", PROBES, |weir| pour(weir, PROBES, 1000, message));
+    trial.time("to route and store a message", 5 * count, |weir| pour(weir, 5 * count, 1000, message));
     trial.restart(count);
     let end = |weir: &Weir, client| weir.client(&device(client).id, 5).leave();
     trial.time("to end one", count, |weir| (0..count / EACH).for_each(|client| end(weir, client)));
@@ -140,7 +140,7 @@ fn retained(trial: &mut Trial, count: usize) {
     let message = |number| numbered(&topic(number), number, 20, 1).retained();
     trial.time("to store", count, |weir| pour(weir, count, 4000, message));
     trial.weigh(count);
-    trial.time("to replace", PROBES, |weir| pour(weir, PROBES, 4000, |probe| message(scattered(probe, count))));
+    trial.time("to replace", 2 * count, |weir| pour(weir, 2 * count, 4000, |probe| message(scattered(probe, count))));
     trial.time("each to replay them all", count, |weir| {
         let mut reader = weir.client("reader", 5).subscribed("#", 0);
         (0..count).for_each(|_| assert!(reader.message().retain));
@@ -165,11 +165,11 @@ fn leave_sessions(weir: &Weir, count: usize, common: &str) {
 }
 
 fn sessions(trial: &mut Trial, count: usize, common: &str) {
-    const BROADCASTS: usize = 10;
+    const BROADCASTS: usize = 100;
     trial.time("to connect, subscribe and leave", count, |weir| leave_sessions(weir, count, common));
     trial.weigh(count);
     let message = |probe| numbered(&topic(scattered(probe, count)), probe, 20, 1);
-    trial.time("to store a message for one", PROBES, |weir| pour(weir, PROBES, 1000, message));
+    trial.time("to store a message for one", 25 * count, |weir| pour(weir, 25 * count, 1000, message));
     let (messages, copies) = if common == "all" { (BROADCASTS, BROADCASTS * count) } else { (1000, 1000) };
     let message = |number| numbered("all", number, 20, 1);
     trial.time("to store a copy of a common message", copies, |weir| pour(weir, messages, 100, message));
