@@ -196,6 +196,6 @@ pub fn subject_name(name: &str) -> Parsed<String> {
 pub fn timeout(value: &mut Value<'_>) -> Parsed<Duration> {
     match value.word()?.strip_suffix('s').map(|secs| Value::new(secs).number(1..=600)) {
         Some(Ok(secs)) => Ok(Duration::from_secs(secs)),
-        _ => Err("it must be from 1s to 600s".into()),
+        _ => Err("it must be from 1s to 600s, with the s".into()),
     }
 }
