@@ -1,6 +1,6 @@
 //! MQTT 5 properties (§2.2.2). They stay encoded, so that forwarding them is a copy.
 
-use crate::wire::{Reader, put_binary, put_u16, put_varint};
+use crate::wire::{Reader, check_text, check_text_bytes, put_binary, put_u16, put_varint};
 use crate::{Error, PacketKind, TopicName, Version};
 
 /// Where properties stand: a bit for each packet type, and bit 0 for a will.
@@ -92,11 +92,41 @@ properties! {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Value<'a> {
+pub enum Value<'a, Text = &'a str> {
     Number(u32),
-    Text(&'a str),
+    Text(Text),
     Binary(&'a [u8]),
-    Pair(&'a str, &'a str),
+    Pair(Text, Text),
+}
+
+/// Reads one property. Making a `str` is most of the cost, so each caller says what becomes of text.
+#[inline(always)]
+fn read<'a, Text>(
+    reader: &mut Reader<'a>,
+    text: impl Fn(&'a [u8]) -> Result<Text, Error>,
+) -> Result<(PropertyId, Value<'a, Text>), Error> {
+    let id = PropertyId::from_code(reader.varint()?)?;
+    let value = match id.definition().0 {
+        Type::Flag => Value::Number(reader.u8()?.into()),
+        Type::U16 => Value::Number(reader.u16()?.into()),
+        Type::U32 => Value::Number(reader.u32()?),
+        Type::Varint => Value::Number(reader.varint()?),
+        Type::Text => Value::Text(text(reader.binary()?)?),
+        Type::Binary => Value::Binary(reader.binary()?),
+        Type::Pair => Value::Pair(text(reader.binary()?)?, text(reader.binary()?)?),
+    };
+    Ok((id, value))
+}
+
+#[inline]
+fn is_valid(id: PropertyId, value: Value<'_, &[u8]>) -> bool {
+    use PropertyId::{MaximumPacketSize, ReceiveMaximum, ResponseTopic, SubscriptionId, TopicAlias};
+    match (id, value) {
+        (SubscriptionId | ReceiveMaximum | TopicAlias | MaximumPacketSize, Value::Number(0)) => false,
+        (ResponseTopic, Value::Text(topic)) => TopicName::parse(topic).is_ok(),
+        (id, Value::Number(2..)) => !matches!(id.definition().0, Type::Flag),
+        _ => true,
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,30 +138,6 @@ pub struct Property<'a> {
 impl<'a> Property<'a> {
     pub fn number(id: PropertyId, value: impl Into<u32>) -> Self {
         Self { id, value: Value::Number(value.into()) }
-    }
-
-    fn decode(reader: &mut Reader<'a>) -> Result<Self, Error> {
-        let id = PropertyId::from_code(reader.varint()?)?;
-        let value = match id.definition().0 {
-            Type::Flag => Value::Number(reader.u8()?.into()),
-            Type::U16 => Value::Number(reader.u16()?.into()),
-            Type::U32 => Value::Number(reader.u32()?),
-            Type::Varint => Value::Number(reader.varint()?),
-            Type::Text => Value::Text(reader.text()?),
-            Type::Binary => Value::Binary(reader.binary()?),
-            Type::Pair => Value::Pair(reader.text()?, reader.text()?),
-        };
-        Ok(Self { id, value })
-    }
-
-    fn has_valid_value(self) -> bool {
-        use PropertyId::{MaximumPacketSize, ReceiveMaximum, ResponseTopic, SubscriptionId, TopicAlias};
-        match (self.id, self.value) {
-            (SubscriptionId | ReceiveMaximum | TopicAlias | MaximumPacketSize, Value::Number(0)) => false,
-            (ResponseTopic, Value::Text(topic)) => TopicName::parse(topic.as_bytes()).is_ok(),
-            (id, Value::Number(2..)) => !matches!(id.definition().0, Type::Flag),
-            _ => true,
-        }
     }
 
     pub fn encode(self, out: &mut Vec<u8>) {
@@ -180,8 +186,8 @@ impl<'a> Properties<'a> {
         let mut reader = Reader(self.0);
         let mut seen = 0u64;
         while !reader.is_empty() {
-            let property = Property::decode(&mut reader)?;
-            let (id, bit) = (property.id, 1 << property.id as u8);
+            let (id, value) = read(&mut reader, check_text_bytes)?;
+            let bit = 1 << id as u8;
             if id.definition().1 & place.0 == 0 {
                 let kind = PacketKind::from_first_byte((place.0.trailing_zeros() as u8) << 4);
                 return Err(Error::MisplacedProperty(id, kind.unwrap_or(PacketKind::Connect)));
@@ -190,7 +196,7 @@ impl<'a> Properties<'a> {
             if seen & bit != 0 && !repeats {
                 return Err(Error::RepeatedProperty(id));
             }
-            if !property.has_valid_value() {
+            if !is_valid(id, value) {
                 return Err(if place.0 == SUBSCRIBE { Error::ZeroSubscriptionId } else { Error::InvalidProperty(id) });
             }
             seen |= bit;
@@ -217,17 +223,30 @@ impl<'a> Properties<'a> {
 
     pub fn iter(self) -> impl Iterator<Item = Property<'a>> {
         let mut reader = Reader(self.0);
-        std::iter::from_fn(move || Property::decode(&mut reader).ok())
+        std::iter::from_fn(move || read(&mut reader, check_text).ok().map(|(id, value)| Property { id, value }))
+    }
+
+    /// Each property as a list of its own, with no look at its text.
+    #[inline]
+    pub fn split(self) -> impl Iterator<Item = (PropertyId, Self)> {
+        let mut reader = Reader(self.0);
+        std::iter::from_fn(move || {
+            let before = reader.0;
+            let (id, _) = read(&mut reader, Ok).ok()?;
+            Some((id, Self(&before[..before.len() - reader.0.len()])))
+        })
     }
 
     pub fn get(self, id: PropertyId) -> Option<Value<'a>> {
-        self.iter().find(|property| property.id == id).map(|property| property.value)
+        let (_, found) = self.split().find(|(other, _)| *other == id)?;
+        found.iter().next().map(|property| property.value)
     }
 
     pub fn number(self, id: PropertyId) -> Option<u32> {
-        match self.get(id)? {
-            Value::Number(number) => Some(number),
+        let mut reader = Reader(self.0);
+        std::iter::from_fn(|| read(&mut reader, Ok).ok()).find_map(|property| match property {
+            (other, Value::Number(number)) if other == id => Some(number),
             _ => None,
-        }
+        })
     }
 }

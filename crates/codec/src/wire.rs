@@ -36,6 +36,7 @@ impl<'a> Reader<'a> {
         self.array().map(u16::from_be_bytes)
     }
 
+    #[inline]
     pub fn u32(&mut self) -> Result<u32, Error> {
         self.array().map(u32::from_be_bytes)
     }
@@ -73,10 +74,6 @@ impl<'a> Reader<'a> {
         self.take(len.into())
     }
 
-    pub fn text(&mut self) -> Result<&'a str, Error> {
-        check_text(self.binary()?)
-    }
-
     #[inline]
     pub fn finish(self) -> Result<(), Error> {
         if self.is_empty() { Ok(()) } else { Err(Error::TrailingBytes) }
@@ -91,6 +88,12 @@ pub fn check_text(bytes: &[u8]) -> Result<&str, Error> {
         return Err(Error::ForbiddenCharacter);
     }
     Ok(text)
+}
+
+/// The same check, which is quick for printable ASCII because it makes no `str`.
+#[inline]
+pub(crate) fn check_text_bytes(bytes: &[u8]) -> Result<&[u8], Error> {
+    if bytes.iter().all(|byte| (b' '..=b'~').contains(byte)) { Ok(bytes) } else { check_text(bytes).map(str::as_bytes) }
 }
 
 #[inline]

@@ -137,6 +137,23 @@ proptest! {
     }
 
     #[test]
+    fn a_list_of_properties_splits_into_its_members(fields in fields()) {
+        let bytes = fields.properties(Some(PropertyId::MessageExpiry));
+        let list = Properties::trusted(&bytes);
+        let members: Vec<_> = list.split().map(|(id, one)| (id, one.iter().collect::<Vec<_>>())).collect();
+        prop_assert_eq!(members, list.iter().map(|property| (property.id, vec![property])).collect::<Vec<_>>());
+        prop_assert_eq!(list.number(PropertyId::MessageExpiry), fields.expiry.filter(|_| fields.version.is_5()));
+    }
+
+    #[test]
+    fn text_in_a_property_is_judged_as_any_text(start in "[ -~]{0,40}", end in vec(any::<u8>(), 0..3)) {
+        let text = [start.as_bytes(), &end].concat();
+        let len = text.len() as u8;
+        let body = [&[0, 1, b't', len + 3, PropertyId::ContentType as u8, 0, len], &text[..]].concat();
+        prop_assert_eq!(Publish::decode(0, &body, Version::V5).err(), check_text(&text).err());
+    }
+
+    #[test]
     fn the_start_of_a_packet_only_asks_for_more(fields in fields(), cut: Index) {
         let bytes = fields.encoded();
         let start = &bytes[..cut.index(bytes.len())];

@@ -162,18 +162,18 @@ impl<'a> SortedProperties<'a> {
     fn sort(properties: Properties<'a>, scratch: &'a mut Vec<u8>) -> Self {
         use PropertyId::{MessageExpiry, SubscriptionId, TopicAlias, WillDelay};
         let is_forwarded = |id| !matches!(id, MessageExpiry | TopicAlias | WillDelay | SubscriptionId);
-        if properties.iter().all(|property| is_forwarded(property.id)) {
+        if properties.split().all(|(id, _)| is_forwarded(id)) {
             return Self { forwarded: properties, ..Self::default() };
         }
         scratch.clear();
         let mut sorted = Self::default();
-        for property in properties.iter() {
-            match (property.id, property.value) {
-                (MessageExpiry, weir_codec::Value::Number(secs)) => sorted.lifetime_secs = Some(secs),
-                (TopicAlias, weir_codec::Value::Number(alias)) => sorted.topic_alias = Some(alias as u16),
-                (WillDelay, weir_codec::Value::Number(secs)) => sorted.will_delay_secs = secs,
-                (SubscriptionId, _) => sorted.has_subscription_id = true,
-                _ => property.encode(scratch),
+        for (id, property) in properties.split() {
+            match id {
+                MessageExpiry => sorted.lifetime_secs = property.number(id),
+                TopicAlias => sorted.topic_alias = property.number(id).map(|alias| alias as u16),
+                WillDelay => sorted.will_delay_secs = property.number(id).unwrap_or(0),
+                SubscriptionId => sorted.has_subscription_id = true,
+                _ => scratch.extend_from_slice(property.as_bytes()),
             }
         }
         Self { forwarded: Properties::trusted(scratch), ..sorted }
