@@ -10,7 +10,7 @@ use crate::context::Context;
 
 /// The allocator rounds to this anyway, and messages of nearly one length can then use each other's blocks.
 const GRAIN: usize = 16;
-const LONGEST_SPARE: usize = 1 << 10;
+const LONGEST_SPARE: usize = 2 << 10;
 
 /// What is stored ahead of a message's bytes.
 struct Label {
