@@ -43,7 +43,7 @@ fn a_member_that_was_passed_over_has_its_turns_again_when_it_returns() {
             assert_eq!(steady.take().number(), number);
         }
         let mut returned = weir.connect(&hello("away", 5).lasting()).subscribed("other", 1);
-        (2..4).for_each(|number| _ = publisher.publish(&numbered("a", number, 8, 1)));
+        (2..4).for_each(|number| publisher.publish(&numbered("a", number, 8, 1)));
         assert_eq!([returned.take().number(), steady.take().number()], [2, 3]);
     });
 }
