@@ -44,7 +44,6 @@ impl Rig {
         }
         self.load.await_progress();
         let longest = self.load.finish();
-        println!("The longest that a client waited: {longest:.1?}");
         assert!(longest < LONGEST_WAIT, "a client waited {longest:?}");
     }
 }
