@@ -43,6 +43,8 @@ fn a_member_that_was_passed_over_has_its_turns_again_when_it_returns() {
             assert_eq!(steady.take().number(), number);
         }
         let mut returned = weir.connect(&hello("away", 5).lasting()).subscribed("other", 1);
+        // It is busy while retained messages are looked for. By the UNSUBACK, every node knows that it is free.
+        returned.unsubscribe(&["other"]);
         (2..4).for_each(|number| publisher.publish(&numbered("a", number, 8, 1)));
         assert_eq!([returned.take().number(), steady.take().number()], [2, 3]);
     });
