@@ -161,6 +161,12 @@ impl Shard {
         }
     }
 
+    /// Whether to stop now would make a connected client get a message again after the restart.
+    pub fn awaits_acknowledgements(&self) -> bool {
+        let mut connected = self.sessions.values().filter(|session| session.connection.is_some());
+        connected.any(|session| session.has_exchanges() && session.lasting_key().is_some())
+    }
+
     /// Publishes the wills of connected clients, as Mosquitto does before it stops. One that the journal
     /// keeps goes on waiting out its delay.
     pub fn begin_shutdown(&mut self, io: &mut impl Io) {

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use mio::{Events, Poll, Token, Waker};
-use weir_core::{Broker, Instant, READ_CHUNK, Shard};
+use weir_core::{Broker, Instant, LogKind, READ_CHUNK, Shard};
 
 pub use acceptor::Acceptor;
 pub use kernel_buffers::cap_received;
@@ -25,6 +25,8 @@ use crate::visit::{self, Visits};
 const WAKER: Token = Token(usize::MAX);
 const LISTENERS: Token = Token(usize::MAX - 1);
 const EVENTS_PER_TURN: usize = 1024;
+/// How long a stop waits for acknowledgements. It covers the round trip of a geostationary link.
+const LAST_CALL: Duration = Duration::from_secs(1);
 
 /// The first loop gets the listeners.
 pub fn prepare(
@@ -77,13 +79,25 @@ pub struct EventLoop {
 
 impl EventLoop {
     fn run(mut self) {
+        self.turn_while(None, |this| !this.fleet.is_stopping());
+        self.acceptor = None;
+        if self.shard.awaits_acknowledgements() {
+            self.fleet.logger.log(LogKind::Notice, "Waiting a moment for acknowledgements before stopping.");
+            self.turn_while(Some(self.fleet.now() + LAST_CALL), |this| this.shard.awaits_acknowledgements());
+        }
+        self.shard.begin_shutdown(&mut self.sockets);
+        self.fleet.wills_published.wait();
+        self.shard.finish_shutdown(&mut self.sockets);
+    }
+
+    fn turn_while(&mut self, end: Option<Instant>, goes_on: fn(&Self) -> bool) {
         let (mut events, mut buffer) = (Events::with_capacity(EVENTS_PER_TURN), vec![0; READ_CHUNK]);
         let mut now = self.fleet.now();
-        while !self.fleet.is_stopping() {
+        while goes_on(self) && end.is_none_or(|end| now < end) {
             // Newcomers wait until what was sent before they came has been read, such as the DISCONNECT of
             // the connection that one replaces.
             let arrivals: Vec<_> = self.arrivals.try_iter().collect();
-            let timeout = if arrivals.is_empty() { self.timeout(now) } else { Some(Duration::ZERO) };
+            let timeout = if arrivals.is_empty() { self.timeout(now, end) } else { Some(Duration::ZERO) };
             match self.sockets.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != ErrorKind::Interrupted => panic!("a loop cannot poll: {error}"),
                 _ => now = self.fleet.now(),
@@ -95,16 +109,12 @@ impl EventLoop {
             self.shard.finish_turn(&mut self.sockets);
             self.sockets.publish_log(&mut self.shard);
         }
-        self.acceptor = None;
-        self.shard.begin_shutdown(&mut self.sockets);
-        self.fleet.wills_published.wait();
-        self.shard.finish_shutdown(&mut self.sockets);
     }
 
-    fn timeout(&self, now: Instant) -> Option<Duration> {
+    fn timeout(&self, now: Instant, end: Option<Instant>) -> Option<Duration> {
         let own = self.sockets.has_ready().then_some(now);
         let accepting = self.acceptor.as_ref().and_then(Acceptor::next_deadline);
-        [own, accepting, self.shard.next_deadline()].into_iter().flatten().min().map(|deadline| deadline - now)
+        [own, accepting, end, self.shard.next_deadline()].into_iter().flatten().min().map(|deadline| deadline - now)
     }
 
     fn note(&mut self, events: &Events) {

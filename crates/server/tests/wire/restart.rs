@@ -16,6 +16,26 @@ fn across_restarts(config: &str, test: impl Fn(Weir, nix::sys::signal::Signal) +
 }
 
 #[test]
+fn a_stop_takes_a_late_acknowledgement_and_ends_without_one_that_never_comes() {
+    on_these_shards(STORED, |weir| {
+        let hellos = ["late", "silent"].map(|id| hello(id, 5).lasting());
+        let [mut late, mut silent] = hellos.each_ref().map(|hello| weir.connect(hello).subscribed("a", 1));
+        weir.client("publisher", 5).publish(&message("a", "x", 1));
+        let id = late.message().id;
+        silent.message();
+        weir.signal(SIGTERM);
+        weir.logged(&["Waiting a moment for acknowledgements"]);
+        late.send(&ack(PUBACK, id));
+
+        let weir = weir.restart(SIGTERM);
+        assert_eq!(weir.connect(&hellos[1]).message().text(), "x");
+        let mut late = weir.connect(&hellos[0]);
+        weir.client("publisher", 5).publish(&message("a", "y", 1));
+        assert_eq!(late.message().text(), "y");
+    });
+}
+
+#[test]
 fn sessions_keep_their_subscriptions_and_messages() {
     across_restarts("topic_priority alarm critical\nqueue_qos0_messages true", |weir, signal| {
         let lasting = hello("away", 5).lasting();
