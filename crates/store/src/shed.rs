@@ -174,6 +174,12 @@ impl<D: Disk> Store<D> {
     /// Takes out offline sessions' oldest extents, where all of one has expired. Also says when that
     /// may next be so.
     pub fn expire(&mut self) -> io::Result<(Vec<Shed>, u64)> {
+        // Usually nothing is that old, and then no session need be looked up.
+        let extents = self.segments.iter().flat_map(|segment| segment.extents());
+        let soonest = extents.map(|extent| extent.expires).min().unwrap_or(u64::MAX);
+        if soonest > self.time.own {
+            return Ok((Vec::new(), soonest));
+        }
         let (mut expired, mut next, mut blocked) = (Vec::new(), u64::MAX, BTreeSet::new());
         for (at, segment) in self.segments.iter().enumerate() {
             for extent in segment.extents().filter(|it| it.last > self.state.taken(it.queue.session(), it.queue.lane()))

@@ -24,8 +24,11 @@ impl<D: Disk> Scribe<D> {
 
     /// Whether so much has been written that tidying should not wait for its time.
     pub(super) fn has_grown(&self) -> bool {
-        let step = (self.journal.disk_limit() / 128).min(u64::from(self.tidy_spacing) * (8 << 20));
-        self.store.counters().bytes_written - self.tidied > step
+        let written = self.store.counters().bytes_written - self.tidied;
+        // A store that is slow to survey can put that off while it is far from full.
+        let leeway = || self.journal.disk_room().saturating_sub(self.store.claimed_bytes()) / 8;
+        written > u64::from(self.tidy_spacing) * (8 << 20)
+            || (written > self.journal.disk_limit() / 128 && (self.tidy_spacing == 1 || written > leeway()))
     }
 
     /// Stops taking messages while there is still room to record what frees space.
