@@ -115,7 +115,7 @@ impl Rig {
     }
 
     fn open_and_send(&mut self, bytes: &[u8]) {
-        let id = self.shards[0].open(Peer { address: None, listener: 0 }).unwrap();
+        let id = self.shards[0].open(Peer::new(None, 0)).unwrap();
         self.shards[0].receive(id, bytes);
         self.run();
     }

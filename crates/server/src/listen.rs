@@ -53,7 +53,7 @@ impl Listener {
         // This fails on a Unix socket, which does not need it, and on a dead connection, which the first read detects.
         _ = socket.set_tcp_nodelay(threads.tcp_nodelay);
         cap_receive_buffer(&socket, &threads.broker);
-        Ok(Some((socket, Peer { address: address.as_socket(), listener: self.index })))
+        Ok(Some((socket, Peer::new(address.as_socket(), self.index))))
     }
 }
 

@@ -253,7 +253,7 @@ impl Network {
 
     /// Opens a new connection for a device.
     pub fn dial(&mut self, device: usize, output_capacity: usize) {
-        let id = self.shards[0].open(Peer { address: Some(([127, 0, 0, 1], device as u16).into()), listener: 0 });
+        let id = self.shards[0].open(Peer::new(Some(([127, 0, 0, 1], device as u16).into()), 0));
         let place = id.map(|id| (0, id));
         self.current[device] = Some(self.io.links.len());
         self.io.links.push(Link { output_capacity, place, is_closed: id.is_none(), ..Link::default() });

@@ -41,7 +41,7 @@ impl Bridge {
         cx: &mut Context,
     ) -> ConnectionId {
         let (link, now) = (&mut self.link, cx.env.now);
-        let peer = Peer { address: Some(address), listener: NO_LISTENER };
+        let peer = Peer::new(Some(address), NO_LISTENER);
         let id = clients.connections.add_outgoing(peer, cx);
         let connection = &mut clients.connections[id];
         connection.negotiated.version = link.options.version;

@@ -96,7 +96,7 @@ fn start_check(
     query: LoginQuery,
     cx: &mut Context,
 ) -> Arc<LoginCheck> {
-    let check = LoginCheck::new(credentials, peer.address.map(|address| address.ip()), query, &cx.memory.account);
+    let check = LoginCheck::new(credentials, peer.ip, query, &cx.memory.account);
     cx.out.login_jobs.push(LoginJob::new(&check, cx.env.shard, id));
     check
 }

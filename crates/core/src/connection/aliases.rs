@@ -9,11 +9,10 @@ use super::alias_ranking::{ALIAS_LEN, AliasRanking, SCORE_COST};
 use super::{CloseReason, Connection};
 use crate::base::HashMap;
 use crate::context::Context;
-use crate::memory::{Tier, heap_size};
+use crate::memory::{Charge, Tier, heap_size};
 use crate::message::Allocator;
 
 /// The aliases of one connection. This is allocated only when the first alias is set.
-#[derive(Default)]
 pub struct Aliases {
     inbound: HashMap<u16, Arc<[u8]>>,
     outbound: HashMap<Arc<[u8]>, u16>,
@@ -21,6 +20,7 @@ pub struct Aliases {
     outbound_topics: Vec<Arc<[u8]>>,
     /// Used only on an outgoing connection.
     ranking: AliasRanking,
+    charge: Charge,
 }
 
 /// The memory that one alias takes: its topic name, and its share of the tables.
@@ -39,6 +39,14 @@ pub enum OutboundAlias {
 }
 
 impl Connection {
+    fn aliases_mut(&mut self, memory: &Allocator) -> &mut Aliases {
+        self.extras_mut().aliases.get_or_insert_with(|| {
+            let (inbound, outbound, outbound_topics, ranking) = Default::default();
+            let charge = memory.charge(heap_size(size_of::<Aliases>()));
+            Box::new(Aliases { inbound, outbound, outbound_topics, ranking, charge })
+        })
+    }
+
     /// Handles the alias of a received PUBLISH. With a `topic`, this sets the alias and returns `None`. Without one, it
     /// returns the topic that the alias stands for.
     pub fn resolve_alias(
@@ -53,19 +61,19 @@ impl Connection {
             let cause = format!("protocol error (topic alias {alias} is above max_topic_alias, {limit})");
             return Err(CloseReason::new(Reason::TOPIC_ALIAS_INVALID, cause));
         }
-        let inbound = &mut self.aliases.get_or_insert_default().inbound;
+        let Aliases { inbound, charge, .. } = self.aliases_mut(&cx.memory);
         let Some(name) = topic.map(TopicName::as_bytes) else {
             let unknown = || CloseReason::protocol_error(format_args!("topic alias {alias} was never set"));
             return inbound.get(&alias).cloned().map(Some).ok_or_else(unknown);
         };
         let old = inbound.get(&alias);
         if old.is_none_or(|old| **old != *name) {
-            self.charge.shrink(old.map_or(0, |old| cost(old)));
+            charge.shrink(old.map_or(0, |old| cost(old)));
             inbound.remove(&alias);
             if !cx.memory.has_room(cost(name), Tier::Client) {
                 return Err(CloseReason::new(Reason::QUOTA_EXCEEDED, "out of memory (no room for a topic alias)"));
             }
-            self.charge.grow(cost(name), &cx.memory.account);
+            charge.grow(cost(name), &cx.memory.account);
             inbound.insert(alias, name.into());
         }
         Ok(None)
@@ -76,17 +84,18 @@ impl Connection {
     pub(super) fn outbound_alias(&mut self, topic: TopicName<'_>, cx: &Context) -> OutboundAlias {
         let (name, is_ranked, hash) =
             (topic.as_bytes(), self.is_outgoing(), |name: &[u8]| cx.env.hasher.hash_one(name));
-        let Aliases { outbound, outbound_topics, ranking, .. } = &mut **self.aliases.get_or_insert_default();
+        let max_alias = usize::from(self.negotiated.max_outbound_alias);
+        let Aliases { outbound, outbound_topics, ranking, charge, .. } = self.aliases_mut(&cx.memory);
         if is_ranked && name.len() <= ALIAS_LEN {
             return OutboundAlias::Unused;
         } else if is_ranked {
             let growth = ranking.count(hash(name), name.len(), cx.memory.has_room(SCORE_COST, Tier::Backlog));
-            self.charge.grow(growth, &cx.memory.account);
+            charge.grow(growth, &cx.memory.account);
         }
         let taken = outbound_topics.len();
         let index = if let Some(alias) = outbound.get(name) {
             return OutboundAlias::Known(*alias);
-        } else if taken < self.negotiated.max_outbound_alias.into() {
+        } else if taken < max_alias {
             Some(taken)
         } else {
             is_ranked.then(|| ranking.weaker_than(hash(name), taken, |at| hash(&outbound_topics[at]))).flatten()
@@ -98,12 +107,12 @@ impl Connection {
     /// Records an [`OutboundAlias::New`] once its packet is in the output.
     pub(super) fn remember_outbound_alias(&mut self, topic: TopicName<'_>, alias: u16, memory: &Allocator) {
         let name = Arc::<[u8]>::from(topic.as_bytes());
-        let Aliases { outbound, outbound_topics, .. } = &mut **self.aliases.get_or_insert_default();
-        self.charge.grow(cost(&name), &memory.account);
+        let Aliases { outbound, outbound_topics, charge, .. } = self.aliases_mut(memory);
+        charge.grow(cost(&name), &memory.account);
         outbound.insert(Arc::clone(&name), alias);
         let Some(slot) = outbound_topics.get_mut(usize::from(alias) - 1) else { return outbound_topics.push(name) };
         let old = std::mem::replace(slot, name);
         outbound.remove(&old);
-        self.charge.shrink(cost(&old));
+        charge.shrink(cost(&old));
     }
 }

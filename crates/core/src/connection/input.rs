@@ -255,14 +255,15 @@ impl Connection {
 
     /// Has the next `len` bytes discarded, because they belong to a packet that has been refused.
     pub fn skip_next_bytes(&mut self, len: usize) {
-        self.bytes_to_skip = len as u32;
+        self.extras_mut().bytes_to_skip = len as u32;
     }
 
     /// Returns `bytes` without the start that [`Self::skip_next_bytes`] asked to discard.
     #[inline]
     pub fn strip_skipped<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
-        let skipped = bytes.len().min(self.bytes_to_skip as usize);
-        self.bytes_to_skip -= skipped as u32;
+        let Some(extras) = &mut self.extras else { return bytes };
+        let skipped = bytes.len().min(extras.bytes_to_skip as usize);
+        extras.bytes_to_skip -= skipped as u32;
         &bytes[skipped..]
     }
 }

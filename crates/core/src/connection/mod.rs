@@ -6,10 +6,12 @@ mod alias_ranking;
 mod aliases;
 mod close_reason;
 mod connect_request;
+mod extras;
 mod framing;
 mod input;
 mod partial_request;
 mod pause;
+mod peer;
 mod phase;
 mod stall_debt;
 mod table;
@@ -17,52 +19,32 @@ mod timeouts;
 mod transmit;
 mod weir_peer;
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use weir_codec::{MAX_PACKET_BYTES, Version};
 
-use aliases::Aliases;
 pub use close_reason::CloseReason;
 pub use connect_request::{ConnectRequest, WaitingConnect};
+use extras::Extras;
 pub use framing::next_header;
 pub use input::{Input, MIN_READ, READ_CHUNK, SMALL_PACKET, SMALL_READ, read_size};
 pub use partial_request::PartialRequest;
 pub use pause::{Pause, PausedLists, Stop};
+pub use peer::Peer;
 pub use phase::ConnectWait;
 use phase::Phase;
 pub use stall_debt::StallDebt;
 pub use table::{Connections, MovedConnection};
 pub use transmit::TooLarge;
-use weir_peer::WeirPeer;
 pub use weir_peer::{COMPRESSION_BYTES, ReceivedPath};
 
-use crate::base::{ConnectionId, Instant, Stat, Timer, TimerHandle, steps};
+use crate::base::{ConnectionId, Instant, Stat, steps};
 use crate::broker::Env;
 use crate::context::{Context, TurnOutput};
 use crate::journal::Waiter;
-use crate::memory::{Charge, heap_size};
+use crate::memory::heap_size;
 use crate::output::{Output, OutputBuffers, SocketState};
 use crate::settings::NO_LISTENER;
-
-/// The other end of a connection, and the listener that it came through.
-#[derive(Clone, Copy, Debug)]
-pub struct Peer {
-    /// `None` on a Unix socket.
-    pub address: Option<SocketAddr>,
-    /// An index into [`crate::settings::Settings::listeners`], unless the broker made the connection.
-    pub listener: u16,
-}
-
-/// The address as Mosquitto logs it, with no brackets round an IPv6 address.
-impl std::fmt::Display for Peer {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.address {
-            Some(address) => write!(f, "{}:{}", address.ip(), address.port()),
-            None => f.write_str("unix:0"),
-        }
-    }
-}
 
 /// The protocol version and the limits that CONNECT and CONNACK have fixed for a connection.
 #[derive(Clone, Copy, Debug)]
@@ -111,8 +93,6 @@ pub struct Connection {
     pub peer: Peer,
     pub negotiated: Negotiated,
     pub output: Output,
-    /// How long this publisher has lately been paused for slow subscribers.
-    pub stall_debt: StallDebt,
     phase: Phase,
     pause: Option<Pause>,
     /// When bytes last arrived, or a pause that the broker caused last ended. The keepalive counts from here.
@@ -121,45 +101,31 @@ pub struct Connection {
     backed_up_until: Instant,
     /// The last read was at least [`SMALL_READ`].
     had_large_read: bool,
-    /// When the connection is closed at the latest, if it [is draining](Self::is_draining). Otherwise `NEVER`.
-    drain_deadline: Instant,
-    /// The store, and not memory, had no room for the last message that was refused.
-    is_refused_by_store: bool,
-    timer_handle: TimerHandle,
     input: Option<Box<Input>>,
-    /// How many bytes are still to come of a packet that has been refused unread.
-    bytes_to_skip: u32,
-    aliases: Option<Box<Aliases>>,
-    weir_peer: Option<Box<WeirPeer>>,
-    /// Pays for [`Self::COST`], the topic aliases, the TLS identity and what a Weir at the other end needs.
-    charge: Charge,
+    extras: Option<Box<Extras>>,
 }
 
-impl Connection {
-    /// The memory charged for each connection: this struct, its timers and table slots here and in the server, and the
-    /// smallest read with the replies to it.
-    pub const COST: usize = heap_size(size_of::<Self>()) + 160 + 2 * MIN_READ;
+// With the allocator's header this fills a block of 176 bytes, and another field would take 16 more.
+const _: () = assert!(size_of::<Connection>() <= 168);
 
-    fn new(id: ConnectionId, peer: Peer, phase: Phase, now: Instant, charge: Charge) -> Self {
+impl Connection {
+    /// The memory charged for each connection: this struct and its extras, its timer and table slots here and in the
+    /// server, and the smallest read with the replies to it.
+    pub const COST: usize = heap_size(size_of::<Self>()) + heap_size(size_of::<Extras>()) + 160 + 2 * MIN_READ;
+
+    fn new(id: ConnectionId, peer: Peer, phase: Phase, now: Instant) -> Self {
         Self {
             id,
             peer,
             negotiated: Negotiated::INITIAL,
             output: Output::default(),
-            stall_debt: StallDebt::default(),
             phase,
             pause: None,
             last_activity: now,
             backed_up_until: Instant::START,
             had_large_read: false,
-            drain_deadline: Instant::NEVER,
-            is_refused_by_store: false,
-            timer_handle: TimerHandle::default(),
             input: None,
-            bytes_to_skip: 0,
-            aliases: None,
-            weir_peer: None,
-            charge,
+            extras: None,
         }
     }
 
@@ -178,7 +144,7 @@ impl Connection {
     /// Makes the connection's timer fire no later than `deadline`. Its deadlines are all checked when it does.
     #[inline]
     pub fn set_timer(&mut self, deadline: Instant, out: &mut TurnOutput) {
-        out.timers.set(Timer::Connection(self.id), &mut self.timer_handle, deadline);
+        out.timers.set_for_connection(self.id, deadline);
     }
 
     /// When bytes last arrived, or a pause that the broker caused last ended.
@@ -224,6 +190,12 @@ impl Connection {
         self.pause.is_some_and(|pause| pause != Pause::UnreadReplies)
     }
 
+    /// Whether this publisher may be paused for a slow subscriber. The time for which it may is limited.
+    #[inline]
+    pub fn may_stall(&self, now: Instant) -> bool {
+        self.extras.as_ref().is_none_or(|extras| extras.stall_debt.has_credit(now))
+    }
+
     /// Ends the connection's pause if it is of this kind, and returns whether it was.
     #[inline]
     pub fn end_pause(&mut self, pause: Pause, now: Instant) -> bool {
@@ -233,7 +205,8 @@ impl Connection {
         self.pause = None;
         match pause {
             Pause::OtherClient => {
-                self.stall_debt.add(self.last_activity, now);
+                let since = self.last_activity;
+                self.extras_mut().stall_debt.add(since, now);
                 self.restart_keepalive(now);
             }
             Pause::NextTurn | Pause::ShardOrJournal | Pause::LongMatch | Pause::AccessCheck | Pause::Kick => {
@@ -291,12 +264,18 @@ impl Connection {
     /// queued for it, and none of its own is acknowledged.
     #[inline]
     pub fn is_draining(&self) -> bool {
-        self.drain_deadline != Instant::NEVER
+        self.drain_deadline().is_some()
+    }
+
+    #[inline]
+    fn drain_deadline(&self) -> Option<Instant> {
+        self.extras.as_ref()?.drain_deadline
     }
 
     /// Makes the connection [drain](Self::is_draining), and closes it by `deadline` or by an earlier one that it has.
     pub fn begin_drain(&mut self, deadline: Instant, cx: &mut Context) {
-        self.drain_deadline = self.drain_deadline.min(deadline);
+        self.extras_mut().drain_deadline =
+            Some(self.drain_deadline().map_or(deadline, |earlier| earlier.min(deadline)));
         self.set_timer(cx.env.now, &mut cx.out);
     }
 
@@ -304,13 +283,14 @@ impl Connection {
     /// the cause that made it drain.
     pub fn set_refused_by_store(&mut self, is_refused_by_store: bool) {
         if !self.is_draining() {
-            self.is_refused_by_store = is_refused_by_store;
+            self.extras_mut().is_refused_by_store = is_refused_by_store;
         }
     }
 
     /// Why the store had no room for the last message that was refused. `None` if the store was not the cause.
     pub fn store_refusal(&self, env: &Env) -> Option<&'static str> {
-        if self.is_refused_by_store { env.broker.journal.as_ref().map(|journal| journal.refusal_cause()) } else { None }
+        let is_refused_by_store = self.extras.as_ref().is_some_and(|extras| extras.is_refused_by_store);
+        env.broker.journal.as_ref().filter(|_| is_refused_by_store).map(|journal| journal.refusal_cause())
     }
 
     /// The reason for closing an MQTT 3 connection whose message was refused.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::{Connection, Pause, WaitingConnect};
 use crate::auth::LoginCheck;
 use crate::base::{Instant, SessionId};
-use crate::memory::Account;
+use crate::memory::{Account, Charge};
 
 pub(super) enum Phase {
     AwaitingConnect {
@@ -38,7 +38,10 @@ pub(super) enum Phase {
 }
 
 /// The name in a client's certificate or pre-shared key. The extra box around it keeps every [`Phase`] small.
-pub(super) struct TlsIdentity(Box<str>);
+pub(super) struct TlsIdentity {
+    name: Box<str>,
+    _charge: Charge,
+}
 
 /// What a CONNECT waits for before it can be answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,14 +142,13 @@ impl Connection {
     /// Keeps the name in the client's certificate or pre-shared key until its CONNECT arrives.
     pub fn set_tls_identity(&mut self, name: Box<str>, account: &Account) {
         if let Phase::AwaitingConnect { tls_identity, .. } = &mut self.phase {
-            self.charge.grow(name.len(), account);
-            *tls_identity = Some(Box::new(TlsIdentity(name)));
+            *tls_identity = Some(Box::new(TlsIdentity { _charge: account.charge(name.len()), name }));
         }
     }
 
     pub fn take_tls_identity(&mut self) -> Option<Box<str>> {
         match &mut self.phase {
-            Phase::AwaitingConnect { tls_identity, .. } => tls_identity.take().map(|identity| identity.0),
+            Phase::AwaitingConnect { tls_identity, .. } => tls_identity.take().map(|identity| identity.name),
             _ => None,
         }
     }

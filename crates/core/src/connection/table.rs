@@ -8,7 +8,7 @@ use std::ops::{Index, IndexMut};
 use super::pause::PausedLists;
 use super::phase::Phase;
 use super::{ConnectWait, Connection, Input, Negotiated, PartialRequest, Pause, Peer, WaitingConnect};
-use crate::base::{ConnectionId, HashMap, Instant, SessionId, ShardId, Slab, Timer};
+use crate::base::{ConnectionId, HashMap, Instant, SessionId, ShardId, Slab};
 use crate::context::{Context, TurnOutput};
 use crate::memory::Charge;
 use crate::output::SocketState;
@@ -27,6 +27,8 @@ pub struct Connections {
     pub partial_requests: HashMap<ConnectionId, PartialRequest>,
     /// Connections that are not written to until this node of a cluster has its lease again.
     fenced: Vec<ConnectionId>,
+    /// Pays [`Connection::COST`] for each connection.
+    charge: Option<Charge>,
 }
 
 /// A client's connection on its way to the shard that owns its client id.
@@ -36,7 +38,7 @@ pub struct MovedConnection {
     negotiated: Negotiated,
     /// The bytes that the client sent behind its CONNECT.
     input: Option<Box<Input>>,
-    charge: Charge,
+    _charge: Charge,
 }
 
 impl Connections {
@@ -55,13 +57,16 @@ impl Connections {
     }
 
     fn add(&mut self, peer: Peer, phase: Phase, cx: &Context) -> ConnectionId {
-        self.slab.insert(|id| Connection::new(id, peer, phase, cx.env.now, cx.memory.charge(Connection::COST)))
+        self.charge.get_or_insert_with(|| cx.memory.charge(0)).grow(Connection::COST, &cx.memory.account);
+        self.slab.insert(|id| Connection::new(id, peer, phase, cx.env.now))
     }
 
     /// Adds a connection from another shard. It is in no list yet, so the caller must go on with its CONNECT at once.
-    pub fn add_moved(&mut self, moved: MovedConnection, now: Instant) -> ConnectionId {
-        let MovedConnection { peer, phase, negotiated, input, charge } = moved;
-        self.slab.insert(|id| Connection { negotiated, input, ..Connection::new(id, peer, phase, now, charge) })
+    pub fn add_moved(&mut self, moved: MovedConnection, cx: &Context) -> ConnectionId {
+        let MovedConnection { peer, phase, negotiated, input, .. } = moved;
+        let id = self.add(peer, phase, cx);
+        (self[id].negotiated, self[id].input) = (negotiated, input);
+        id
     }
 
     /// Removes the connections in [`ConnectWait::Move`], and gives each to `send` with the shard that it moves to.
@@ -70,15 +75,17 @@ impl Connections {
             let Some(connect) = self.get(id).and_then(Connection::waiting_connect) else { continue };
             let shard = cx.env.broker.shard_of(connect.request.client_id());
             let Some(connection) = self.remove(id, &mut cx.out) else { continue };
-            let Connection { peer, phase, negotiated, input, charge, .. } = *connection;
-            send(id, shard, MovedConnection { peer, phase, negotiated, input, charge });
+            let Connection { peer, phase, negotiated, input, .. } = *connection;
+            let _charge = cx.memory.charge(Connection::COST);
+            send(id, shard, MovedConnection { peer, phase, negotiated, input, _charge });
         }
     }
 
     /// Removes a connection that is closed or moving, and cancels its timer.
     pub fn remove(&mut self, id: ConnectionId, out: &mut TurnOutput) -> Option<Box<Connection>> {
-        let mut connection = self.slab.remove(id)?;
-        out.timers.clear(Timer::Connection(id), &mut connection.timer_handle);
+        let connection = self.slab.remove(id)?;
+        out.timers.clear_for_connection(id);
+        self.charge.as_mut()?.shrink(Connection::COST);
         Some(connection)
     }
 
@@ -194,6 +201,11 @@ impl Connections {
     #[inline]
     pub fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         self.slab.get_mut(id)
+    }
+
+    /// The id of the connection in this slot.
+    pub fn id_at(&self, slot: usize) -> ConnectionId {
+        self.slab.id_at(slot)
     }
 
     pub fn values(&self) -> impl Iterator<Item = &Connection> {

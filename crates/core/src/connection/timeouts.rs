@@ -5,7 +5,7 @@ use std::time::Duration;
 use weir_codec::Reason;
 
 use super::{CloseReason, ConnectWait, Connection, PROGRESS_INTERVAL, Pause, Phase};
-use crate::base::{Instant, Timer};
+use crate::base::Instant;
 use crate::broker::Env;
 use crate::context::Context;
 use crate::output::SocketState;
@@ -34,7 +34,6 @@ impl Connection {
     /// `drain_grace` is added to the time for which a draining connection may be silent. With `None`, a draining
     /// connection is not closed at this check.
     pub fn check_deadlines(&mut self, drain_grace: Option<Duration>, cx: &mut Context) -> Check {
-        cx.out.timers.clear(Timer::Connection(self.id), &mut self.timer_handle);
         let env = &cx.env;
         Ok(self
             .check_drain(drain_grace, env)?
@@ -63,12 +62,10 @@ impl Connection {
     }
 
     fn check_drain(&self, grace: Option<Duration>, env: &Env) -> Check {
-        if !self.is_draining() {
-            return Ok(Instant::NEVER);
-        }
+        let Some(drain_deadline) = self.drain_deadline() else { return Ok(Instant::NEVER) };
         let silent_since = if self.is_paused() { env.now } else { self.last_activity };
         let Some(grace) = grace else { return Ok(env.now + PROGRESS_INTERVAL) };
-        let deadline = self.drain_deadline.min(silent_since + LONGEST_SILENCE_IN_DRAIN + grace);
+        let deadline = drain_deadline.min(silent_since + LONGEST_SILENCE_IN_DRAIN + grace);
         if env.now < deadline { Ok(deadline) } else { Err(self.refusal_close_reason(env)) }
     }
 

@@ -91,11 +91,12 @@ impl Connection {
     /// or if there is no room.
     #[inline]
     pub fn try_forward(&mut self, verbatim: &Verbatim<'_>, cx: &mut Context) -> bool {
+        let has_weir_peer = self.has_weir_peer();
         let (Verbatim { packets, shared_at, is_5, count, payload_len }, output) = (*verbatim, &mut self.output);
         let is_suitable = self.negotiated.version.is_5() == is_5
             && self.negotiated.max_outbound_alias == 0
             && self.negotiated.mount_len == 0
-            && self.weir_peer.is_none()
+            && !has_weir_peer
             && packets.len() <= self.negotiated.max_packet_size as usize
             && output.accepts_messages();
         if !is_suitable {

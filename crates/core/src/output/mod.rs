@@ -44,8 +44,8 @@ pub struct Output {
     /// The connection's packets in the shard's shared buffer. While this is not empty, `bytes` is.
     pub shared_range: Range<u32>,
     pub zero_copy: Option<Box<ZeroCopyPublish>>,
-    /// How many bytes have been written since the buffer was last cut, the parts of `zero_copy` included.
-    pub written: usize,
+    /// See [`Self::written`]. It fits, because an output has one large packet at most.
+    written: u32,
     /// The holds in order: the position, counted as `written` is, from which bytes wait, and the epoch that they wait
     /// for.
     #[expect(clippy::box_collection, reason = "most connections never have one, and one word keeps them small")]
@@ -58,6 +58,18 @@ pub struct Output {
 }
 
 impl Output {
+    /// How many bytes have been written since the buffer was last cut, the parts of `zero_copy` included.
+    #[inline]
+    pub fn written(&self) -> usize {
+        self.written as usize
+    }
+
+    /// Counts `count` more bytes as written.
+    #[inline]
+    pub fn advance(&mut self, count: usize) {
+        self.written += count as u32;
+    }
+
     /// Whether another message may be added.
     #[inline]
     pub fn accepts_messages(&self) -> bool {
@@ -66,7 +78,7 @@ impl Output {
 
     #[inline]
     pub fn unwritten(&self) -> usize {
-        self.bytes.len() + self.zero_copy.as_ref().map_or(0, |publish| publish.len()) - self.written
+        self.bytes.len() + self.zero_copy.as_ref().map_or(0, |publish| publish.len()) - self.written()
     }
 
     /// How many unwritten bytes come before the first hold.
@@ -75,7 +87,7 @@ impl Output {
         self.holds
             .as_ref()
             .and_then(|holds| holds.front())
-            .map_or_else(|| self.unwritten(), |(at, _)| at - self.written)
+            .map_or_else(|| self.unwritten(), |(at, _)| at - self.written())
     }
 
     /// Whether any bytes, or any that are added now, wait for the journal.
@@ -87,7 +99,7 @@ impl Output {
     /// Makes whatever is added from now on wait until the journal has committed `epoch`.
     #[inline]
     pub fn hold(&mut self, epoch: u64) {
-        let end = self.written + self.unwritten();
+        let end = self.written() + self.unwritten();
         let holds = self.holds.get_or_insert_default();
         if let Some((_, last)) = holds.get_mut(MAX_HOLDS - 1) {
             *last = epoch;
@@ -107,10 +119,10 @@ impl Output {
     /// Cuts the written bytes from the buffer. Everything up to the first hold must have been written.
     pub fn discard_written(&mut self) {
         // A zero-copy PUBLISH that has not been begun has positions in the buffer, which a cut would move.
-        if self.zero_copy.as_ref().is_some_and(|publish| publish.start >= self.written) {
+        if self.zero_copy.as_ref().is_some_and(|publish| publish.start >= self.written()) {
             return;
         }
-        let written = std::mem::take(&mut self.written);
+        let written = std::mem::take(&mut self.written) as usize;
         self.bytes.drain(..written - self.zero_copy.take().map_or(0, |publish| publish.len()));
         if let Some(holds) = &mut self.holds {
             for (at, _) in holds.iter_mut() {
@@ -122,9 +134,9 @@ impl Output {
     /// Offers all bytes before the first hold to `write`, which returns how many it has written.
     #[inline]
     pub fn write<E>(&mut self, write: impl FnOnce(&[IoSlice<'_>]) -> Result<usize, E>) -> Result<usize, E> {
-        let end = self.written + self.sendable();
+        let end = self.written() + self.sendable();
         let count = match self.zero_copy.as_ref().filter(|publish| publish.start < end) {
-            None => write(&[IoSlice::new(&self.bytes[self.written..end])])?,
+            None => write(&[IoSlice::new(&self.bytes[self.written()..end])])?,
             Some(publish) => {
                 // Pieces of the buffer alternate with the three parts that were left out of it.
                 let mut slices = [IoSlice::new(&[]); 7];
@@ -135,11 +147,11 @@ impl Output {
                 }
                 slices[6] = IoSlice::new(&self.bytes[from..end - publish.len()]);
                 let mut unwritten = &mut slices[..];
-                IoSlice::advance_slices(&mut unwritten, self.written);
+                IoSlice::advance_slices(&mut unwritten, self.written());
                 write(unwritten)?
             }
         };
-        self.written += count;
+        self.advance(count);
         Ok(count)
     }
 
@@ -155,7 +167,7 @@ impl Output {
             end += header.packet_len();
             Some((header, end))
         });
-        packets.filter(|(_, end)| *end > self.written).map(|(header, _)| header)
+        packets.filter(|(_, end)| *end > self.written()).map(|(header, _)| header)
     }
 
     /// How many messages would be lost with the connection. At QoS 1 and 2 the session still has them.

@@ -101,7 +101,7 @@ impl Router {
             path: connection.received_path(),
             routes: &broker.public_routes(),
             journal: broker.journal.as_deref(),
-            may_stall: connection.stall_debt.has_credit(cx.env.now),
+            may_stall: connection.may_stall(cx.env.now),
             may_forward_verbatim: !(may_store_qos0
                 || cx.env.backend.delivers_messages
                 || connection.has_weir_peer()

@@ -40,6 +40,7 @@ mod window;
 use std::sync::Arc;
 use std::time::Duration;
 
+use compact_str::CompactString;
 use weir_codec::{PacketId, QoS, TopicName};
 use weir_store::Record;
 
@@ -81,7 +82,8 @@ const STORE_ENTRY_COST: usize = 48;
 /// The state of one client id. Parts that most sessions do not need are boxed, because there may be millions of them.
 pub struct Session {
     pub id: SessionId,
-    pub client_id: Box<str>,
+    /// Up to 24 bytes need no allocation of their own.
+    pub client_id: CompactString,
     /// `None` while the client is offline.
     pub connection: Option<ConnectionId>,
     listener: u16,

@@ -176,7 +176,7 @@ fn write_shared(connection: &mut Connection, cx: &mut Context, io: &mut impl Io)
         connection.output.shared_range = 0..0;
     } else {
         cx.out.buffers.unshare(&mut connection.output, &cx.memory.account);
-        connection.output.written = count;
+        connection.output.advance(count);
     }
     handle_write_result(result, connection, cx, io);
 }
@@ -199,8 +199,9 @@ fn handle_write_result(
     }
     if connection.output.sendable() > 0 {
         connection.output.socket = SocketState::Blocked;
+        let written = connection.output.written();
         if let Some(publish) = &mut connection.output.zero_copy {
-            publish.note_progress(connection.output.written, cx.env.now);
+            publish.note_progress(written, cx.env.now);
             let stalled_at = publish.stalled_at();
             connection.set_timer(stalled_at, &mut cx.out);
         }

@@ -47,7 +47,7 @@ impl Shard {
 
     /// Adds a connection that has moved here from another shard, and goes on with its CONNECT.
     pub fn adopt(&mut self, moved: MovedConnection) -> ConnectionId {
-        let id = self.clients.connections.add_moved(moved, self.cx.env.now);
+        let id = self.clients.connections.add_moved(moved, &self.cx);
         self.process_waiting(id);
         id
     }

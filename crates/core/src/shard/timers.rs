@@ -19,7 +19,7 @@ impl Shard {
         {
             has_fired = true;
             match timer {
-                Timer::Connection(id) => self.handle_connection_timer(id),
+                Timer::Connection(slot) => self.handle_connection_timer(self.clients.connections.id_at(slot)),
                 Timer::Session(id) => self.handle_session_timer(id),
                 Timer::DropReport(None) => self.cx.report_drops(),
                 Timer::DropReport(Some(id)) => self.clients.sessions[id].report_drops(&mut self.cx),
@@ -51,6 +51,7 @@ impl Shard {
     /// Closes the connection if one of its deadlines has passed, and otherwise sets its timer for the next.
     fn handle_connection_timer(&mut self, id: ConnectionId) {
         let (connection, cx) = (&mut self.clients.connections[id], &mut self.cx);
+        cx.out.timers.clear_for_connection(id);
         let next = match self.bridges.by_connection(connection) {
             // While a connection drains, only a bridge's remote broker gets extra time in which it may be silent.
             None => connection.check_deadlines(Some(Duration::ZERO), cx).and_then(|next| match connection.session() {

@@ -81,7 +81,7 @@ fn client(view: &SessionView<'_>) -> Client {
         id: view.client_id.into(),
         username: view.username.map(Into::into),
         connected: view.connection.is_some(),
-        address: view.connection.map(|(peer, _)| peer.address.map_or("unix".into(), |address| address.to_string())),
+        address: view.connection.map(|(peer, _)| peer.address().map_or("unix".into(), |address| address.to_string())),
         mqtt: view.connection.map(|(_, version)| version_name(version).into()),
         is_bridge: view.is_bridge,
         offline_seconds: view.offline_secs,

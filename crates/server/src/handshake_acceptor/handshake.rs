@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -94,8 +94,8 @@ fn protocol_error(reason: &'static str) -> io::Error {
 
 /// Whether a peer is on a Unix socket, loopback or a private network. Only such a peer is trusted to be the operator's
 /// proxy and to name the real client.
-fn is_private_address(address: Option<SocketAddr>) -> bool {
-    address.is_none_or(|address| match address.ip().to_canonical() {
+fn is_private_address(ip: Option<IpAddr>) -> bool {
+    ip.is_none_or(|ip| match ip.to_canonical() {
         IpAddr::V4(ip) => ip.is_loopback() || ip.is_private(),
         IpAddr::V6(ip) => ip.is_loopback() || ip.is_unique_local(),
     })
@@ -224,7 +224,7 @@ impl Handshake {
             return if count == 0 { Err(ErrorKind::UnexpectedEof.into()) } else { Ok(None) };
         };
         self.read = Vec::new();
-        self.peer.address = proxied.source.or(self.peer.address);
+        self.peer = Peer::new(proxied.source.or(self.peer.address()), self.peer.listener);
         let options = &listener_setup.endpoint.tls;
         // If the listener has no TLS of its own, the proxy is the one that checks client certificates.
         let needs_certificate = options.require_certificate && listener_setup.tls.is_none();
@@ -296,9 +296,9 @@ impl Handshake {
         match request {
             Request::Upgrade { response, origin, forwarded_for } => {
                 if let Some(ip) = forwarded_for
-                    && is_private_address(self.peer.address)
+                    && is_private_address(self.peer.ip)
                 {
-                    self.peer.address = Some((ip, self.peer.address.map_or(0, |address| address.port())).into());
+                    self.peer.ip = Some(ip);
                 }
                 let is_listed = |origin: String| endpoint.origins.iter().any(|it| it.eq_ignore_ascii_case(&origin));
                 if !endpoint.origins.is_empty() && !origin.is_none_or(is_listed) {

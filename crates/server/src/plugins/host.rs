@@ -107,7 +107,7 @@ impl Host for BrokerHost {
             for first in (0..slots).step_by(SLOTS_PER_CALL) {
                 let list = move |shard: &mut Shard| -> Vec<_> {
                     let sessions = shard.sessions_in(first..first + SLOTS_PER_CALL).filter(|(_, it)| !it.is_bridge);
-                    let named = sessions.filter_map(|(_, it)| Some((it.username?, it.connection?.0.address)));
+                    let named = sessions.filter_map(|(_, it)| Some((it.username?, it.connection?.0.address())));
                     named.map(|(name, address)| (name.into(), address.map(|it| it.ip()))).collect()
                 };
                 connections.extend(self.call(shard, list).unwrap_or_default());

@@ -26,8 +26,10 @@ use crate::routing::Delivery;
 
 /// How many packet identifiers there are. They run from 1 to 65,535.
 const IDS: u64 = u16::MAX as u64;
-/// Most windows never hold more exchanges than this, so they allocate only once.
-const FIRST_CAPACITY: usize = 16;
+/// A window begins with this capacity, because one message for many subscribers opens a window for each.
+const SMALLEST_CAPACITY: usize = 2;
+/// Most windows never hold more exchanges than this. A window grows to it without asking for room.
+const USUAL_CAPACITY: usize = 16;
 
 /// The packet identifier of the exchange with this serial number. Serial numbers that are [`IDS`] apart share one.
 #[inline]
@@ -51,6 +53,12 @@ struct Slot {
 }
 
 impl Slot {
+    /// An exchange with no message and no record.
+    #[inline]
+    fn new(serial: u64, awaits: AckKind) -> Self {
+        Self { serial, awaits, delivery: None, seq: 0, copy: 0, is_recorded: false }
+    }
+
     /// Whether the message is needed for a retransmission, and is only on disk.
     fn is_unloaded(&self) -> bool {
         self.seq != 0 && self.delivery.is_none() && self.awaits != AckKind::PubComp
@@ -69,8 +77,8 @@ fn weight_index(delivery: &Delivery) -> usize {
 }
 
 #[inline]
-fn first_ack(delivery: &Delivery) -> AckKind {
-    if delivery.qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck }
+fn first_ack(qos: QoS) -> AckKind {
+    if qos == QoS::ExactlyOnce { AckKind::PubRec } else { AckKind::PubAck }
 }
 
 /// An acknowledgement of the wrong kind for its exchange.
@@ -102,7 +110,6 @@ pub struct InFlightTotals {
 }
 
 /// Sums over the messages that the window has in memory.
-#[derive(Default)]
 struct Totals {
     /// The weights of unrecorded messages by [`Priority`], and then that of all recorded ones.
     weights: [usize; 4],
@@ -131,12 +138,18 @@ impl Totals {
 /// A session's open exchanges.
 #[derive(Default)]
 pub struct Window {
-    slots: VecDeque<Slot>,
+    /// `None` while there is nothing in it, so that an idle session stays small.
+    open: Option<Box<Exchanges>>,
+    next_serial: u64,
     /// The most exchanges that the client accepts at once. 0 while it is offline.
     pub limit: u16,
-    next_serial: u64,
+}
+
+/// The part of a [`Window`] that only open exchanges need.
+struct Exchanges {
+    slots: VecDeque<Slot>,
     /// How many slots, from the front, have been sent on the current connection. The rest wait to be retransmitted.
-    sent: u32,
+    sent: usize,
     totals: Totals,
     /// For `low` and for `normal` priority: no message that can be shed has a lower serial number, so a search starts
     /// there.
@@ -145,125 +158,175 @@ pub struct Window {
     reserved: Option<Box<PacketIdSet>>,
 }
 
+static NO_EXCHANGES: Exchanges = Exchanges::new();
+
+impl Exchanges {
+    const fn new() -> Self {
+        let totals = Totals { weights: [0; 4], payload_bytes: 0, extra_cost: 0 };
+        Self { slots: VecDeque::new(), sent: 0, totals, shed_from: [0; 2], reserved: None }
+    }
+
+    /// The capacity that the slots must grow to for `more` exchanges, if they must.
+    #[inline]
+    fn capacity_for(&self, more: usize) -> Option<usize> {
+        let needed = self.slots.len() + more;
+        let capacity = if needed <= SMALLEST_CAPACITY { SMALLEST_CAPACITY } else { USUAL_CAPACITY };
+        (needed > self.slots.capacity()).then(|| capacity.max(needed).max(2 * self.slots.len()))
+    }
+
+    /// Makes room for `more` exchanges, and says whether that took an allocation.
+    #[inline]
+    fn reserve(&mut self, more: usize) -> bool {
+        self.capacity_for(more).inspect(|capacity| self.slots.reserve_exact(capacity - self.slots.len())).is_some()
+    }
+
+    /// Removes a slot, whose message must have been taken out.
+    #[inline]
+    fn remove(&mut self, at: usize) {
+        if at == 0 {
+            self.slots.pop_front();
+        } else {
+            self.slots.remove(at);
+        }
+        self.sent -= usize::from(at < self.sent);
+    }
+
+    /// Gives up on a message. A QoS 1 exchange ends. One at QoS 2 goes on with PUBREL, because the client may hold its
+    /// identifier already.
+    fn abandon(&mut self, at: usize) {
+        let slot = &mut self.slots[at];
+        self.totals.take(slot);
+        if std::mem::replace(&mut slot.awaits, AckKind::PubComp) == AckKind::PubAck {
+            self.remove(at);
+        }
+    }
+}
+
 impl Window {
     #[inline]
-    fn sent(&self) -> usize {
-        self.sent as usize
+    fn open(&self) -> &Exchanges {
+        self.open.as_deref().unwrap_or(&NO_EXCHANGES)
+    }
+
+    #[inline]
+    fn open_mut(&mut self) -> &mut Exchanges {
+        self.open.get_or_insert_with(|| Box::new(Exchanges::new()))
     }
 
     /// The heap bytes that the window takes, apart from its messages.
     #[inline]
     pub fn overhead(&self) -> usize {
-        match self.slots.capacity() {
-            0 => 0,
-            capacity => heap_size(capacity * size_of::<Slot>()) + self.totals.extra_cost,
-        }
+        self.open.as_ref().map_or(0, |open| {
+            let slots = heap_size(open.slots.capacity() * size_of::<Slot>());
+            heap_size(size_of::<Exchanges>()) + slots + open.totals.extra_cost
+        })
     }
 
     /// The weight of the unrecorded messages of one priority.
     #[inline]
     pub fn weight_of(&self, priority: Priority) -> usize {
-        self.totals.weights[priority as usize]
+        self.open().totals.weights[priority as usize]
     }
 
     /// The weight of the messages that are not recorded in the journal.
     #[inline]
     pub fn unrecorded_weight(&self) -> usize {
-        self.totals.weights[..RECORDED].iter().sum()
+        self.open().totals.weights[..RECORDED].iter().sum()
     }
 
     /// The weight of the messages that are in memory and could be read back from the journal.
     #[inline]
     pub fn recorded_weight(&self) -> usize {
-        self.totals.weights[RECORDED]
+        self.open().totals.weights[RECORDED]
     }
 
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.slots.capacity()
+        self.open().slots.capacity()
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
+        self.open().slots.is_empty()
     }
 
     /// How many messages the client has not confirmed, whether in memory or on disk.
     pub fn message_count(&self) -> usize {
-        self.slots.iter().filter(|slot| slot.delivery.is_some() || slot.is_unloaded()).count()
+        self.open().slots.iter().filter(|slot| slot.delivery.is_some() || slot.is_unloaded()).count()
     }
 
     /// What is in flight now, including recorded messages.
     #[inline]
     pub fn in_flight_totals(&self) -> InFlightTotals {
-        InFlightTotals { count: self.sent(), weight: self.totals.weights.iter().sum() }
+        InFlightTotals { count: self.open().sent, weight: self.open().totals.weights.iter().sum() }
     }
 
     pub fn payload_bytes(&self) -> usize {
-        self.totals.payload_bytes
+        self.open().totals.payload_bytes
     }
 
     /// When the broker received the oldest of the messages that are in memory.
     pub fn oldest_received(&self) -> Option<Instant> {
-        self.slots.iter().find_map(|slot| Some(slot.delivery.as_ref()?.message.envelope().received))
+        self.open().slots.iter().find_map(|slot| Some(slot.delivery.as_ref()?.message.envelope().received))
     }
 
     /// The sequence number of the oldest message in flight that is only on disk.
     pub fn first_unloaded(&self) -> Option<Seq> {
-        self.slots.iter().find(|slot| slot.is_unloaded()).map(|slot| slot.seq)
+        self.open().slots.iter().find(|slot| slot.is_unloaded()).map(|slot| slot.seq)
     }
 
     /// The identifiers of the exchanges that may be at QoS 2, which the receiver may hold until it gets PUBREL.
     pub fn qos2_ids(&self) -> impl Iterator<Item = PacketId> {
-        self.slots.iter().filter(|slot| slot.awaits != AckKind::PubAck).map(|slot| id_of(slot.serial))
+        self.open().slots.iter().filter(|slot| slot.awaits != AckKind::PubAck).map(|slot| id_of(slot.serial))
     }
 
     /// The acknowledgement that an exchange awaits, and its message if that is in memory.
     #[inline]
     pub fn exchange(&self, id: PacketId) -> Option<(AckKind, Option<&Delivery>)> {
-        self.position(id).map(|at| (self.slots[at].awaits, self.slots[at].delivery.as_ref()))
+        self.position(id).map(|at| (self.open().slots[at].awaits, self.open().slots[at].delivery.as_ref()))
     }
 
     /// Changes the acknowledgement that an exchange awaits.
     #[inline]
     pub fn set_awaited(&mut self, id: PacketId, kind: AckKind) {
         if let Some(at) = self.position(id) {
-            self.slots[at].awaits = kind;
+            self.open_mut().slots[at].awaits = kind;
         }
     }
 
     /// How many more exchanges the client would accept.
     #[inline]
     pub fn free_slots(&self) -> usize {
-        usize::from(self.limit).saturating_sub(self.slots.len())
+        usize::from(self.limit).saturating_sub(self.open().slots.len())
     }
 
     /// Whether another exchange may begin. `max_bytes` is `max_inflight_bytes`.
     #[inline]
     pub fn has_room(&self, max_bytes: Option<usize>) -> bool {
         // Finding a free identifier among many old ones would be slow.
-        let is_crowded = self.slots.len() > IDS as usize / 2 && self.has_wrapped();
+        let is_crowded = self.open().slots.len() > IDS as usize / 2 && self.has_wrapped();
         // The size of an unloaded message is not known, so it counts as filling `max_bytes`.
-        let is_below = |max| self.totals.payload_bytes < max && !self.slots.front().is_some_and(Slot::is_unloaded);
+        let is_below =
+            |max| self.open().totals.payload_bytes < max && !self.open().slots.front().is_some_and(Slot::is_unloaded);
         self.free_slots() > 0 && !is_crowded && max_bytes.is_none_or(is_below)
     }
 
-    /// The bytes that one more exchange would allocate, if the window has outgrown its first capacity and is full.
+    /// The bytes that one more exchange would allocate, if the window has outgrown its usual capacity and is full.
     #[inline]
     pub fn next_allocation(&self) -> Option<usize> {
-        let len = self.slots.len();
-        (len >= FIRST_CAPACITY && len == self.slots.capacity()).then_some(2 * len * size_of::<Slot>())
+        let len = self.open().slots.len();
+        (len >= USUAL_CAPACITY && len == self.open().slots.capacity()).then_some(2 * len * size_of::<Slot>())
     }
 
     #[inline]
     pub fn has_retransmits(&self) -> bool {
-        self.sent() < self.slots.len()
+        self.open().sent < self.open().slots.len()
     }
 
     /// Whether the packet identifiers have wrapped around since the oldest open exchange began.
     #[inline]
     fn has_wrapped(&self) -> bool {
-        self.slots.front().is_some_and(|oldest| self.next_serial - oldest.serial >= IDS)
+        self.open().slots.front().is_some_and(|oldest| self.next_serial - oldest.serial >= IDS)
     }
 
     /// The packet identifier for the next exchange. The window must have a free slot.
@@ -292,33 +355,27 @@ impl Window {
     /// copies of the message it is, and `is_recorded` whether the journal has a record of the exchange.
     #[inline]
     pub fn push(&mut self, delivery: Delivery, copy: u32, is_recorded: bool) -> Growth {
-        let mut growth = Growth::of(self.totals.weights[weight_index(&delivery)], &delivery);
-        if self.slots.len() == self.slots.capacity() {
-            self.slots.reserve_exact(self.slots.len().max(FIRST_CAPACITY));
-            growth = Growth::Major;
-        }
-        self.totals.apply(&delivery, |total, part| *total += part);
-        let (awaits, seq) = (first_ack(&delivery), delivery.seq());
-        self.slots.push_back(Slot {
-            serial: self.next_serial,
-            awaits,
-            delivery: Some(delivery),
-            seq,
-            copy,
-            is_recorded,
-        });
+        let (serial, awaits, seq) = (self.next_serial, first_ack(delivery.qos), delivery.seq());
         self.next_serial += 1;
-        self.sent += 1;
+        let open = self.open_mut();
+        let growth = if open.reserve(1) {
+            Growth::Major
+        } else {
+            Growth::of(open.totals.weights[weight_index(&delivery)], &delivery)
+        };
+        open.totals.apply(&delivery, |total, part| *total += part);
+        open.slots.push_back(Slot { delivery: Some(delivery), seq, copy, is_recorded, ..Slot::new(serial, awaits) });
+        open.sent += 1;
         if self.free_slots() == 0 { Growth::Major } else { growth }
     }
 
     /// The index of the exchange with this identifier. Serial numbers are usually consecutive, so it can be computed.
     #[inline]
     fn position(&self, id: PacketId) -> Option<usize> {
-        let oldest = self.slots.front()?.serial;
+        let oldest = self.open().slots.front()?.serial;
         // The distance from `oldest` to the first serial number, at or after it, that has this identifier.
         let ahead = (u64::from(id.get()) - 1 + IDS - oldest % IDS) % IDS;
-        if self.slots.get(ahead as usize).is_some_and(|slot| slot.serial == oldest + ahead) {
+        if self.open().slots.get(ahead as usize).is_some_and(|slot| slot.serial == oldest + ahead) {
             return Some(ahead as usize);
         }
         self.search(id, oldest + ahead)
@@ -327,25 +384,14 @@ impl Window {
     /// Searches for an identifier from `serial` on, once for each time that the identifiers have wrapped around.
     fn search(&self, id: PacketId, mut serial: u64) -> Option<usize> {
         loop {
-            let at = self.slots.partition_point(|slot| slot.serial < serial);
-            let found = self.slots.get(at)?.serial;
+            let at = self.open().slots.partition_point(|slot| slot.serial < serial);
+            let found = self.open().slots.get(at)?.serial;
             if id_of(found) == id {
                 return Some(at);
             }
             // Go on at the first serial number beyond `found` that has this identifier.
             serial += (found - serial).div_ceil(IDS) * IDS;
         }
-    }
-
-    /// Removes a slot, whose message must have been taken out.
-    #[inline]
-    fn remove(&mut self, at: usize) {
-        if at == 0 {
-            self.slots.pop_front();
-        } else {
-            self.slots.remove(at);
-        }
-        self.sent -= u32::from(at < self.sent());
     }
 
     /// Applies a PUBACK, PUBREC or PUBCOMP.
@@ -358,7 +404,8 @@ impl Window {
         spares: &mut SpareBlocks,
     ) -> Result<AckOutcome, UnexpectedAck> {
         let Some(at) = self.position(id) else { return Ok(AckOutcome::default()) };
-        let slot = &mut self.slots[at];
+        let open = self.open_mut();
+        let slot = &mut open.slots[at];
         let is_over = match (slot.awaits, kind) {
             // After a successful PUBREC, even a repeated one, the exchange goes on with PUBREL.
             (AckKind::PubRec | AckKind::PubComp | EITHER, AckKind::PubRec) if !is_failure => false,
@@ -369,11 +416,11 @@ impl Window {
         // A repeated PUBREC changes nothing, so it needs no record.
         let must_record = slot.is_recorded && (is_over || slot.awaits != AckKind::PubComp);
         slot.awaits = AckKind::PubComp;
-        if let Some(delivery) = self.totals.take(slot) {
+        if let Some(delivery) = open.totals.take(slot) {
             spares.recycle(delivery.message);
         }
         if is_over {
-            self.remove(at);
+            open.remove(at);
         }
         Ok(AckOutcome { is_known: true, must_record })
     }
@@ -381,26 +428,17 @@ impl Window {
     /// Frees the capacity that the open exchanges do not need.
     #[inline]
     pub fn shrink(&mut self) {
-        if self.slots.is_empty() {
-            self.slots = VecDeque::new();
-        } else if self.slots.capacity() > 8 * self.slots.len().max(FIRST_CAPACITY) {
-            self.slots.shrink_to(2 * self.slots.len());
-        }
-    }
-
-    /// Gives up on a message. A QoS 1 exchange ends. One at QoS 2 goes on with PUBREL, because the client may hold its
-    /// identifier already.
-    fn abandon(&mut self, at: usize) {
-        let slot = &mut self.slots[at];
-        self.totals.take(slot);
-        if std::mem::replace(&mut slot.awaits, AckKind::PubComp) == AckKind::PubAck {
-            self.remove(at);
+        self.open.take_if(|open| open.slots.is_empty() && open.reserved.is_none());
+        if let Some(open) = &mut self.open
+            && open.slots.capacity() > 8 * open.slots.len().max(USUAL_CAPACITY)
+        {
+            open.slots.shrink_to(2 * open.slots.len());
         }
     }
 
     /// The open exchanges, oldest first, each with its message if that is in memory.
     pub fn exchanges(&self) -> impl Iterator<Item = (PacketId, Option<&Delivery>)> {
-        self.slots.iter().map(|slot| (id_of(slot.serial), slot.delivery.as_ref()))
+        self.open().slots.iter().map(|slot| (id_of(slot.serial), slot.delivery.as_ref()))
     }
 
     /// The serial number of the next exchange.
@@ -410,25 +448,26 @@ impl Window {
 
     /// Whether a message from before [`Self::end`] was `end` has yet to be accepted.
     pub fn has_unanswered_before(&self, end: u64) -> bool {
-        self.slots.iter().take_while(|slot| slot.serial < end).any(|slot| slot.awaits != AckKind::PubComp)
+        self.open().slots.iter().take_while(|slot| slot.serial < end).any(|slot| slot.awaits != AckKind::PubComp)
     }
 
     /// The sequence numbers of the recorded messages in flight.
     pub fn seqs(&self) -> impl Iterator<Item = Seq> {
-        self.slots.iter().map(|slot| slot.seq).filter(|seq| *seq != 0)
+        self.open().slots.iter().map(|slot| slot.seq).filter(|seq| *seq != 0)
     }
 
     /// Takes out the oldest unrecorded message of `low` or `normal` priority, to make room.
     pub fn shed(&mut self, priority: Priority) -> Option<Evicted> {
-        let from = &mut self.shed_from[priority as usize];
-        let start = self.slots.partition_point(|slot| slot.serial < *from);
+        let open = self.open.as_mut()?;
+        let from = &mut open.shed_from[priority as usize];
+        let start = open.slots.partition_point(|slot| slot.serial < *from);
         let is_wanted = |slot: &Slot| slot.delivery.as_ref().is_some_and(|it| weight_index(it) == priority as usize);
-        let at = start + self.slots.range(start..).position(is_wanted)?;
-        *from = self.slots[at].serial;
-        let delivery = self.totals.take(&mut self.slots[at])?;
-        let is_lost = at >= self.sent();
+        let at = start + open.slots.range(start..).position(is_wanted)?;
+        *from = open.slots[at].serial;
+        let delivery = open.totals.take(&mut open.slots[at])?;
+        let is_lost = at >= open.sent;
         if is_lost {
-            self.abandon(at);
+            open.abandon(at);
         }
         Some(Evicted { delivery, is_lost })
     }

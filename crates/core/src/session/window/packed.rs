@@ -2,7 +2,7 @@
 
 use weir_codec::AckKind;
 
-use super::{Slot, Window};
+use super::{Exchanges, Slot, Window};
 use crate::base::{Packer, Unpacker};
 
 /// What an exchange can await, in the order of the numbers that they are packed as.
@@ -11,16 +11,17 @@ const AWAITED: [AckKind; 4] = [AckKind::PubAck, AckKind::PubRec, AckKind::PubRel
 impl Window {
     /// Whether the window has at most `most` exchanges, and nothing that [`Self::pack_exchanges`] leaves out.
     pub fn can_pack(&self, most: usize) -> bool {
-        self.slots.len() <= most && self.reserved.is_none() && self.slots.iter().all(|slot| slot.delivery.is_none())
+        let Exchanges { slots, reserved, .. } = self.open();
+        slots.len() <= most && reserved.is_none() && slots.iter().all(|slot| slot.delivery.is_none())
     }
 
     /// The serial number of the next exchange, and how many are open.
     pub fn extent(&self) -> [u64; 2] {
-        [self.next_serial, self.slots.len() as u64]
+        [self.next_serial, self.open().slots.len() as u64]
     }
 
     pub fn pack_exchanges(&self, out: &mut Packer<'_>) {
-        for Slot { serial, awaits, seq, copy, is_recorded, .. } in &self.slots {
+        for Slot { serial, awaits, seq, copy, is_recorded, .. } in &self.open().slots {
             let awaits = AWAITED.iter().position(|kind| kind == awaits).unwrap_or_default();
             out.numbers([self.next_serial - serial, *seq, awaits as u64, u64::from(*copy), u64::from(!is_recorded)]);
         }
@@ -31,8 +32,9 @@ impl Window {
         let slots = (0..count).map(|_| {
             let [age, seq, awaits, copy, is_unrecorded] = from.numbers();
             let (serial, awaits) = (next_serial - age, AWAITED[awaits as usize]);
-            Slot { serial, awaits, delivery: None, seq, copy: copy as u32, is_recorded: is_unrecorded == 0 }
+            Slot { seq, copy: copy as u32, is_recorded: is_unrecorded == 0, ..Slot::new(serial, awaits) }
         });
-        Self { slots: slots.collect(), next_serial, ..Self::default() }
+        let open = (count > 0).then(|| Box::new(Exchanges { slots: slots.collect(), ..Exchanges::new() }));
+        Self { open, next_serial, limit: 0 }
     }
 }

@@ -3,7 +3,7 @@
 use weir_codec::{AckKind, PacketId, QoS};
 use weir_store::Seq;
 
-use super::{EITHER, IDS, Slot, Window, first_ack, id_of};
+use super::{EITHER, Exchanges, IDS, Slot, Window, first_ack, id_of};
 use crate::routing::Delivery;
 
 /// How many messages are read back from the journal in one request.
@@ -21,45 +21,47 @@ pub enum Retransmit<'a> {
 impl Window {
     /// What to retransmit next. `None` if nothing is left, or the client's Receive Maximum allows no more for now.
     pub fn next_retransmit(&self) -> Option<Retransmit<'_>> {
-        let slot = self.slots.get(self.sent())?;
+        let Exchanges { ref slots, sent, .. } = *self.open();
+        let slot = slots.get(sent)?;
         match &slot.delivery {
-            None if slot.is_unloaded() && self.sent() >= self.limit.into() => None,
+            None if slot.is_unloaded() && sent >= self.limit.into() => None,
             None if slot.is_unloaded() => {
-                let unloaded = self.slots.range(self.sent()..).take(LOADED_AT_ONCE).filter(|slot| slot.is_unloaded());
+                let unloaded = slots.range(sent..).take(LOADED_AT_ONCE).filter(|slot| slot.is_unloaded());
                 Some(Retransmit::Load(unloaded.map(|slot| slot.seq).collect()))
             }
             None => Some(Retransmit::Release(id_of(slot.serial))),
-            Some(delivery) => {
-                (self.sent() < self.limit.into()).then(|| Retransmit::Publish(id_of(slot.serial), delivery))
-            }
+            Some(delivery) => (sent < self.limit.into()).then(|| Retransmit::Publish(id_of(slot.serial), delivery)),
         }
     }
 
     /// Moves on, after what [`Self::next_retransmit`] returned has been sent.
     pub fn advance_retransmit(&mut self) {
-        self.sent += 1;
+        self.open_mut().sent += 1;
     }
 
     /// Gives up on the message that [`Self::next_retransmit`] returned. Returns whether its exchange is in the journal.
     pub fn abandon_retransmit(&mut self) -> bool {
-        let is_recorded = self.slots[self.sent()].is_recorded;
-        self.abandon(self.sent());
+        let open = self.open_mut();
+        let is_recorded = open.slots[open.sent].is_recorded;
+        open.abandon(open.sent);
         is_recorded
     }
 
     /// Ends the exchange that [`Self::next_retransmit`] returned, without PUBREL. Returns whether it is in the journal.
     pub fn finish_retransmit(&mut self) -> bool {
-        let at = self.sent();
+        let open = self.open_mut();
         // `abandon` removes an exchange that awaits PUBACK, and would keep any other to send PUBREL.
-        self.slots[at].awaits = AckKind::PubAck;
+        open.slots[open.sent].awaits = AckKind::PubAck;
         self.abandon_retransmit()
     }
 
     /// Marks every exchange for retransmission, and sets the limit to 0. Returns how many messages are now lost,
     /// because they were shed while in flight.
     pub fn rewind(&mut self) -> usize {
+        self.limit = 0;
+        let Some(open) = &mut self.open else { return 0 };
         let mut lost = 0;
-        self.slots.retain_mut(|slot| {
+        open.slots.retain_mut(|slot| {
             let is_shed = slot.delivery.is_none() && slot.seq == 0 && slot.awaits != AckKind::PubComp;
             if !is_shed {
                 return true;
@@ -68,16 +70,16 @@ impl Window {
             // An exchange that awaited PUBREC is at QoS 2, and stays to send PUBREL. One at QoS 1 is removed.
             std::mem::replace(&mut slot.awaits, AckKind::PubComp) == AckKind::PubRec
         });
-        self.sent = 0;
-        self.limit = 0;
+        open.sent = 0;
         lost
     }
 
     /// Frees the messages that can be read back from the journal.
     pub fn unload(&mut self) {
         if self.recorded_weight() > 0 {
-            for slot in self.slots.iter_mut().filter(|slot| slot.seq != 0) {
-                self.totals.take(slot);
+            let open = self.open_mut();
+            for slot in open.slots.iter_mut().filter(|slot| slot.seq != 0) {
+                open.totals.take(slot);
             }
         }
     }
@@ -90,18 +92,20 @@ impl Window {
     /// restored exchange, whose QoS is not known.
     pub fn reload(&mut self, seqs: &[Seq], found: Vec<Delivery>, has_qos2: bool) -> (Vec<Seq>, Vec<PacketId>) {
         let (mut missing, mut ended) = (Vec::new(), Vec::new());
-        for slot in self
+        let Some(open) = &mut self.open else { return (missing, ended) };
+        for slot in open
             .slots
-            .range_mut(self.sent()..)
+            .range_mut(open.sent..)
             .take(LOADED_AT_ONCE)
             .filter(|it| it.is_unloaded() && seqs.contains(&it.seq))
         {
-            let has_matching_qos =
-                |it: &&Delivery| it.qos != QoS::AtMostOnce && (slot.awaits == EITHER || slot.awaits == first_ack(it));
+            let has_matching_qos = |it: &&Delivery| {
+                it.qos != QoS::AtMostOnce && (slot.awaits == EITHER || slot.awaits == first_ack(it.qos))
+            };
             match found.iter().filter(|it| it.seq() == slot.seq).skip(slot.copy as usize).find(has_matching_qos) {
                 Some(delivery) => {
-                    self.totals.apply(delivery, |total, part| *total += part);
-                    slot.awaits = first_ack(delivery);
+                    open.totals.apply(delivery, |total, part| *total += part);
+                    slot.awaits = first_ack(delivery.qos);
                     slot.delivery = Some(delivery.clone());
                 }
                 None => {
@@ -114,7 +118,7 @@ impl Window {
             }
         }
         if !ended.is_empty() {
-            self.slots.retain(|slot| !ended.contains(&id_of(slot.serial)));
+            open.slots.retain(|slot| !ended.contains(&id_of(slot.serial)));
         }
         (missing, ended)
     }
@@ -124,16 +128,17 @@ impl Window {
         // The first serial number, from `next_serial` on, for which `id_of` gives `id`.
         let serial = self.next_serial + (u64::from(id.get()) - 1 + IDS - self.next_serial % IDS) % IDS;
         let awaits = if seq == 0 { AckKind::PubComp } else { EITHER };
-        self.slots.push_back(Slot { serial, awaits, delivery: None, seq, copy, is_recorded: true });
+        self.open_mut().slots.push_back(Slot { seq, copy, is_recorded: true, ..Slot::new(serial, awaits) });
         self.next_serial = serial + 1;
     }
 
     /// Adds an exchange from the journal for a replayed retained message, which may be a stub without its payload.
     pub fn restore_replayed(&mut self, id: PacketId, delivery: Delivery) {
         self.restore(id, 0, 0);
-        self.totals.apply(&delivery, |total, part| *total += part);
-        if let Some(slot) = self.slots.back_mut() {
-            slot.awaits = first_ack(&delivery);
+        let open = self.open_mut();
+        open.totals.apply(&delivery, |total, part| *total += part);
+        if let Some(slot) = open.slots.back_mut() {
+            slot.awaits = first_ack(delivery.qos);
             slot.delivery = Some(delivery);
         }
     }
@@ -141,19 +146,21 @@ impl Window {
     /// Of the next messages to retransmit, the sequence numbers of the stubs: retained messages whose payload is only
     /// on disk.
     pub fn next_stubs(&self) -> Vec<Seq> {
-        let next = self.slots.range(self.sent()..).take(LOADED_AT_ONCE).filter_map(|slot| slot.delivery.as_ref());
+        let open = self.open();
+        let next = open.slots.range(open.sent..).take(LOADED_AT_ONCE).filter_map(|slot| slot.delivery.as_ref());
         next.map(|it| it.message.envelope()).filter(|envelope| envelope.is_stub).map(|envelope| envelope.seq).collect()
     }
 
     /// Replaces stubs with the whole messages that have been read.
     pub fn fill_stubs(&mut self, found: &[Delivery]) {
-        for slot in self.slots.range_mut(self.sent()..).take(LOADED_AT_ONCE) {
+        let Some(open) = &mut self.open else { return };
+        for slot in open.slots.range_mut(open.sent..).take(LOADED_AT_ONCE) {
             if let Some(stub) = slot.delivery.as_mut().filter(|it| it.message.envelope().is_stub)
                 && let Some(whole) = found.iter().find(|it| it.message.envelope().seq == stub.message.envelope().seq)
             {
-                self.totals.apply(stub, |total, part| *total -= part);
+                open.totals.apply(stub, |total, part| *total -= part);
                 stub.message = whole.message.clone();
-                self.totals.apply(stub, |total, part| *total += part);
+                open.totals.apply(stub, |total, part| *total += part);
             }
         }
     }

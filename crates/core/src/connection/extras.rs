@@ -1,0 +1,27 @@
+//! The state that few connections ever need. It has an allocation of its own, so that an idle connection stays small.
+
+use super::aliases::Aliases;
+use super::weir_peer::WeirPeer;
+use super::{Connection, StallDebt};
+use crate::base::Instant;
+
+#[derive(Default)]
+pub(super) struct Extras {
+    pub aliases: Option<Box<Aliases>>,
+    pub weir_peer: Option<Box<WeirPeer>>,
+    /// How long this publisher has lately been paused for slow subscribers.
+    pub stall_debt: StallDebt,
+    /// When the connection is closed at the latest, if it [is draining](Connection::is_draining).
+    pub drain_deadline: Option<Instant>,
+    /// The store, and not memory, had no room for the last message that was refused.
+    pub is_refused_by_store: bool,
+    /// How many bytes are still to come of a packet that has been refused unread.
+    pub bytes_to_skip: u32,
+}
+
+impl Connection {
+    /// Allocates the extras if there are none yet. [`Connection::COST`] includes them.
+    pub(super) fn extras_mut(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+}
