@@ -28,6 +28,19 @@ impl<'a> Ack<'a> {
     /// The longest that an encoded acknowledgement without properties can be.
     pub const MAX_LEN_WITHOUT_PROPERTIES: usize = 5;
 
+    /// The length of an acknowledgement that has only its packet identifier.
+    pub const SHORTEST_LEN: usize = 4;
+
+    /// Decodes the packet that `bytes` starts with, if it is a valid acknowledgement of [`Self::SHORTEST_LEN`]. That form
+    /// is the same in every version, and nearly all acknowledgements have it.
+    #[inline]
+    pub fn decode_shortest(bytes: &[u8]) -> Option<Self> {
+        let [first, 2, high, low, ..] = *bytes else { return None };
+        let kinds = [AckKind::PubAck, AckKind::PubRec, AckKind::PubRel, AckKind::PubComp];
+        let kind = kinds.into_iter().find(|kind| kind.packet_kind().first_byte() == first)?;
+        Some(Self::new(kind, PacketId::new(u16::from_be_bytes([high, low]))?, Reason::SUCCESS))
+    }
+
     #[inline]
     pub fn new(kind: AckKind, packet_id: PacketId, reason: Reason) -> Self {
         Self { kind, packet_id, status: ReasonAndProperties::new(reason) }

@@ -116,7 +116,8 @@ impl Rig {
 
     fn open_and_send(&mut self, bytes: &[u8]) {
         let id = self.shards[0].open(Peer::new(None, 0)).unwrap();
-        self.shards[0].receive(id, bytes);
+        self.shards[0].read_buffer(id)[..bytes.len()].copy_from_slice(bytes);
+        self.shards[0].receive(id, bytes.len());
         self.run();
     }
 

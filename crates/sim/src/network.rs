@@ -388,7 +388,8 @@ impl Network {
 
 /// Reads once from a readable link. One that has no input is readable only because it was reset.
 fn read(link: &mut Link, id: ConnectionId, shard: &mut Shard, most: usize) {
-    let count = shard.read_limit(id).min(most);
+    let buffer = shard.read_buffer(id);
+    let count = buffer.len().min(most);
     if count == 0 {
         link.is_read_paused = true;
     } else if link.input.is_empty() {
@@ -400,7 +401,8 @@ fn read(link: &mut Link, id: ConnectionId, shard: &mut Shard, most: usize) {
             bytes.iter_mut().for_each(|byte| *byte = scrambled(*byte));
         }
         link.traffic.received += count as u64;
-        shard.receive(id, bytes);
+        buffer[..count].copy_from_slice(bytes);
+        shard.receive(id, count);
         link.input.drain(..count);
     }
 }

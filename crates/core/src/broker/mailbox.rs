@@ -8,13 +8,15 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use weir_codec::QoS;
+
 use super::Broker;
 use crate::auth::{AccessWaiter, LoginAnswer, LoginJob};
 use crate::base::Instant;
 use crate::base::{ConnectionId, SessionId, ShardId, unpoisoned};
 use crate::journal::BackendReport;
 use crate::memory::{Account, Budget, Charge, ShedClass, Tier};
-use crate::message::{Content, Envelope, Layout, Message, RoutedMessage};
+use crate::message::{Content, Envelope, Layout, Message, RoutedMessage, Verbatim, cost_of};
 use crate::routing::{QUEUE_ENTRY_COST, Recipient};
 
 /// What a recipient takes here, plus the queue entry that it may turn into.
@@ -24,6 +26,15 @@ const RECIPIENT_WEIGHT: usize = size_of::<Recipient>() + QUEUE_ENTRY_COST;
 enum Body {
     Copied { envelope: Envelope, layout: Layout, len: u32 },
     Owned(Message),
+    /// Packets of `len` bytes, which are in the batch's bytes and not in `verbatim`.
+    Verbatim { verbatim: Verbatim<'static>, received: Instant, len: u32 },
+}
+
+/// What a batch yields for each of its entries.
+pub enum Mailed<'a> {
+    Message(RoutedMessage<'a>),
+    /// One or more packets, and when the broker received them.
+    Verbatim(Verbatim<'a>, Instant),
 }
 
 struct Entry {
@@ -68,8 +79,6 @@ impl Batch {
     #[inline]
     pub fn push(&mut self, routed: &RoutedMessage<'_>, account: &Account) -> usize {
         let content = &routed.content;
-        let weight = content.len() + size_of::<Entry>() + self.new_recipients as usize * RECIPIENT_WEIGHT;
-        self.weight += weight;
         let body = match &routed.owned {
             Some(message) => Body::Owned(message.clone()),
             None => {
@@ -77,7 +86,26 @@ impl Batch {
                 Body::Copied { envelope: content.envelope, layout, len: content.len() as u32 }
             }
         };
-        self.entries.push(Entry { body, recipients: std::mem::take(&mut self.new_recipients) });
+        self.push_entry(body, content.len(), 1, account)
+    }
+
+    /// Like [`Self::push`], for one or more packets. At QoS 1 and 2 each may turn into a message that has been granted.
+    #[inline]
+    pub fn push_verbatim(&mut self, verbatim: &Verbatim<'_>, received: Instant, account: &Account) -> usize {
+        let Verbatim { packets, count, qos, .. } = *verbatim;
+        self.bytes.extend_from_slice(packets);
+        let body = Body::Verbatim { verbatim: verbatim.moved_to(&[]), received, len: packets.len() as u32 };
+        let len = packets.len() + if qos == QoS::AtMostOnce { 0 } else { count * cost_of(0) };
+        self.push_entry(body, len, count, account)
+    }
+
+    /// Adds an entry for `count` messages of `len` bytes in all, and returns its weight.
+    #[inline]
+    fn push_entry(&mut self, body: Body, len: usize, count: usize, account: &Account) -> usize {
+        let recipients = std::mem::take(&mut self.new_recipients);
+        let weight = len + size_of::<Entry>() + count * recipients as usize * RECIPIENT_WEIGHT;
+        self.weight += weight;
+        self.entries.push(Entry { body, recipients });
         self.recharge(account);
         weight
     }
@@ -101,19 +129,24 @@ impl Batch {
         self.recharge(account);
     }
 
-    /// Empties the batch, and calls `deliver` for each message in order.
-    pub fn drain(&mut self, mut deliver: impl FnMut(RoutedMessage<'_>, &[Recipient])) {
+    /// Empties the batch, and calls `deliver` for each entry in order.
+    pub fn drain(&mut self, mut deliver: impl FnMut(Mailed<'_>, &[Recipient])) {
         let (mut bytes, mut recipients) = (&self.bytes[..], &self.recipients[..]);
         for entry in self.entries.drain(..) {
             let addressed;
             (addressed, recipients) = recipients.split_at(entry.recipients as usize);
             match entry.body {
-                Body::Owned(message) => deliver(RoutedMessage::from_owned(&message), addressed),
+                Body::Owned(message) => deliver(Mailed::Message(RoutedMessage::from_owned(&message)), addressed),
                 Body::Copied { envelope, layout, len } => {
                     let own;
                     (own, bytes) = bytes.split_at(len as usize);
                     let content = Content::from_bytes(envelope, layout, own);
-                    deliver(RoutedMessage::new(content), addressed);
+                    deliver(Mailed::Message(RoutedMessage::new(content)), addressed);
+                }
+                Body::Verbatim { verbatim, received, len } => {
+                    let own;
+                    (own, bytes) = bytes.split_at(len as usize);
+                    deliver(Mailed::Verbatim(verbatim.moved_to(own), received), addressed);
                 }
             }
         }

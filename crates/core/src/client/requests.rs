@@ -1,10 +1,11 @@
 //! Handles what a connected client sends, other than PUBLISH: acknowledgements, PINGREQ and DISCONNECT here, and
 //! subscriptions in `subscribe.rs`.
 
-use weir_codec::{Ack, Header, Packet, PacketKind, PropertyId, Reason, ReasonAndProperties, Subscribe, Unsubscribe};
+use weir_codec::{Ack, Header, Packet, PacketKind, PropertyId, Reason, ReasonAndProperties, Subscribe, Unsubscribe, Version};
 
 use super::subscribe::{check_subscribe, handle_subscribe, handle_unsubscribe};
 use crate::base::{Barrier, ConnectionId, SessionId, Stat, steps};
+use crate::broker::Env;
 use crate::connection::{CloseReason, Pause, SMALL_READ, Stop, TooLarge, next_header};
 use crate::context::Context;
 use crate::publish::Router;
@@ -21,21 +22,29 @@ pub fn handle_acks(
     cx: &mut Context,
 ) -> Result<(), Stop> {
     let (session, connection) = (&mut clients.sessions[session], &mut clients.connections[id]);
-    while let Some(header) = next_header(rest, &cx.env)?
-        && let (Some(kind), Some(body)) = (header.kind.ack_kind(), header.body(rest))
-    {
-        let version = connection.negotiated.version;
-        let ack = header.check_flags(version).and_then(|()| Ack::decode(kind, body, version));
-        session.handle_ack(&ack.map_err(|error| CloseReason::invalid(Some(header.kind), error))?, connection, cx)?;
+    while let Some((ack, len)) = next_ack(rest, connection.negotiated.version, &cx.env)? {
+        session.handle_ack(&ack, connection, cx)?;
         cx.out.work.count(1);
         cx.out.stats[Stat::PacketsReceived] += 1;
-        *rest = &rest[header.packet_len()..];
+        *rest = &rest[len..];
     }
     session.send_waiting(connection, cx);
     if connection.is_draining() && !session.has_undelivered_messages() {
         return Err(connection.refusal_close_reason(&cx.env).into());
     }
     Ok(())
+}
+
+/// The acknowledgement that `bytes` starts with, and its length, once all of it has arrived.
+#[inline(always)]
+fn next_ack<'a>(bytes: &'a [u8], version: Version, env: &Env) -> Result<Option<(Ack<'a>, usize)>, Box<CloseReason>> {
+    if let Some(ack) = Ack::decode_shortest(bytes) {
+        return Ok(Some((ack, Ack::SHORTEST_LEN)));
+    }
+    let Some(header) = next_header(bytes, env)? else { return Ok(None) };
+    let (Some(kind), Some(body)) = (header.kind.ack_kind(), header.body(bytes)) else { return Ok(None) };
+    let ack = header.check_flags(version).and_then(|()| Ack::decode(kind, body, version));
+    Ok(Some((ack.map_err(|error| CloseReason::invalid(Some(header.kind), error))?, header.packet_len())))
 }
 
 /// Handles one packet that is neither a PUBLISH nor an acknowledgement.

@@ -13,7 +13,7 @@ use crate::base::Instant;
 use crate::broker::Broker;
 use crate::context::Context;
 use crate::memory::{Charge, Quota, Tier, heap_size};
-use crate::message::Allocator;
+use crate::message::{Allocator, MAX_COPIED_LEN};
 
 /// The most that is read from a socket at once.
 pub const READ_CHUNK: usize = 128 << 10;
@@ -111,6 +111,24 @@ impl Input {
     /// The first packet's header, if the packet is not all here.
     pub fn unfinished(&self) -> Option<Header> {
         self.header().filter(|header| header.packet_len() > self.bytes.len())
+    }
+
+    /// How many bytes the first packet lacks, if it is unfinished and small enough to be copied for its subscribers.
+    #[inline]
+    pub fn lacks_of_small_packet(&self) -> Option<usize> {
+        let len = self.unfinished()?.packet_len();
+        (len <= MAX_COPIED_LEN).then(|| len - self.bytes.len())
+    }
+
+    /// Takes the bytes out if they are exactly one packet that is not small. The input stays charged for them.
+    pub fn lend_large_packet(&mut self) -> Option<Arc<Vec<u8>>> {
+        let is_large = self.bytes.len() > MAX_COPIED_LEN && self.header()?.packet_len() == self.bytes.len();
+        is_large.then(|| Arc::new(std::mem::take(&mut self.bytes)))
+    }
+
+    /// Undoes [`Self::lend_large_packet`], because the packet must wait.
+    pub fn take_back(&mut self, packet: Arc<Vec<u8>>) {
+        self.bytes = Arc::unwrap_or_clone(packet);
     }
 
     pub fn capacity(&self) -> usize {

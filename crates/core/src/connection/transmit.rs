@@ -87,26 +87,27 @@ impl Connection {
         out.buffers.count_added(self.id, &mut self.output, len);
     }
 
+    /// Whether these packets are what the client must get, apart from their identifiers, and may be added now.
+    #[inline]
+    fn takes_verbatim(&self, verbatim: &Verbatim<'_>) -> bool {
+        self.negotiated.version.is_5() == verbatim.version.is_5()
+            && self.negotiated.max_outbound_alias == 0
+            && self.negotiated.mount_len == 0
+            && !self.has_weir_peer()
+            && verbatim.packets.len() <= self.negotiated.max_packet_size as usize
+            && self.output.accepts_messages()
+    }
+
     /// Forwards QoS 0 packets exactly as they arrived. Returns `false` if this client needs them encoded differently,
     /// or if there is no room.
     #[inline]
     pub fn try_forward(&mut self, verbatim: &Verbatim<'_>, cx: &mut Context) -> bool {
-        let has_weir_peer = self.has_weir_peer();
-        let (Verbatim { packets, shared_at, is_5, count, payload_len }, output) = (*verbatim, &mut self.output);
-        let is_suitable = self.negotiated.version.is_5() == is_5
-            && self.negotiated.max_outbound_alias == 0
-            && self.negotiated.mount_len == 0
-            && !has_weir_peer
-            && packets.len() <= self.negotiated.max_packet_size as usize
-            && output.accepts_messages();
-        if !is_suitable {
+        if !self.takes_verbatim(verbatim) {
             return false;
         }
-        // The shared buffer can serve a connection only if that has nothing else to write, and only in one range.
-        // It is emptied at the next flush, so it cannot serve a connection whose write may have been deferred.
-        let may_be_deferred = || cx.out.buffers.has_deferred() && output.is_dirty && output.shared_range.is_empty();
-        let shared_at = shared_at.filter(|_| output.bytes.is_empty() && !output.is_held() && !may_be_deferred());
-        match shared_at {
+        let (Verbatim { packets, shared_at, count, payload_len, .. }, output) = (*verbatim, &mut self.output);
+        // The shared output can serve a connection only if that has nothing else to write, and only in one range.
+        match shared_at.filter(|_| output.bytes.is_empty() && !output.is_held()) {
             Some(at) if output.shared_range.is_empty() => output.shared_range = at..at + packets.len() as u32,
             Some(at) if output.shared_range.end == at => output.shared_range.end += packets.len() as u32,
             _ if cx.out.buffers.try_reserve(output, packets.len(), &cx.memory.account) => {
@@ -115,6 +116,25 @@ impl Connection {
             _ => return false,
         }
         self.count_published(count, packets.len(), payload_len, &mut cx.out);
+        true
+    }
+
+    /// Like [`Self::try_forward`], for packets at QoS 1 or 2, which are given the packet identifiers in `ids`.
+    #[inline]
+    pub fn try_forward_renumbered(
+        &mut self,
+        verbatim: &Verbatim<'_>,
+        ids: impl Iterator<Item = PacketId>,
+        cx: &mut Context,
+    ) -> bool {
+        let len = verbatim.packets.len();
+        if !self.takes_verbatim(verbatim) || !cx.out.buffers.try_reserve(&mut self.output, len, &cx.memory.account) {
+            return false;
+        }
+        let start = self.output.bytes.len();
+        self.output.bytes.extend_from_slice(verbatim.packets);
+        verbatim.renumber(&mut self.output.bytes[start..], ids);
+        self.count_published(verbatim.count, len, verbatim.payload_len, &mut cx.out);
         true
     }
 

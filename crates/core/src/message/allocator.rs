@@ -1,5 +1,7 @@
 //! One thread's access to memory: its account with the budget, and the blocks that it makes messages from.
 
+use std::sync::Arc;
+
 use super::SpareBlocks;
 use crate::base::Priorities;
 use crate::memory::{Account, Budget, Charge, Tier};
@@ -8,6 +10,8 @@ use crate::memory::{Account, Budget, Charge, Tier};
 pub struct Allocator {
     pub account: Account,
     pub spares: SpareBlocks,
+    /// The large packet that is being handled, if it has a buffer of its own. Its message keeps that instead of a copy.
+    pub large_packet: Option<Arc<Vec<u8>>>,
     /// A message looks up its priority once, when it is allocated.
     pub(super) priorities: Priorities,
 }
@@ -15,7 +19,7 @@ pub struct Allocator {
 impl Allocator {
     /// Up to `spare_bytes` of freed message blocks are kept for reuse.
     pub fn new(account: Account, priorities: Priorities, spare_bytes: usize) -> Self {
-        Self { account, spares: SpareBlocks::new(spare_bytes), priorities }
+        Self { account, spares: SpareBlocks::new(spare_bytes), large_packet: None, priorities }
     }
 
     #[inline]

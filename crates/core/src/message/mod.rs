@@ -4,6 +4,7 @@
 mod allocator;
 mod owned;
 mod record;
+mod verbatim;
 
 use std::time::Duration;
 
@@ -11,13 +12,14 @@ use weir_codec::{PacketId, Properties, PropertyId, QoS, TopicName};
 use weir_store::{Lane, Seq};
 
 pub use allocator::Allocator;
-pub use owned::{Message, SpareBlocks};
+pub use owned::{Message, SpareBlocks, cost_of};
 pub use record::{content_of, lane_of, qos_of};
+pub use verbatim::{BurstLimits, Verbatim};
 
 use crate::base::Instant;
 
-/// A QoS 0 message up to this size is copied straight into its subscribers' buffers. A larger one is copied once into a
-/// [`Message`], and written to every socket from there.
+/// A message up to this size is copied into its subscribers' buffers. A larger one becomes a [`Message`], and is written
+/// to every socket from there.
 pub const MAX_COPIED_LEN: usize = 64 << 10;
 
 /// Everything about a message apart from its bytes.
@@ -85,7 +87,7 @@ impl<'a> Content<'a> {
     /// The bytes that a [`Message`] with this content is charged.
     #[inline]
     pub fn cost(&self) -> usize {
-        owned::cost_of(self.len())
+        cost_of(self.len())
     }
 
     /// Makes a journal record with no recipients and no effect on the retained messages. The caller fills those in.
@@ -172,15 +174,23 @@ impl<'a> SortedProperties<'a> {
     /// Copies the forwarded properties to `scratch`, but only if some others must be left out.
     #[inline]
     pub fn new(properties: Properties<'a>, scratch: &'a mut Vec<u8>) -> Self {
-        if properties.is_empty() { Self::default() } else { Self::sort(properties, scratch) }
+        if Self::are_all_forwarded(properties) {
+            Self { forwarded: properties, ..Self::default() }
+        } else {
+            Self::sort(properties, scratch)
+        }
+    }
+
+    /// Whether the broker acts on none of the properties.
+    #[inline]
+    pub fn are_all_forwarded(properties: Properties<'_>) -> bool {
+        use PropertyId::{MessageExpiry, SubscriptionId, TopicAlias, WillDelay};
+        let is_forwarded = |id| !matches!(id, MessageExpiry | TopicAlias | WillDelay | SubscriptionId);
+        properties.is_empty() || properties.split().all(|(id, _)| is_forwarded(id))
     }
 
     fn sort(properties: Properties<'a>, scratch: &'a mut Vec<u8>) -> Self {
         use PropertyId::{MessageExpiry, SubscriptionId, TopicAlias, WillDelay};
-        let is_forwarded = |id| !matches!(id, MessageExpiry | TopicAlias | WillDelay | SubscriptionId);
-        if properties.split().all(|(id, _)| is_forwarded(id)) {
-            return Self { forwarded: properties, ..Self::default() };
-        }
         scratch.clear();
         let mut sorted = Self::default();
         for (id, property) in properties.split() {
@@ -194,19 +204,6 @@ impl<'a> SortedProperties<'a> {
         }
         Self { forwarded: Properties::trusted(scratch), ..sorted }
     }
-}
-
-/// Plain QoS 0 packets exactly as they arrived. Most subscribers can be sent these bytes without encoding them again.
-#[derive(Clone, Copy)]
-pub struct Verbatim<'a> {
-    pub packets: &'a [u8],
-    /// The offset of a copy of `packets` in the shard's shared output buffer, if one was made.
-    pub shared_at: Option<u32>,
-    /// The packets are in the format of MQTT 5.
-    pub is_5: bool,
-    pub count: usize,
-    /// The total length of the payloads.
-    pub payload_len: usize,
 }
 
 /// A message on its way to its recipients, in each form that one of them may need.

@@ -1,5 +1,7 @@
 //! The owned form of a message, for one that has to wait in a queue or be retained.
 
+use std::sync::Arc;
+
 use triomphe::ThinArc;
 use weir_codec::PublishField;
 
@@ -7,7 +9,7 @@ use super::{Allocator, Content, Envelope, Layout};
 use crate::base::Priority;
 use crate::memory::{Budget, Quota, RefundCounter, Tier, heap_size};
 
-/// Lengths are rounded up to this. The allocator does so anyway, and messages of similar length can then reuse blocks.
+/// Blocks grow in steps of this size. The allocator's do so anyway, and messages of similar length can then reuse blocks.
 const SIZE_STEP: usize = 16;
 /// Larger blocks are freed at once, and not kept in [`SpareBlocks`].
 const LONGEST_SPARE: usize = 2 << 10;
@@ -36,6 +38,8 @@ struct MessageHeader {
     layout: Layout,
     payload_len: u32,
     refunds: &'static RefundCounter,
+    /// The buffer in which a large packet arrived. The payload is then the end of that, and is not in the block.
+    packet: Option<Arc<Vec<u8>>>,
 }
 
 impl MessageHeader {
@@ -46,9 +50,18 @@ impl MessageHeader {
     }
 }
 
-/// The bytes that a message of this length is charged. The two words are the [`ThinArc`]'s reference count and length.
+/// What a block takes before a message's bytes. The two words are the [`ThinArc`]'s reference count and length.
+const HEADER_LEN: usize = 2 * size_of::<usize>() + size_of::<MessageHeader>();
+
+/// The room for a message's bytes in the smallest block that has `len`. The allocator adds one word to each block.
+const fn room_for(len: usize) -> usize {
+    let fixed = HEADER_LEN + size_of::<usize>();
+    (fixed + len).next_multiple_of(SIZE_STEP) - fixed
+}
+
+/// The bytes that a message of this length is charged.
 pub const fn cost_of(len: usize) -> usize {
-    heap_size(2 * size_of::<usize>() + size_of::<MessageHeader>() + len.next_multiple_of(SIZE_STEP))
+    heap_size(HEADER_LEN + room_for(len))
 }
 
 impl Drop for MessageHeader {
@@ -64,8 +77,13 @@ impl Drop for MessageHeader {
     }
 }
 
-/// A message in one allocation, shared by every queue that holds it. It is never a slice of a read buffer, which it
-/// would keep alive.
+/// Whether `payload` is the end of `packet`, and so much of it that the payload's charge can stand for the whole.
+fn is_nearly_all_of(payload: &[u8], packet: &Vec<u8>) -> bool {
+    payload.as_ptr_range().end == packet.as_ptr_range().end && packet.capacity() - payload.len() <= payload.len() / 256
+}
+
+/// A message, shared by every queue that holds it. It is one allocation, unless it has taken over the buffer of a large
+/// packet. It is never a small slice of a larger buffer, which it would keep alive.
 #[derive(Clone)]
 pub struct Message(ThinArc<MessageHeader, u8>);
 
@@ -84,7 +102,10 @@ impl Message {
     #[inline]
     fn allocate(content: &Content<'_>, mut pool: Option<Pool>, memory: &mut Allocator) -> Self {
         let (layout, payload_len) = (content.layout(), content.payload.len() as u32);
-        let (priority, len) = (memory.priorities.of(content.topic), content.len().next_multiple_of(SIZE_STEP));
+        let packet = memory.large_packet.as_ref().filter(|packet| is_nearly_all_of(content.payload, packet)).cloned();
+        let own_payload = if packet.is_some() { &[] } else { content.payload };
+        let own_len = content.len() - content.payload.len() + own_payload.len();
+        let (priority, len) = (memory.priorities.of(content.topic), room_for(own_len));
         let refunds = memory.account.charge_message(content.cost(), content.payload.len());
         if priority == Priority::Critical {
             let (budget, Envelope { is_internal, retain, .. }) = (refunds.budget(), content.envelope);
@@ -96,7 +117,7 @@ impl Message {
         if let Some(pool) = pool {
             pool.quota(refunds.budget()).take(content.cost());
         }
-        let header = MessageHeader { envelope: content.envelope, priority, pool, layout, payload_len, refunds };
+        let header = MessageHeader { envelope: content.envelope, priority, pool, layout, payload_len, refunds, packet };
         let (mut block, header_for_spare) = match memory.spares.take(len) {
             Some(spare) => (spare.0, Some(header)),
             None => (ThinArc::from_header_and_iter(header, std::iter::repeat_n(0, len)), None),
@@ -107,7 +128,7 @@ impl Message {
                 // This drops the spare's old header, which refunds the message that the block held before.
                 *block.header_mut() = header;
             }
-            let bytes = &mut block.slice_mut()[..content.len()];
+            let bytes = &mut block.slice_mut()[..own_len];
             let (topic, rest) = bytes.split_at_mut(layout.topic_len.into());
             let (source, rest) = rest.split_at_mut(layout.source_len.into());
             let (properties, payload) = rest.split_at_mut(layout.properties_len as usize);
@@ -116,7 +137,7 @@ impl Message {
                 source.copy_from_slice(content.source);
                 properties.copy_from_slice(content.properties.as_bytes());
             }
-            payload.copy_from_slice(content.payload);
+            payload.copy_from_slice(own_payload);
         });
         Self(block)
     }
@@ -138,7 +159,12 @@ impl Message {
 
     #[inline]
     pub fn content(&self) -> Content<'_> {
-        Content::from_bytes(self.header().envelope, self.header().layout, &self.0.slice[..self.header().len()])
+        let header = self.header();
+        let Some(packet) = &header.packet else {
+            return Content::from_bytes(header.envelope, header.layout, &self.0.slice[..header.len()]);
+        };
+        let payload = &packet[packet.len() - self.payload_len()..];
+        Content { payload, ..Content::from_bytes(header.envelope, header.layout, &self.0.slice) }
     }
 
     #[inline]
@@ -161,7 +187,7 @@ impl Message {
 
     #[inline]
     pub fn cost(&self) -> usize {
-        cost_of(self.0.slice.len())
+        cost_of(self.header().len())
     }
 
     /// How many queues and tables hold the message.
@@ -196,7 +222,7 @@ impl SpareBlocks {
     #[inline]
     pub fn recycle(&mut self, message: Message) {
         let len = message.0.slice.len();
-        if len <= LONGEST_SPARE && self.bytes < self.most_bytes && message.holders() == 1 {
+        if len <= LONGEST_SPARE && message.header().packet.is_none() && self.bytes < self.most_bytes && message.holders() == 1 {
             if self.by_size.is_empty() {
                 self.by_size.resize_with(LONGEST_SPARE / SIZE_STEP + 1, Vec::new);
             }

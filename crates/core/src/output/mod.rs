@@ -6,11 +6,13 @@
 //! - A *hold* makes the bytes behind it wait until the journal has committed an epoch, so that no acknowledgement
 //!   leaves before its message is safe.
 //! - A large PUBLISH is not copied in whole. Its long parts are written from the message ([`ZeroCopyPublish`]).
-//! - Packets that many connections get alike are written from one buffer of the shard ([`Output::shared_range`]).
+//! - Packets that many connections get alike, and long runs of packets, are written from buffers of the shard
+//!   ([`Output::shared_range`]).
 //!
 //! The buffer always starts at the start of a packet, because it is only ever cut at its end or at a hold.
 
 mod pool;
+mod shared;
 mod zero_copy;
 
 use std::collections::VecDeque;
@@ -41,7 +43,7 @@ pub enum SocketState {
 pub struct Output {
     /// Encoded packets. The buffer is borrowed from [`OutputBuffers`], and returned once it has all been written.
     pub bytes: Vec<u8>,
-    /// The connection's packets in the shard's shared buffer. While this is not empty, `bytes` is.
+    /// The connection's packets in the shard's shared output. While this is not empty, `bytes` is.
     pub shared_range: Range<u32>,
     pub zero_copy: Option<Box<ZeroCopyPublish>>,
     /// See [`Self::written`]. It fits, because an output has one large packet at most.

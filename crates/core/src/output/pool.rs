@@ -4,11 +4,14 @@
 //! allocates nothing.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+
+use weir_codec::QoS;
 
 use super::Output;
+use super::shared::SharedOutput;
 use crate::base::{ConnectionId, steps};
 use crate::memory::{Account, Charge, Tier};
+use crate::message::Verbatim;
 
 /// The largest that a buffer may grow for messages. Replies may go beyond this.
 pub const MAX_FILL: usize = 256 << 10;
@@ -18,6 +21,8 @@ const WORTH_WRITING: usize = 64 << 10;
 pub const SMALL_FILL: usize = 4 << 10;
 /// For fewer recipients than this, writing from one shared copy saves nothing.
 const MIN_RECIPIENTS_TO_SHARE: usize = 8;
+/// The packets of a shorter read are copied, which costs little and leaves the read buffer free.
+const MIN_READ_TO_SHARE: usize = 8 << 10;
 const MIN_CAPACITY: usize = 128;
 /// What a buffer costs beyond its capacity: its slot in the pool, and the allocator's overhead.
 const BUFFER_OVERHEAD: usize = 64;
@@ -36,15 +41,16 @@ pub struct OutputBuffers {
     added_while_deferred: usize,
     /// How many deferred writes must be made before turns do their full work again.
     writes_owed: usize,
-    /// This turn's packets that many connections get alike. They are written to each connection from here.
-    shared: Vec<u8>,
+    pub shared: SharedOutput,
+    /// The length of the latest read.
+    read_len: usize,
     /// Empty buffers that no connection has borrowed.
     spare: Vec<Vec<u8>>,
     /// The total capacity of `spare`.
     spare_bytes: usize,
     /// The fewest buffers that were spare at once since [`Self::free_unused`] last ran. That many were never needed.
     fewest_spare: usize,
-    /// Pays for every buffer, spare or lent, and for `shared`.
+    /// Pays for every buffer, spare or lent, and for the copies in `shared`.
     charge: Charge,
     /// The memory that the buffers may grow to for messages. Replies and small buffers may exceed it.
     memory_share: usize,
@@ -72,7 +78,8 @@ impl OutputBuffers {
             most_writes: (2 * steps_per_slice).div_ceil(steps::WRITE),
             added_while_deferred: 0,
             writes_owed: 0,
-            shared: Vec::new(),
+            shared: SharedOutput::default(),
+            read_len: 0,
             spare: Vec::new(),
             spare_bytes: 0,
             fewest_spare: 0,
@@ -105,7 +112,7 @@ impl OutputBuffers {
 
     #[inline]
     pub fn wants_flush(&self) -> bool {
-        self.has_full_buffer || self.is_turn_spent()
+        self.has_full_buffer || self.is_turn_spent() || self.shared.waiting_len() >= WORTH_WRITING
     }
 
     /// Counts work other than filling a buffer towards the turn, as if it had added this many bytes.
@@ -130,35 +137,40 @@ impl OutputBuffers {
         self.mark_dirty(id, output);
     }
 
-    /// Copies packets into the shared buffer until the flush, and returns their position. Returns `None` if they have
-    /// too few recipients for that to pay.
+    /// Has packets at QoS 0 written to their recipients from the shard's buffers, if that saves copies.
+    ///
+    /// Packets for many recipients are copied once, because a write that is deferred outlives the read buffer.
     #[inline]
-    pub fn share_packets(&mut self, packets: &[u8], recipients: usize, account: &Account) -> Option<u32> {
-        if recipients < MIN_RECIPIENTS_TO_SHARE {
-            return None;
+    pub fn share(&mut self, verbatim: &mut Verbatim<'_>, recipients: usize, account: &Account) {
+        let packets = verbatim.packets;
+        if verbatim.qos != QoS::AtMostOnce {
+            return;
         }
-        let (start, others) = (self.shared.len() as u32, self.charge.bytes() - cost(&self.shared));
-        self.shared.extend_from_slice(packets);
-        self.charge.resize(others + cost(&self.shared), account);
-        Some(start)
+        if recipients >= MIN_RECIPIENTS_TO_SHARE {
+            let others = self.charge.bytes() - cost(&self.shared.copies);
+            verbatim.shared_at = Some(self.shared.copy(packets));
+            self.charge.resize(others + cost(&self.shared.copies), account);
+        } else if !self.has_deferred() && self.read_len >= MIN_READ_TO_SHARE {
+            verbatim.shared_at = self.shared.keep_in_read_buffer(packets);
+        }
     }
 
-    /// A connection's packets in the shared buffer.
+    /// Says that the packets of a read of `len` bytes are about to be handled.
     #[inline]
-    pub fn shared_bytes(&self, output: &Output) -> &[u8] {
-        &self.shared[output.shared_range.start as usize..output.shared_range.end as usize]
+    pub fn set_read_len(&mut self, len: usize) {
+        self.read_len = len;
     }
 
-    /// Copies a connection's packets from the shared buffer into its own, so that more can follow them, or so that they
+    /// Copies a connection's packets from the shared output into its own buffer, so that more can follow them, or so that they
     /// outlive the flush.
     #[inline]
     pub fn unshare(&mut self, output: &mut Output, account: &Account) {
         if !output.shared_range.is_empty() {
-            let Range { start, end } = std::mem::take(&mut output.shared_range);
-            if !self.try_grow(&mut output.bytes, (end - start) as usize, account) {
-                self.resize(&mut output.bytes, (end - start) as usize, account);
+            let range = std::mem::take(&mut output.shared_range);
+            if !self.try_grow(&mut output.bytes, range.len(), account) {
+                self.resize(&mut output.bytes, range.len(), account);
             }
-            output.bytes.extend_from_slice(&self.shared[start as usize..end as usize]);
+            output.bytes.extend_from_slice(self.shared.get(&range));
         }
     }
 
@@ -264,8 +276,24 @@ impl OutputBuffers {
 
     /// Leaves the write of a connection that the caller has taken out of `dirty` for a later turn.
     pub fn defer(&mut self, id: ConnectionId, output: &mut Output, account: &Account) {
-        self.unshare(output, account);
+        if SharedOutput::is_in_read_buffer(&output.shared_range) {
+            self.unshare(output, account);
+        }
         self.deferred.push_back(id);
+    }
+
+    /// Empties the shared output after a flush. The copies stay for the deferred writes while they are small. After that,
+    /// `unshare` must call [`Self::unshare`] for each deferred connection that it is given.
+    #[inline]
+    pub fn release_shared(&mut self, mut unshare: impl FnMut(&mut Self, ConnectionId)) {
+        self.shared.release_read_buffer();
+        if self.has_deferred() && self.shared.copies.len() <= MAX_FILL {
+            return;
+        }
+        for at in 0..self.deferred.len() {
+            unshare(self, self.deferred[at]);
+        }
+        self.shared.copies.clear();
     }
 
     /// Has the next flush make as many of the deferred writes as it should. Returns whether there were any.
@@ -302,7 +330,6 @@ impl OutputBuffers {
     /// Takes back the list that [`Self::begin_flush`] returned, which must now be empty.
     pub fn end_flush(&mut self, emptied: Vec<ConnectionId>) {
         self.next_dirty = emptied;
-        self.shared.clear();
         self.added = 0;
         self.has_full_buffer = false;
         self.has_failed_to_grow = false;
@@ -310,14 +337,14 @@ impl OutputBuffers {
 
     /// Whether [`Self::free_unused`] could have anything to free.
     pub fn has_spares(&self) -> bool {
-        !self.spare.is_empty() || self.shared.capacity() > 0
+        !self.spare.is_empty() || self.shared.copies.capacity() > 0
     }
 
     /// Frees the buffers that nobody has needed since the last call.
     pub fn free_unused(&mut self) {
         self.next_dirty = Vec::new();
-        if self.shared.is_empty() {
-            self.charge.shrink(cost(&std::mem::take(&mut self.shared)));
+        if self.shared.copies.is_empty() {
+            self.charge.shrink(cost(&std::mem::take(&mut self.shared.copies)));
         }
         for buffer in self.spare.drain(..self.fewest_spare) {
             self.spare_bytes -= buffer.capacity();

@@ -12,10 +12,23 @@ use crate::base::{ConnectionId, DropReason, SessionId};
 use crate::broker::{NO_ROOM_ID, REFUSED_ID};
 use crate::connection::{CloseReason, Connections};
 use crate::context::Context;
+use crate::routing::Recipients;
 use crate::session::{Clients, Sessions};
 
 /// How long a refused MQTT 3 client may go on receiving its own backlog before it is disconnected.
 const LONGEST_DRAIN: Duration = Duration::from_secs(30);
+
+/// The packet that answers a PUBLISH at QoS 1 or 2.
+#[inline]
+pub(super) fn ack_kind(qos: QoS) -> AckKind {
+    if qos == QoS::AtLeastOnce { AckKind::PubAck } else { AckKind::PubRec }
+}
+
+/// The reason code for a message that has been taken, and goes to `recipients`.
+#[inline]
+pub(super) fn success_reason(qos: QoS, recipients: &Recipients) -> Reason {
+    if !recipients.is_matched && qos == QoS::AtLeastOnce { Reason::NO_MATCHING_SUBSCRIBERS } else { Reason::SUCCESS }
+}
 
 /// Adds the PUBACK or PUBREC for a message to its publisher's output. `Err` closes the connection instead.
 #[inline]
@@ -41,7 +54,7 @@ pub(super) fn acknowledge(
         let signal = SubscriptionAck { packet_id: REFUSED_ID, properties: Properties::default(), reasons: &[] };
         _ = to.send(&Packet::UnsubAck(signal), cx);
     }
-    let kind = if qos == QoS::AtLeastOnce { AckKind::PubAck } else { AckKind::PubRec };
+    let kind = ack_kind(qos);
     log!(
         cx.out.log,
         Debug,

@@ -1,13 +1,15 @@
 //! Fan-out: gives a routed message to each of its recipients, on this shard directly and on the others by mail.
 
+use weir_codec::QoS;
+
 use super::Router;
 use super::offline_sets::serve_unrecorded_sets;
 use super::shed::try_make_room;
 use crate::base::{DropReason, Priority, SessionId};
-use crate::broker::Batch;
+use crate::broker::{Batch, Mailed};
 use crate::context::Context;
 use crate::memory::Tier;
-use crate::message::RoutedMessage;
+use crate::message::{RoutedMessage, Verbatim};
 use crate::routing::{CopyStorage, Recipient, needs_owned_copy};
 use crate::session::Clients;
 
@@ -29,12 +31,12 @@ impl Router {
         if recipients.is_empty() {
             return;
         }
-        share_if_needed(routed, cx);
         if self.recipients.may_be_outdated || recipients.len() > cx.out.work.slice() || !self.fan_outs.is_empty() {
+            share_if_needed(routed, cx);
             return self.fan_outs.deliver_or_queue(routed, recipients, clients, cx);
         }
         if let Some(verbatim) = &mut routed.verbatim {
-            verbatim.shared_at = cx.out.buffers.share_packets(verbatim.packets, recipients.len(), &cx.memory.account);
+            cx.out.buffers.share(verbatim, recipients.len(), &cx.memory.account);
         }
         let dirty_before = cx.out.buffers.dirty.len();
         for copy in recipients {
@@ -42,8 +44,13 @@ impl Router {
                 continue;
             }
             if let Some(session) = clients.sessions.get_mut(copy.address.session) {
-                session.deliver(routed, copy, session.connection.map(|id| &mut clients.connections[id]), cx);
+                let mut connection = session.connection.map(|id| &mut clients.connections[id]);
+                if !connection.as_mut().is_some_and(|it| session.try_send_directly(routed, copy, it, cx)) {
+                    share_if_needed(routed, cx);
+                    session.deliver(routed, copy, connection, cx);
+                }
             } else {
+                share_if_needed(routed, cx);
                 clients.sessions.deliver_to_dormant(routed, copy, cx);
             }
         }
@@ -53,10 +60,25 @@ impl Router {
     /// Adds the message to the outgoing batch of each other shard that has a recipient.
     #[inline]
     pub(super) fn fan_out_by_mail(&mut self, routed: &mut RoutedMessage<'_>, cx: &mut Context) {
-        if self.mail.add_recipients(self.recipients.as_slice(), cx.env.shard) {
-            share_if_needed(routed, cx);
-            self.mail.add_message(routed, &cx.memory.account);
+        if !self.mail.add_recipients(self.recipients.as_slice(), cx.env.shard) {
+            return;
         }
+        match &routed.verbatim {
+            Some(verbatim) if Self::may_mail_verbatim(verbatim, self.recipients.as_slice()) => {
+                self.mail.add_verbatim(verbatim, cx)
+            }
+            _ => {
+                share_if_needed(routed, cx);
+                self.mail.add_message(routed, &cx.memory.account);
+            }
+        }
+    }
+
+    /// Whether other shards are sent the packets themselves. Several recipients at QoS 1 or 2 get an owned copy instead,
+    /// so that their queues share it whichever shards they are on.
+    #[inline]
+    pub(super) fn may_mail_verbatim(verbatim: &Verbatim<'_>, recipients: &[Recipient]) -> bool {
+        verbatim.qos == QoS::AtMostOnce || recipients.len() == 1
     }
 }
 
@@ -72,7 +94,7 @@ pub(super) fn count_fan_out(copies: usize, dirty_before: usize, clients: &mut Cl
 
 /// Makes the owned copy of a message that recipients cannot simply copy into their output buffers.
 #[inline]
-fn share_if_needed(routed: &mut RoutedMessage<'_>, cx: &mut Context) {
+pub(super) fn share_if_needed(routed: &mut RoutedMessage<'_>, cx: &mut Context) {
     if needs_owned_copy(&routed.content, &cx.env.settings) {
         routed.ensure_owned(&mut cx.memory);
     }
@@ -88,9 +110,12 @@ pub(super) fn deliver_from_elsewhere(
     cx: &mut Context,
 ) {
     let session = &mut clients.sessions[id];
-    let connection = session.connection.map(|id| &mut clients.connections[id]);
+    let mut connection = session.connection.map(|id| &mut clients.connections[id]);
     if session.may_read(routed.content.topic) {
-        return session.deliver(routed, copy, connection, cx);
+        if !connection.as_mut().is_some_and(|it| session.try_send_directly(routed, copy, it, cx)) {
+            session.deliver(routed, copy, connection, cx);
+        }
+        return;
     }
     // Without a connection the message is queued. It is checked again as it leaves the queue, and dropped then.
     session.deliver(routed, copy, None, cx);
@@ -104,7 +129,8 @@ pub fn deliver_batch(mut batch: Batch, clients: &mut Clients, cx: &mut Context) 
     // The publishers have been acknowledged, so nothing can be refused. A copy that must not be shed is in the journal.
     try_make_room(batch.weight(), Tier::Backlog, cx.env.settings.shed_reach(Priority::Normal), clients, cx);
     let mut lost = 0;
-    batch.drain(|mut routed, recipients| {
+    batch.drain(|mailed, recipients| {
+        let Mailed::Message(mut routed) = mailed else { unreachable!("a backend sends no verbatim packets") };
         let dirty_before = cx.out.buffers.dirty.len();
         for copy in recipients {
             let is_recorded = matches!(copy.storage, CopyStorage::Journal(_));

@@ -3,13 +3,14 @@
 //! Such a message has been recorded and acknowledged, and waits here much as it would in a mailbox. A later message
 //! waits behind it only for the sessions that have a copy here. Every other session gets that message at once.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 
-use super::fan_out::{count_fan_out, deliver_from_elsewhere};
-use crate::base::{DropReason, HashSet, SessionId, ShardId, steps};
+use super::fan_out::{count_fan_out, deliver_from_elsewhere, share_if_needed};
+use crate::base::{DropReason, HashSet, Instant, SessionId, ShardId, steps};
 use crate::context::Context;
 use crate::memory::{Charge, heap_size};
-use crate::message::{Message, RoutedMessage};
+use crate::message::{Message, RoutedMessage, Verbatim};
 use crate::routing::{CopyStorage, Delivery, Recipient};
 use crate::session::Clients;
 
@@ -79,6 +80,35 @@ impl FanOutQueue {
         count_fan_out(if is_large { cx.out.work.slice() } else { recipients.len() }, dirty_before, clients, cx);
         if !waiting.is_empty() {
             self.push(routed, waiting, is_large, cx);
+        }
+    }
+
+    /// Like [`Self::deliver_or_queue`], for packets that another shard received at `received`.
+    #[inline]
+    pub(super) fn deliver_verbatim(
+        &mut self,
+        mut verbatim: Verbatim<'_>,
+        received: Instant,
+        recipients: &[Recipient],
+        clients: &mut Clients,
+        cx: &mut Context,
+    ) {
+        let mut others = Cow::Borrowed(recipients);
+        if self.is_empty() && recipients.len() <= cx.out.work.slice() {
+            let (topic, dirty_before) = (verbatim.topic(), cx.out.buffers.dirty.len());
+            cx.out.buffers.share(&mut verbatim, recipients.len(), &cx.memory.account);
+            let mut is_forwarded = |copy: &Recipient| {
+                clients.sessions.get(copy.address.session).is_some_and(|session| session.may_read(topic))
+                    && clients.try_forward(&verbatim, copy, cx)
+            };
+            others = recipients.iter().copied().filter(|copy| !is_forwarded(copy)).collect();
+            count_fan_out(recipients.len(), dirty_before, clients, cx);
+        }
+        if !others.is_empty() {
+            for mut routed in verbatim.messages(received) {
+                share_if_needed(&mut routed, cx);
+                self.deliver_or_queue(&mut routed, &others, clients, cx);
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weir_codec::{Header, PacketId, PacketKind, Publish, QoS, Reason, TopicName, Version};
 
-use super::acknowledge::{acknowledge, refuse, refuse_unauthorised};
+use super::acknowledge::{acknowledge, refuse, refuse_unauthorised, success_reason};
 use super::admission::decide_admission;
 use super::matching::Query;
 use super::mount_point::mounted_topic;
@@ -21,7 +21,7 @@ use crate::context::Context;
 use crate::journal::{Journal, MessageEffects, RecordClass};
 use crate::memory::{Charge, ShedClass, Tier};
 use crate::message::{Content, Envelope, MAX_COPIED_LEN, RoutedMessage, SortedProperties, Verbatim};
-use crate::routing::{Routes, SessionAddress, is_recorded_for, needs_owned_copy};
+use crate::routing::{Routes, SessionAddress, is_recorded_for};
 use crate::session::Clients;
 
 /// What is looked up once for all the PUBLISH packets that one client has sent in a row.
@@ -41,9 +41,9 @@ pub(super) struct Publisher<'a> {
     pub path: Option<ReceivedPath>,
     pub routes: &'a Routes,
     pub journal: Option<&'a Journal>,
-    /// Whether a plain QoS 0 packet may be forwarded byte for byte. It may not if it could be recorded or have its QoS
-    /// raised, if the backend delivers it, if a bridge or a mount point may change its topic, if it has a path, or if
-    /// each packet is logged.
+    /// Whether packets may be forwarded [verbatim](Verbatim). They may not if one at QoS 0 could be recorded or have its
+    /// QoS raised, if the backend delivers them, if a bridge or a mount point may change their topics, if they have a
+    /// path, or if each packet is logged.
     pub may_forward_verbatim: bool,
     /// Whether the publisher may be paused for a slow subscriber. The time for which it may is limited.
     pub may_stall: bool,
@@ -153,15 +153,15 @@ impl Router {
                 return Err(Stop::Pause(Pause::NextTurn));
             }
             *rest = match self.handle_publish(from, header, packet, scratch, clients, cx)? {
-                Some(topic) => self.forward_burst(after, topic, from.version, clients, cx),
+                Some(first) => self.forward_burst(after, &first, from, clients, cx),
                 None => after,
             };
         }
         Ok(())
     }
 
-    /// Handles one PUBLISH. If it was forwarded verbatim, returns its topic, so that the packets after it with the same
-    /// topic can be forwarded in one burst.
+    /// Handles one PUBLISH. If it was granted and is verbatim, returns it, so that the packets like it that follow can be
+    /// forwarded in one burst.
     #[inline]
     fn handle_publish<'a>(
         &mut self,
@@ -171,7 +171,7 @@ impl Router {
         scratch: &mut Vec<u8>,
         clients: &mut Clients,
         cx: &mut Context,
-    ) -> Result<Option<TopicName<'a>>, Stop> {
+    ) -> Result<Option<Verbatim<'a>>, Stop> {
         let publish = Publish::decode_after(
             self.recipients.cached_topic(),
             header.flags,
@@ -228,20 +228,7 @@ impl Router {
             payload,
             source: source.as_deref().or(path.as_ref().map(|path| &*path.source)).unwrap_or_default(),
         };
-        // No flags means QoS 0 without Retain. Such a packet is already what its subscribers must get, unless a
-        // property was removed from it or its length is not in the shortest form.
-        let is_verbatim = header.flags == 0
-            && from.may_forward_verbatim
-            && sorted.forwarded.as_bytes().len() == publish.properties.as_bytes().len()
-            && header.is_shortest()
-            && !needs_owned_copy(&content, &cx.env.settings);
-        let verbatim = is_verbatim.then_some(Verbatim {
-            packets: packet,
-            shared_at: None,
-            is_5: from.version.is_5(),
-            count: 1,
-            payload_len: payload.len(),
-        });
+        let verbatim = from.may_forward_verbatim.then(|| Verbatim::of(header, packet, &publish, from.version)).flatten();
 
         let admission = if path.as_ref().is_some_and(|path| path.is_ring) && would_loop(from, topic, clients, cx) {
             // This broker has routed the message before.
@@ -276,7 +263,7 @@ impl Router {
             clients,
             cx,
         )?;
-        Ok(if is_verbatim && admission == Admission::Granted { publish.topic } else { None })
+        Ok(verbatim.filter(|_| admission == Admission::Granted))
     }
 
     /// Acts on the decision about a message. Nothing can fail once a message is admitted, and nothing is written before
@@ -316,8 +303,7 @@ impl Router {
             }
             Admission::Granted | Admission::LiveOnly | Admission::Unrecorded => {
                 from.query(&content).complete(long_match, &mut self.recipients, &cx.env);
-                let is_unmatched = !self.recipients.is_matched && qos == QoS::AtLeastOnce;
-                if is_unmatched { Reason::NO_MATCHING_SUBSCRIBERS } else { Reason::SUCCESS }
+                success_reason(qos, &self.recipients)
             }
         };
         let is_routed = matches!(
@@ -367,7 +353,7 @@ impl Router {
                 cx,
             );
         }
-        let skips_journal = routed.verbatim.is_some() || admission == Admission::Unrecorded;
+        let skips_journal = (routed.verbatim.is_some() && qos == QoS::AtMostOnce) || admission == Admission::Unrecorded;
         self.route(&mut routed, effects, if skips_journal { None } else { from.journal }, clients, cx);
         Ok(())
     }

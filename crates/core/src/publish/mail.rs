@@ -6,10 +6,10 @@ use super::Router;
 use super::reports::handle_report;
 use super::shed::shed_for_other_shard;
 use crate::base::{ShardId, steps};
-use crate::broker::{Batch, Env, ShedRequest};
+use crate::broker::{Batch, Env, Mailed, ShedRequest};
 use crate::context::Context;
 use crate::memory::Account;
-use crate::message::RoutedMessage;
+use crate::message::{RoutedMessage, Verbatim};
 use crate::routing::Recipient;
 use crate::session::Clients;
 
@@ -68,6 +68,14 @@ impl Mail {
     pub fn add_message(&mut self, routed: &RoutedMessage<'_>, account: &Account) {
         while let Some(shard) = self.destinations.pop() {
             self.weight += self.outgoing[shard.index()].push(routed, account);
+        }
+    }
+
+    /// Like [`Self::add_message`], for one or more packets.
+    #[inline]
+    pub fn add_verbatim(&mut self, verbatim: &Verbatim<'_>, cx: &Context) {
+        while let Some(shard) = self.destinations.pop() {
+            self.weight += self.outgoing[shard.index()].push_verbatim(verbatim, cx.env.now, &cx.memory.account);
         }
     }
 
@@ -160,9 +168,12 @@ impl Router {
         let Some(requests) = requests else { return };
         self.mail.has_buffers = true;
         let before = cx.out.work.done();
-        self.mail
-            .incoming
-            .drain(|mut routed, recipients| self.fan_outs.deliver_or_queue(&mut routed, recipients, clients, cx));
+        self.mail.incoming.drain(|mailed, recipients| match mailed {
+            Mailed::Message(mut routed) => self.fan_outs.deliver_or_queue(&mut routed, recipients, clients, cx),
+            Mailed::Verbatim(verbatim, received) => {
+                self.fan_outs.deliver_verbatim(verbatim, received, recipients, clients, cx)
+            }
+        });
         cx.out.work.count(requests.reports.len() * steps::EVENT);
         let steps = cx.out.work.done() - before;
         cx.out.work.exempt(steps);

@@ -86,8 +86,8 @@ impl Router {
         if is_retained || replaced_seq.is_some() || !list.is_empty() || effects.inbound_qos2.is_some() {
             open.last_seq += 1;
             routed.content.envelope.seq = open.last_seq;
-            // An owned copy from before would lack the number.
-            routed.owned = None;
+            // The publisher's packet and an owned copy from before would lack the number.
+            (routed.verbatim, routed.owned) = (None, None);
             let record = weir_store::Message {
                 is_retained_value: is_retained,
                 replaces_retained: replaced_seq.unwrap_or(0),

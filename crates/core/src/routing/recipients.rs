@@ -253,6 +253,12 @@ impl Recipients {
                 && self.recipients.iter().any(|copy| copy.share_group != 0 && copy.key != 0 && test(copy.qos)))
     }
 
+    /// Whether any recipient's session is in the journal.
+    #[inline]
+    pub fn has_stored(&self) -> bool {
+        !self.stored.is_empty()
+    }
+
     /// Visits each copy for a session that is in the journal.
     #[inline]
     pub fn for_each_stored(&mut self, mut visit: impl FnMut(&mut Recipient, &SessionStatus)) {

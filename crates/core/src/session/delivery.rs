@@ -18,7 +18,7 @@ use crate::broker::Announcement;
 use crate::connection::{CloseReason, Connection, TooLarge};
 use crate::context::{Context, TurnOutput};
 use crate::memory::{Stay, Tier};
-use crate::message::{Content, PublishOptions, RoutedMessage, Verbatim};
+use crate::message::{Content, PublishOptions, RoutedMessage};
 use crate::routing::{CopyStorage, Delivery, FlowState, PacketLimit, QUEUE_ENTRY_COST, Recipient, outgoing_qos};
 
 /// How many retained topics a session's replay may look at before other sessions get a turn.
@@ -38,41 +38,7 @@ struct CopyOptions {
 /// New messages.
 impl Session {
     /// Sends, queues or drops one copy of a new message. `connection` is the session's own.
-    #[inline]
     pub fn deliver(
-        &mut self,
-        routed: &mut RoutedMessage<'_>,
-        copy: &Recipient,
-        mut connection: Option<&mut Connection>,
-        cx: &mut Context,
-    ) {
-        if let Some(verbatim) = &routed.verbatim
-            && let Some(connection) = connection.as_deref_mut()
-            && self.try_forward(verbatim, copy, connection, cx)
-        {
-            return;
-        }
-        self.send_or_queue(routed, copy, connection, cx);
-    }
-
-    /// The fast path for QoS 0: copies the publisher's packets to the connection as they are. Returns false if they
-    /// cannot be used as they are, or must wait.
-    #[inline]
-    pub fn try_forward(
-        &self,
-        verbatim: &Verbatim<'_>,
-        copy: &Recipient,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
-        copy.subscription_id == 0
-            && self.forwarding.is_none()
-            && !self.credentials.may_be_pending()
-            && !self.has_waiting()
-            && connection.try_forward(verbatim, cx)
-    }
-
-    fn send_or_queue(
         &mut self,
         routed: &mut RoutedMessage<'_>,
         copy: &Recipient,

@@ -9,6 +9,7 @@
 //! | this one | Connect, disconnect and end the session, and account for its memory and its drops |
 //! | `subscribe` | Subscribe and unsubscribe |
 //! | `delivery` | Send a message, at once or from a queue, and handle acknowledgements |
+//! | `direct` | Send a new message without a copy of its own, where that is possible |
 //! | `persistence` | Keep the session's entry in the journal |
 //! | `forwarding`, `owner_access`, `owner_queue` | Serve a bridge. A client's session needs none of them. |
 //!
@@ -18,6 +19,7 @@
 
 mod credentials;
 mod delivery;
+mod direct;
 mod dormant;
 mod flow_control;
 mod forwarding;
@@ -391,6 +393,8 @@ impl Session {
         if needs_record {
             self.write_session_record(cx);
         }
+        let unconfirmed = self.outgoing.window.remove_without_messages();
+        self.count_drops(self.drop_reason_at_end(), unconfirmed, cx);
         let shed = self.outgoing.window.rewind();
         self.count_drops(DropReason::Shed, shed, cx);
         self.drop_qos0(cx);

@@ -50,6 +50,11 @@ impl Shard {
             self.flush_one(id, io);
         }
         self.cx.out.buffers.end_flush(dirty);
+        self.cx.out.buffers.release_shared(|buffers, id| {
+            if let Some(connection) = self.clients.connections.get_mut(id) {
+                buffers.unshare(&mut connection.output, &self.cx.memory.account);
+            }
+        });
         for job in self.cx.out.login_jobs.drain(..) {
             io.check_login(job);
         }
@@ -167,10 +172,10 @@ fn write(connection: &mut Connection, cx: &mut Context, io: &mut impl Io) {
     handle_write_result(result, connection, cx, io);
 }
 
-/// Writes packets from the buffer that many connections share. What the socket does not take is copied to its own.
+/// Writes packets from the shard's shared output. What the socket does not take is copied to the connection's buffer.
 #[inline]
 fn write_shared(connection: &mut Connection, cx: &mut Context, io: &mut impl Io) {
-    let result = io.write(connection.id, &[IoSlice::new(cx.out.buffers.shared_bytes(&connection.output))]);
+    let result = io.write(connection.id, &[IoSlice::new(cx.out.buffers.shared.get(&connection.output.shared_range))]);
     let count = *result.as_ref().unwrap_or(&0);
     if count == connection.output.shared_range.len() {
         connection.output.shared_range = 0..0;

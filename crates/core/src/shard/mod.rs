@@ -80,7 +80,7 @@ pub trait Io {
     /// for [`Shard::writable`].
     fn write(&mut self, connection: ConnectionId, bytes: &[IoSlice<'_>]) -> std::io::Result<usize>;
     fn close(&mut self, connection: ConnectionId);
-    /// Has the connection read again: its [`Shard::read_limit`] is no longer zero.
+    /// Has the connection read again: its [`Shard::read_buffer`] is no longer empty.
     fn resume(&mut self, connection: ConnectionId);
     /// Moves the socket to the thread of `shard`, which passes `moved` to [`Shard::adopt`].
     fn hand_over(&mut self, connection: ConnectionId, shard: ShardId, moved: MovedConnection);

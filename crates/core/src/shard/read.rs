@@ -1,9 +1,10 @@
 //! Cuts the bytes that arrive into packets, and hands each packet to its handler. Also pauses and resumes reading.
 //!
-//! Packets are handled in place, in the event loop's read buffer. Only bytes that are left over, because their packet
+//! Packets are handled in place, in the shard's read buffer. Only bytes that are left over, because their packet
 //! is unfinished or must wait, are copied into the connection's [`Input`].
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use weir_codec::PacketKind;
 
@@ -59,33 +60,84 @@ fn handle_client_input(
 }
 
 impl Shard {
-    /// Handles bytes from a connection's socket. There must be no more than [`Self::read_limit`] has allowed.
+    /// The room that a connection's next bytes are to be read into, for [`Self::receive`]. If it is empty, the caller must
+    /// wait for [`Io::resume`].
     #[inline]
-    pub fn receive(&mut self, id: ConnectionId, mut bytes: &[u8]) {
+    pub fn read_buffer(&mut self, id: ConnectionId) -> &mut [u8] {
+        let limit = self.read_limit(id);
+        let input = self.clients.connections.get(id).and_then(|connection| connection.input());
+        let gap = input.filter(|input| input.lacks_of_small_packet().is_some()).map_or(0, |input| input.bytes().len());
+        self.cx.out.buffers.shared.room_to_read(gap, limit)
+    }
+
+    /// Handles the `len` bytes that have just been read from a connection's socket into [`Self::read_buffer`].
+    #[inline]
+    pub fn receive(&mut self, id: ConnectionId, len: usize) {
         // These bytes must not overtake a message that another shard routed before they were sent.
         self.router.read_mail(&mut self.clients, &mut self.cx);
         let Some(connection) = self.clients.connections.get_mut(id).filter(|it| it.is_reading()) else { return };
         self.cx.out.work.begin_share();
-        if !bytes.is_empty() {
-            connection.count_received(bytes.len(), &mut self.cx);
+        self.cx.out.buffers.set_read_len(len);
+        if len > 0 {
+            connection.count_received(len, &mut self.cx);
         }
-        // Bytes that were left over come first. They take from `bytes` what their unfinished packet lacks.
-        if let Some(mut input) = connection.take_input() {
-            bytes = input.complete_packet(bytes, &self.cx.memory);
-            let used = self.process_bytes(id, input.bytes());
-            if used < input.bytes().len() {
-                if used == 0 {
-                    input.append(bytes, &self.cx.memory);
-                } else {
-                    input = Input::new(&[&input.bytes()[used..], bytes], &self.cx);
-                }
-                return self.clients.connections[id].keep_input(input, &mut self.cx);
-            }
+        match connection.take_input() {
+            None => self.process_and_keep_rest(id, &self.cx.out.buffers.shared.read(len)),
+            Some(input) => self.receive_behind(id, input, len),
         }
+    }
+
+    #[inline]
+    fn process_and_keep_rest(&mut self, id: ConnectionId, bytes: &[u8]) {
         let used = self.process_bytes(id, bytes);
-        if used < bytes.len() {
-            self.clients.connections[id].keep_input(Input::new(&[&bytes[used..]], &self.cx), &mut self.cx);
+        self.keep_rest(id, &bytes[used..]);
+    }
+
+    #[inline]
+    fn keep_rest(&mut self, id: ConnectionId, rest: &[u8]) {
+        if !rest.is_empty() {
+            self.clients.connections[id].keep_input(Input::new(&[rest], &self.cx), &mut self.cx);
         }
+    }
+
+    /// Handles the bytes that were left over, and then the `len` that have been read.
+    fn receive_behind(&mut self, id: ConnectionId, mut input: Box<Input>, len: usize) {
+        // The start of a small packet joins its end in the read buffer, so that all the packets are in one piece.
+        if input.lacks_of_small_packet().is_some_and(|lacking| lacking <= len)
+            && let Some(joined) = self.cx.out.buffers.shared.read_behind(input.bytes(), len)
+        {
+            let used = self.process_bytes(id, &joined);
+            if used > 0 {
+                return self.keep_rest(id, &joined[used..]);
+            }
+            input.append(&joined[input.bytes().len()..], &self.cx.memory);
+            return self.clients.connections[id].keep_input(input, &mut self.cx);
+        }
+        let read = self.cx.out.buffers.shared.read(len);
+        let bytes = input.complete_packet(&read, &self.cx.memory);
+        let used = self.process_input(id, &mut input);
+        if used == input.bytes().len() {
+            drop(input);
+            return self.process_and_keep_rest(id, bytes);
+        } else if used == 0 {
+            input.append(bytes, &self.cx.memory);
+        } else {
+            input = Input::new(&[&input.bytes()[used..], bytes], &self.cx);
+        }
+        self.clients.connections[id].keep_input(input, &mut self.cx);
+    }
+
+    /// Like [`Self::process_bytes`]. If the input is one large packet, its message may keep the input's buffer.
+    fn process_input(&mut self, id: ConnectionId, input: &mut Input) -> usize {
+        let Some(packet) = input.lend_large_packet() else { return self.process_bytes(id, input.bytes()) };
+        self.cx.memory.large_packet = Some(Arc::clone(&packet));
+        let used = self.process_bytes(id, &packet);
+        self.cx.memory.large_packet = None;
+        if used == 0 {
+            input.take_back(packet);
+        }
+        // An input whose packet has been used is empty now.
+        used.min(input.bytes().len())
     }
 
     /// Handles the whole packets in `bytes` until the connection pauses or closes. Returns how many bytes it has used.
@@ -180,12 +232,12 @@ impl Shard {
                 self.close(id, &refusal);
             }
         }
-        self.receive(id, &[]);
+        self.receive(id, 0);
     }
 
-    /// How many bytes may be read for [`Self::receive`]. After a 0, the caller must wait for [`Io::resume`].
+    /// How many bytes may be read from a connection now.
     #[inline]
-    pub fn read_limit(&mut self, id: ConnectionId) -> usize {
+    fn read_limit(&mut self, id: ConnectionId) -> usize {
         if !self.cx.out.work.is_slice_spent() {
             return self.room_to_read(id);
         }

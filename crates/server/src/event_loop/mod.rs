@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use mio::{Events, Poll, Token, Waker};
-use weir_core::{Broker, Instant, LogKind, READ_CHUNK, Shard};
+use weir_core::{Broker, Instant, LogKind, Shard};
 
 pub use acceptor::Acceptor;
 
@@ -126,7 +126,7 @@ impl EventLoop {
 
     /// Runs turns while `should_continue` holds and `end` has not passed.
     fn turn_while(&mut self, end: Option<Instant>, should_continue: fn(&Self) -> bool) {
-        let (mut events, mut buffer) = (Events::with_capacity(EVENTS_PER_TURN), vec![0; READ_CHUNK]);
+        let mut events = Events::with_capacity(EVENTS_PER_TURN);
         let mut now = self.threads.now();
         while should_continue(self) && end.is_none_or(|end| now < end) {
             // New connections are collected before the poll and added after the reads. So whatever was sent before they
@@ -145,7 +145,7 @@ impl EventLoop {
             {
                 self.handle_events(&events);
             }
-            self.sockets.read_ready(&mut self.shard, &mut buffer);
+            self.sockets.read_ready(&mut self.shard);
             self.add_connections(incoming_connections, now);
             self.shard.finish_turn(&mut self.sockets);
             self.sockets.publish_log(&mut self.shard);

@@ -163,7 +163,7 @@ impl Sockets {
 
     /// Reads once from each socket that is ready.
     #[inline]
-    pub fn read_ready(&mut self, shard: &mut Shard, buffer: &mut [u8]) {
+    pub fn read_ready(&mut self, shard: &mut Shard) {
         self.scale = ConnectionScale::of(&self.threads.broker);
         let mut reading = std::mem::replace(&mut self.ready, std::mem::take(&mut self.reading));
         reading.append(&mut self.unfinished);
@@ -181,7 +181,7 @@ impl Sockets {
                 continue;
             }
             socket.is_in_ready_list = false;
-            let may_have_more = socket.read(shard, buffer);
+            let may_have_more = socket.read(shard);
             if socket.is_peer_closed && shard.is_awaiting_login(socket.id) {
                 socket.read_last_bytes(shard);
             }
@@ -235,15 +235,15 @@ impl Socket {
 
     /// Reads once, and gives the bytes to the shard. Returns whether the socket may have more.
     #[inline]
-    fn read(&mut self, shard: &mut Shard, buffer: &mut [u8]) -> bool {
-        let read_limit = shard.read_limit(self.id);
-        if read_limit == 0 {
+    fn read(&mut self, shard: &mut Shard) -> bool {
+        let buffer = shard.read_buffer(self.id);
+        if buffer.is_empty() {
             return false;
         }
-        match self.stream.read(&mut buffer[..read_limit]) {
+        match self.stream.read(buffer) {
             Ok(Received::End) => shard.hang_up(self.id, None),
             Ok(Received::Bytes { count, may_have_more }) => {
-                shard.receive(self.id, &buffer[..count]);
+                shard.receive(self.id, count);
                 return may_have_more || self.is_peer_closed;
             }
             // Only part of a TLS record arrived. If the peer has closed, another read is needed to see the end.

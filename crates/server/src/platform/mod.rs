@@ -130,6 +130,7 @@ unsafe extern "C" {
         free: unsafe extern "C" fn(*mut c_void, *const c_char, c_int),
     ) -> c_int;
     fn SSL_CTX_use_psk_identity_hint(context: *mut ffi::SSL_CTX, hint: *const c_char) -> c_int;
+    fn SSL_has_pending(ssl: *const ffi::SSL) -> c_int;
     fn X509_STORE_CTX_set_flags(context: *mut ffi::X509_STORE_CTX, flags: c_ulong);
     fn X509_NAME_print_ex(out: *mut ffi::BIO, name: *const ffi::X509_NAME, indent: c_int, flags: c_ulong) -> c_int;
 }
@@ -191,6 +192,12 @@ pub fn set_psk_hint(builder: &mut SslContextBuilder, hint: &str) -> bool {
 pub fn set_context<S>(stream: &mut SslStream<S>, context: &SslContextRef) {
     // SAFETY: both are alive, nothing else is using the stream, and OpenSSL takes its own reference to the context.
     unsafe { ffi::SSL_set_SSL_CTX(stream.ssl().as_ptr(), context.as_ptr()) };
+}
+
+/// Whether OpenSSL holds bytes that it has read from the socket and has not returned, decrypted or not.
+pub fn has_pending(ssl: &SslRef) -> bool {
+    // SAFETY: the connection is alive, and the call only reads it.
+    unsafe { SSL_has_pending(ssl.as_ptr()) == 1 }
 }
 
 /// Has a client's handshake offer the session that `der` encodes. Returns whether OpenSSL accepted it.

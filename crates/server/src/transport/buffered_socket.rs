@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind, Read, Write};
 
 use socket2::Socket;
 
+use super::system_calls;
+
 /// Bounds [`discard_unread`], so that a peer that keeps sending cannot hold the thread.
 const READS_BEFORE_CLOSE: usize = 16;
 /// The limit on buffered output. Only a TLS handshake with a long certificate chain buffers more than one chunk.
@@ -52,8 +54,8 @@ impl BufferedSocket {
     }
 
     /// Returns how many bytes the kernel took, which is zero if its buffer is full.
-    fn try_write(mut socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
-        socket.write(bytes).or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(0) } else { Err(error) })
+    fn try_write(socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
+        system_calls::send(socket, bytes).or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(0) } else { Err(error) })
     }
 
     /// Writes buffered output. Fails with `WouldBlock` if some remains.
@@ -72,7 +74,7 @@ impl Read for BufferedSocket {
             return Err(ErrorKind::WouldBlock.into());
         }
         self.reads_left -= 1;
-        let result = self.socket.read(buffer);
+        let result = system_calls::receive(&self.socket, buffer);
         self.has_read |= result.as_ref().is_ok_and(|count| *count > 0);
         // A read of 0 bytes is the end of the stream. It does not count as drained, so the next read reports it again.
         self.is_drained = result.as_ref().map_or(true, |count| (1..buffer.len()).contains(count));

@@ -58,6 +58,23 @@ impl Channel {
         if self.buffered().is_backed_up() { Err(ErrorKind::WouldBlock.into()) } else { Ok(()) }
     }
 
+    /// Whether the channel has no WebSocket frames.
+    pub fn is_unframed(&self) -> bool {
+        self.frames.is_none()
+    }
+
+    /// Sends `bytes` without copying them to a chunk first, until the socket is full. Returns how many it has sent. The
+    /// channel must be [unframed](Self::is_unframed).
+    pub fn send_unframed(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut sent = 0;
+        while sent < bytes.len() && !self.buffered().is_backed_up() {
+            let end = bytes.len().min(sent + MAX_CHUNK_BYTES);
+            self.socket.send(&bytes[sent..end])?;
+            sent = end;
+        }
+        Ok(sent)
+    }
+
     /// Sends what `fill` appends to `scratch`, which is at most the number of bytes that it is given. The caller must
     /// send no more while [`BufferedSocket::is_backed_up`].
     pub fn send_chunk(

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use openssl::ssl::{ErrorCode, SslStream};
 
 use super::{BufferedSocket, Received, buffered_socket};
+use crate::platform;
 use crate::tls::to_io_error;
 
 /// A socket, with or without TLS.
@@ -34,6 +35,8 @@ impl MaybeTls {
         let mut count = 0;
         while count < buffer.len() {
             match self.read_once(&mut buffer[count..]) {
+                // Another call would only allocate OpenSSL's buffer, and free it again.
+                Ok(more @ 1..) if self.is_drained() => return Ok(Received::Bytes { count: count + more, may_have_more: false }),
                 Ok(more @ 1..) => count += more,
                 Err(error) if error.kind() == ErrorKind::WouldBlock && count == 0 && self.buffered().is_drained => {
                     return Err(error);
@@ -47,6 +50,11 @@ impl MaybeTls {
             }
         }
         Ok(Received::Bytes { count, may_have_more: true })
+    }
+
+    /// Whether the socket has had no more in this turn, and OpenSSL holds nothing of what has been read.
+    fn is_drained(&self) -> bool {
+        self.buffered().is_drained && !matches!(self, Self::Tls(tls) if platform::has_pending(tls.ssl()))
     }
 
     fn read_once(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

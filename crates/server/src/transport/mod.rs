@@ -6,9 +6,10 @@ mod channel;
 mod compression;
 mod maybe_tls;
 mod slices;
+mod system_calls;
 mod traffic;
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, Write};
 use std::sync::Arc;
 
 use replace_with::replace_with_or_abort;
@@ -130,7 +131,7 @@ impl Stream {
     #[inline]
     pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
         match self {
-            Self::Plain(socket) => Ok(match socket.read(buffer)? {
+            Self::Plain(socket) => Ok(match system_calls::receive(socket, buffer)? {
                 0 => Received::End,
                 count => Received::Bytes { count, may_have_more: count == buffer.len() },
             }),
@@ -153,7 +154,7 @@ impl Stream {
     #[inline]
     pub fn write(&mut self, bytes: &[IoSlice<'_>], scratch: &mut Vec<u8>) -> io::Result<usize> {
         match (self, bytes) {
-            (Self::Plain(socket), [only]) => socket.write(only),
+            (Self::Plain(socket), [only]) => system_calls::send(socket, only),
             (Self::Plain(socket), several) => socket.write_vectored(several),
             (Self::Wrapped(wrapped), _) => wrapped.write(bytes, scratch),
         }
@@ -186,6 +187,11 @@ impl Wrapped {
 
     fn write(&mut self, slices: &[IoSlice<'_>], scratch: &mut Vec<u8>) -> io::Result<usize> {
         self.channel.flush_pending()?;
+        if let ([only], None) = (slices, &self.compressor)
+            && self.channel.is_unframed()
+        {
+            return self.channel.send_unframed(only);
+        }
         let mut input = Slices::new(slices);
         let total = input.bytes_left();
         while input.bytes_left() > 0 && !self.channel.buffered().is_backed_up() {

@@ -9,6 +9,7 @@
 mod packed;
 mod reserved;
 mod retransmit;
+mod without_messages;
 
 use std::collections::VecDeque;
 
@@ -50,13 +51,15 @@ struct Slot {
     copy: u32,
     /// The journal has a record of the exchange.
     is_recorded: bool,
+    /// The message was never kept, as opposed to shed.
+    is_without_message: bool,
 }
 
 impl Slot {
     /// An exchange with no message and no record.
     #[inline]
     fn new(serial: u64, awaits: AckKind) -> Self {
-        Self { serial, awaits, delivery: None, seq: 0, copy: 0, is_recorded: false }
+        Self { serial, awaits, delivery: None, seq: 0, copy: 0, is_recorded: false, is_without_message: false }
     }
 
     /// Whether the message is needed for a retransmission, and is only on disk.
@@ -250,9 +253,12 @@ impl Window {
         self.open().slots.is_empty()
     }
 
-    /// How many messages the client has not confirmed, whether in memory or on disk.
+    /// How many messages the client has not confirmed, wherever they are.
     pub fn message_count(&self) -> usize {
-        self.open().slots.iter().filter(|slot| slot.delivery.is_some() || slot.is_unloaded()).count()
+        let is_unconfirmed = |slot: &&Slot| {
+            slot.delivery.is_some() || slot.is_unloaded() || (slot.is_without_message && slot.awaits != AckKind::PubComp)
+        };
+        self.open().slots.iter().filter(is_unconfirmed).count()
     }
 
     /// What is in flight now, including recorded messages.
@@ -373,6 +379,9 @@ impl Window {
     #[inline]
     fn position(&self, id: PacketId) -> Option<usize> {
         let oldest = self.open().slots.front()?.serial;
+        if id_of(oldest) == id {
+            return Some(0);
+        }
         // The distance from `oldest` to the first serial number, at or after it, that has this identifier.
         let ahead = (u64::from(id.get()) - 1 + IDS - oldest % IDS) % IDS;
         if self.open().slots.get(ahead as usize).is_some_and(|slot| slot.serial == oldest + ahead) {

@@ -1,0 +1,171 @@
+//! PUBLISH packets that subscribers can be sent as they arrived, so that they need not be encoded again.
+
+use weir_codec::{Header, PacketId, PacketKind, Publish, QoS, TopicName, Version};
+
+use super::{Content, Envelope, MAX_COPIED_LEN, RoutedMessage, SortedProperties};
+use crate::base::Instant;
+
+/// The two bytes of the topic's length.
+const TOPIC_LEN_BYTES: usize = 2;
+
+/// One or more whole packets in a row, with the same topic and QoS. None has DUP, Retain, or a property that the broker
+/// acts on. So a subscriber's copy differs only in its packet identifiers.
+#[derive(Clone, Copy)]
+pub struct Verbatim<'a> {
+    pub packets: &'a [u8],
+    /// The position of `packets` in the shard's shared output, if they can be written from there.
+    pub shared_at: Option<u32>,
+    pub qos: QoS,
+    pub version: Version,
+    topic_len: u16,
+    pub count: usize,
+    /// The total length of the payloads.
+    pub payload_len: usize,
+}
+
+/// The limits within which [`Verbatim::find_following`] takes packets.
+pub struct BurstLimits {
+    pub most_packets: usize,
+    pub packet_len: usize,
+    pub payload_len: usize,
+}
+
+impl<'a> Verbatim<'a> {
+    /// Returns `None` if the packet, which was decoded as `publish`, must be changed for its subscribers or is too large
+    /// to be copied for each of them.
+    #[inline]
+    pub fn of(header: Header, packet: &'a [u8], publish: &Publish<'_>, version: Version) -> Option<Self> {
+        let is_verbatim = !publish.dup
+            && !publish.retain
+            && header.is_shortest()
+            && packet.len() <= MAX_COPIED_LEN
+            && SortedProperties::are_all_forwarded(publish.properties);
+        let (qos, topic_len) = (publish.qos, publish.topic?.as_bytes().len() as u16);
+        let payload_len = publish.payload.len();
+        is_verbatim.then_some(Self { packets: packet, shared_at: None, qos, version, topic_len, count: 1, payload_len })
+    }
+
+    /// The same packets at another place in memory.
+    #[inline]
+    pub fn moved_to<'b>(&self, packets: &'b [u8]) -> Verbatim<'b> {
+        Verbatim { packets, shared_at: None, ..*self }
+    }
+
+    /// The topic with its length, as it is in each packet.
+    #[inline]
+    fn topic_field(&self) -> &'a [u8] {
+        &self.packets[header_of(self.packets).header_len.into()..][..TOPIC_LEN_BYTES + usize::from(self.topic_len)]
+    }
+
+    #[inline]
+    pub fn topic(&self) -> TopicName<'a> {
+        TopicName::trusted(&self.topic_field()[TOPIC_LEN_BYTES..])
+    }
+
+    /// Whether `bytes` may start with a packet like these. It is quicker to ask than [`Self::find_following`].
+    #[inline]
+    pub fn may_be_followed_by(&self, bytes: &[u8]) -> bool {
+        bytes.first() == self.packets.first()
+    }
+
+    /// Finds the packets like these that `bytes` starts with, which may be none. At QoS 1 and 2, a packet that passes
+    /// every other check is taken only if `accept` returns true for its identifier.
+    #[inline]
+    pub fn find_following<'b>(
+        &self,
+        bytes: &'b [u8],
+        limits: BurstLimits,
+        mut accept: impl FnMut(PacketId) -> bool,
+    ) -> Verbatim<'b> {
+        let (topic_field, mut rest, mut count, mut payload_len) = (self.topic_field(), bytes, 0, 0);
+        while count < limits.most_packets
+            && self.may_be_followed_by(rest)
+            && let Ok(Some(header)) = Header::decode(rest)
+            && let Some((packet, after)) = rest.split_at_checked(header.packet_len())
+            && let Some((id, payload)) = self.parse_alike(header, packet, topic_field)
+            && packet.len() <= limits.packet_len
+            && payload.len() <= limits.payload_len
+            && id.is_none_or(&mut accept)
+        {
+            (rest, count, payload_len) = (after, count + 1, payload_len + payload.len());
+        }
+        Verbatim { count, payload_len, ..self.moved_to(&bytes[..bytes.len() - rest.len()]) }
+    }
+
+    /// Returns the identifier and the payload of a packet that has the same first byte as these, if it is valid and is
+    /// like them in all else.
+    #[inline(always)]
+    fn parse_alike<'b>(
+        &self,
+        header: Header,
+        packet: &'b [u8],
+        topic_field: &[u8],
+    ) -> Option<(Option<PacketId>, &'b [u8])> {
+        let body = &packet[header.header_len.into()..];
+        let (own_field, mut rest) = body.split_at_checked(topic_field.len())?;
+        if !is_equal(own_field, topic_field) || !header.is_shortest() || packet.len() > MAX_COPIED_LEN {
+            return None;
+        }
+        let mut id = None;
+        if self.qos != QoS::AtMostOnce {
+            let id_bytes;
+            (id_bytes, rest) = rest.split_first_chunk()?;
+            id = Some(PacketId::new(u16::from_be_bytes(*id_bytes))?);
+        }
+        match rest {
+            _ if !self.version.is_5() => Some((id, rest)),
+            // The length of the properties is 0.
+            [0, payload @ ..] => Some((id, payload)),
+            _ => {
+                let publish = self.decode(header, body)?;
+                SortedProperties::are_all_forwarded(publish.properties).then_some((id, publish.payload))
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn decode<'b>(&self, header: Header, body: &'b [u8]) -> Option<Publish<'b>> {
+        Publish::decode_after(Some(self.topic()), header.flags, body, self.version).ok()
+    }
+
+    /// Replaces the packet identifiers in `copy`, which is a copy of these packets at QoS 1 or 2.
+    #[inline]
+    pub fn renumber(&self, mut copy: &mut [u8], ids: impl Iterator<Item = PacketId>) {
+        for id in ids.take(self.count) {
+            let header = header_of(copy);
+            let at = usize::from(header.header_len) + TOPIC_LEN_BYTES + usize::from(self.topic_len);
+            copy[at..at + 2].copy_from_slice(&id.get().to_be_bytes());
+            copy = &mut copy[header.packet_len()..];
+        }
+    }
+
+    /// Each packet as a message of its own, which the broker received at `received`.
+    #[inline]
+    pub fn messages(self, received: Instant) -> impl Iterator<Item = RoutedMessage<'a>> {
+        let (mut rest, envelope, topic) = (self.packets, Envelope::new(self.qos, false, received, None), self.topic());
+        (0..self.count).map(move |_| {
+            let header = header_of(rest);
+            let packet = rest.split_off(..header.packet_len()).expect("the packets are whole");
+            let body = &packet[header.header_len.into()..];
+            let Publish { properties, payload, .. } = self.decode(header, body).expect("the packets are valid");
+            let verbatim = Self { count: 1, payload_len: payload.len(), ..self.moved_to(packet) };
+            let content = Content { envelope, topic, properties, payload, source: &[] };
+            RoutedMessage { content, verbatim: Some(verbatim), owned: None }
+        })
+    }
+}
+
+#[inline(always)]
+fn header_of(packets: &[u8]) -> Header {
+    let header = Header::decode(packets).ok().flatten().filter(|header| header.kind == PacketKind::Publish);
+    header.expect("verbatim packets have been decoded before")
+}
+
+/// Compares slices of one length a word at a time. For a topic, the call that `==` makes costs more than the comparison.
+#[inline(always)]
+fn is_equal(left: &[u8], right: &[u8]) -> bool {
+    let (Some(left_end), Some(right_end)) = (left.last_chunk::<8>(), right.last_chunk::<8>()) else {
+        return left.iter().eq(right);
+    };
+    left_end == right_end && left.as_chunks::<8>().0.iter().zip(right.as_chunks::<8>().0).all(|(a, b)| a == b)
+}

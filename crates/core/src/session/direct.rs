@@ -1,0 +1,107 @@
+//! The fast paths of delivery, on which a message goes from the publisher's bytes to the subscriber's output without a
+//! copy of its own.
+//!
+//! A session that ends with its connection never retransmits [MQTT-4.4.0-1]. So even at QoS 1 and 2 its window needs
+//! only the packet identifier, and not the message.
+
+use weir_codec::QoS;
+
+use super::outgoing::Growth;
+use super::transmit::log_sent;
+use super::{Clients, Session};
+use crate::connection::Connection;
+use crate::context::Context;
+use crate::memory::Tier;
+use crate::message::{MAX_COPIED_LEN, PublishOptions, RoutedMessage, Verbatim};
+use crate::routing::{CopyStorage, Recipient, outgoing_qos};
+
+impl Clients {
+    /// Copies packets to the connection of a session on this shard. Returns false if it cannot take them all as they
+    /// are, at once.
+    #[inline]
+    pub fn try_forward(&mut self, verbatim: &Verbatim<'_>, copy: &Recipient, cx: &mut Context) -> bool {
+        self.sessions.get_mut(copy.address.session).is_some_and(|session| {
+            session.connection.is_some_and(|id| session.try_forward(verbatim, copy, &mut self.connections[id], cx))
+        })
+    }
+}
+
+impl Session {
+    /// Sends a new message if a fast path can. Otherwise it returns false, and [`Self::deliver`] must follow.
+    #[inline]
+    pub fn try_send_directly(
+        &mut self,
+        routed: &RoutedMessage<'_>,
+        copy: &Recipient,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> bool {
+        routed.verbatim.as_ref().is_some_and(|verbatim| self.try_forward(verbatim, copy, connection, cx))
+            || (routed.content.envelope.qos != QoS::AtMostOnce && self.try_encode(routed, copy, connection, cx))
+    }
+
+    #[inline]
+    fn try_forward(&mut self, verbatim: &Verbatim<'_>, copy: &Recipient, connection: &mut Connection, cx: &mut Context) -> bool {
+        if copy.subscription_id != 0 || !self.may_send_directly() {
+            return false;
+        } else if verbatim.qos == QoS::AtMostOnce {
+            return connection.try_forward(verbatim, cx);
+        }
+        let is_sent = verbatim.qos <= copy.qos
+            && self.may_open_without_messages(verbatim.count, copy, cx)
+            && connection.try_forward_renumbered(verbatim, self.outgoing.window.next_ids(), cx);
+        if is_sent {
+            self.open_without_messages(verbatim.count, verbatim.qos, cx);
+        }
+        is_sent
+    }
+
+    /// Encodes a message that was published at QoS 1 or 2 straight into the output.
+    #[inline]
+    fn try_encode(&mut self, routed: &RoutedMessage<'_>, copy: &Recipient, connection: &mut Connection, cx: &mut Context) -> bool {
+        let (content, envelope) = (&routed.content, &routed.content.envelope);
+        let qos = outgoing_qos(envelope.qos, copy.qos, &cx.env.settings);
+        if !self.may_open_without_messages(1, copy, cx)
+            || !self.may_send_directly()
+            || qos == QoS::AtMostOnce
+            || content.len() > MAX_COPIED_LEN
+            || envelope.expires() <= cx.env.now
+        {
+            return false;
+        }
+        let (retain, packet_id) = (envelope.retain && copy.retain_as_published, self.outgoing.window.next_ids().next());
+        let options = PublishOptions { qos, retain, dup: false, packet_id, subscription_id: copy.subscription_id };
+        let is_sent = matches!(connection.try_publish(content, None, options, cx), Ok(true));
+        if is_sent {
+            log_sent(&self.client_id, content, options, cx);
+            self.open_without_messages(1, qos, cx);
+        }
+        is_sent
+    }
+
+    /// Whether a new message has nothing to wait for: no other message, no bridge's pacing and no plugin's verdict.
+    #[inline]
+    fn may_send_directly(&self) -> bool {
+        self.forwarding.is_none() && !self.credentials.may_be_pending() && !self.has_waiting()
+    }
+
+    /// Whether the window can take `count` exchanges now, and nothing will need their messages once they are sent. A
+    /// share group needs them for its other members, and `max_inflight_bytes` counts them.
+    #[inline]
+    fn may_open_without_messages(&self, count: usize, copy: &Recipient, cx: &Context) -> bool {
+        let window = &self.outgoing.window;
+        !self.is_persistent()
+            && self.outgoing.stored().is_none()
+            && (copy.share_group, copy.storage) == (0, CopyStorage::Memory)
+            && cx.env.settings.max_inflight_bytes.is_none()
+            && window.has_consecutive_ids(count)
+            && window.allocation_for(count).is_none_or(|bytes| cx.memory.has_room(bytes, Tier::Backlog))
+    }
+
+    #[inline]
+    fn open_without_messages(&mut self, count: usize, qos: QoS, cx: &mut Context) {
+        if self.outgoing.window.push_without_messages(count, qos) == Growth::Major {
+            self.update_accounting(cx);
+        }
+    }
+}

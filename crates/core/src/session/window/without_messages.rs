@@ -1,0 +1,52 @@
+//! Exchanges whose messages are not kept, because their session will never retransmit them. See `session/direct.rs`.
+
+use weir_codec::{AckKind, PacketId, QoS};
+
+use super::{IDS, Slot, Window, first_ack, id_of};
+use crate::session::outgoing::Growth;
+
+impl Window {
+    /// Whether the client accepts `count` more exchanges, and the first `count` of [`Self::next_ids`] are free for them.
+    #[inline]
+    pub fn has_consecutive_ids(&self, count: usize) -> bool {
+        let open = self.open();
+        count <= self.free_slots()
+            && open.reserved.is_none()
+            && open.slots.front().is_none_or(|oldest| self.next_serial + count as u64 - oldest.serial <= IDS)
+    }
+
+    /// The packet identifiers from the next one on.
+    #[inline]
+    pub fn next_ids(&self) -> impl Iterator<Item = PacketId> + use<> {
+        std::iter::successors(Some(id_of(self.next_serial)), |id| Some(id.checked_add(1).unwrap_or(PacketId::MIN)))
+    }
+
+    /// The bytes that `count` more exchanges would allocate, if any.
+    #[inline]
+    pub fn allocation_for(&self, count: usize) -> Option<usize> {
+        self.open().capacity_for(count).map(|capacity| capacity * size_of::<Slot>())
+    }
+
+    /// Opens the exchanges for `count` messages that have been sent with [`Self::next_ids`].
+    #[inline]
+    pub fn push_without_messages(&mut self, count: usize, qos: QoS) -> Growth {
+        let (serials, awaits) = (self.next_serial..self.next_serial + count as u64, first_ack(qos));
+        self.next_serial = serials.end;
+        let open = self.open_mut();
+        let has_allocated = open.reserve(count);
+        open.slots.extend(serials.map(|serial| Slot { is_without_message: true, ..Slot::new(serial, awaits) }));
+        open.sent += count;
+        if has_allocated || self.free_slots() == 0 { Growth::Major } else { Growth::Minor }
+    }
+
+    /// Removes the exchanges without messages, once their connection has closed. Returns how many of those messages the
+    /// client had not confirmed.
+    pub fn remove_without_messages(&mut self) -> usize {
+        let Some(open) = &mut self.open else { return 0 };
+        let is_unconfirmed = |slot: &&Slot| slot.is_without_message && slot.awaits != AckKind::PubComp;
+        let (unconfirmed, before) = (open.slots.iter().filter(is_unconfirmed).count(), open.slots.len());
+        open.slots.retain(|slot| !slot.is_without_message);
+        open.sent -= before - open.slots.len();
+        unconfirmed
+    }
+}
