@@ -68,7 +68,7 @@ pub use broker::{Broker, Overview};
 pub use client::ClientCommandError;
 pub use connection::{COMPRESSION_BYTES, MovedConnection, Peer, READ_CHUNK};
 pub use journal::{JournalSettings, default_disk_limit, downtime};
-pub use memory::{Heap, Resident, TransportBudget, TransportCharge, heap_size};
+pub use memory::{BufferRoom, Heap, Resident, TransportBudget, TransportCharge, heap_size};
 pub use retained::RetainedView;
 pub use session::stored_owner_name;
 pub use settings::{

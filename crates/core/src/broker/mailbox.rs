@@ -24,10 +24,18 @@ const RECIPIENT_WEIGHT: usize = size_of::<Recipient>() + QUEUE_ENTRY_COST;
 
 /// A message in a batch. A small QoS 0 message is copied into the batch's bytes, which saves an allocation.
 enum Body {
-    Copied { envelope: Envelope, layout: Layout, len: u32 },
+    Copied {
+        envelope: Envelope,
+        layout: Layout,
+        len: u32,
+    },
     Owned(Message),
     /// Packets of `len` bytes, which are in the batch's bytes and not in `verbatim`.
-    Verbatim { verbatim: Verbatim<'static>, received: Instant, len: u32 },
+    Verbatim {
+        verbatim: Verbatim<'static>,
+        received: Instant,
+        len: u32,
+    },
 }
 
 /// What a batch yields for each of its entries.

@@ -27,7 +27,7 @@ pub use bridge_protocol::{
     NO_ROOM_ID, PATH_TOPIC, REFUSED_ID, opposite_loop_tag, signal,
 };
 pub use env::Env;
-pub use mailbox::{Batch, Mailed, Mailbox, ShardCommand, ShedRequest};
+pub use mailbox::{Batch, Mailbox, Mailed, ShardCommand, ShedRequest};
 pub use overview::Overview;
 pub use status::{SharedStatus, Status};
 pub use sys_tree::SysTree;

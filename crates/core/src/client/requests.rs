@@ -1,7 +1,9 @@
 //! Handles what a connected client sends, other than PUBLISH: acknowledgements, PINGREQ and DISCONNECT here, and
 //! subscriptions in `subscribe.rs`.
 
-use weir_codec::{Ack, Header, Packet, PacketKind, PropertyId, Reason, ReasonAndProperties, Subscribe, Unsubscribe, Version};
+use weir_codec::{
+    Ack, Header, Packet, PacketKind, PropertyId, Reason, ReasonAndProperties, Subscribe, Unsubscribe, Version,
+};
 
 use super::subscribe::{check_subscribe, handle_subscribe, handle_unsubscribe};
 use crate::base::{Barrier, ConnectionId, SessionId, Stat, steps};

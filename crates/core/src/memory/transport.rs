@@ -11,6 +11,16 @@ impl TransportCharge {
     }
 }
 
+/// How much room there is for a buffer that a connection needs only for a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BufferRoom {
+    /// The buffer may be held for as long as the peer likes.
+    Ample,
+    /// The buffer may be held only until the broker has read it.
+    Scarce,
+    Lacking,
+}
+
 /// One thread's access to the budget, in the tier for connections.
 pub struct TransportBudget(pub(crate) Account);
 
@@ -23,6 +33,25 @@ impl TransportBudget {
     /// Whether half of the budget would still be free with `bytes` more.
     pub fn is_plentiful(&self, bytes: usize) -> bool {
         self.0.budget().excess_over_half(bytes) == 0
+    }
+
+    #[inline]
+    pub fn room_for_buffer(&self, bytes: usize) -> BufferRoom {
+        if self.0.has_room(bytes, Tier::Persistent) {
+            BufferRoom::Ample
+        } else if self.0.has_room(bytes, Tier::Reserve) {
+            BufferRoom::Scarce
+        } else {
+            BufferRoom::Lacking
+        }
+    }
+
+    /// Changes a charge to the size of what has been allocated already. Says whether the budget is still within its limit.
+    pub fn set(&self, charge: &mut TransportCharge, bytes: usize) -> bool {
+        charge.0.resize(bytes, &self.0);
+        // Each connection has its own access to the budget, so none may keep credit.
+        self.0.flush_charges();
+        self.0.budget().used() <= self.0.budget().limit()
     }
 
     /// Changes the size of a charge, and says whether there was room for that.

@@ -222,7 +222,11 @@ impl SpareBlocks {
     #[inline]
     pub fn recycle(&mut self, message: Message) {
         let len = message.0.slice.len();
-        if len <= LONGEST_SPARE && message.header().packet.is_none() && self.bytes < self.most_bytes && message.holders() == 1 {
+        if len <= LONGEST_SPARE
+            && message.header().packet.is_none()
+            && self.bytes < self.most_bytes
+            && message.holders() == 1
+        {
             if self.by_size.is_empty() {
                 self.by_size.resize_with(LONGEST_SPARE / SIZE_STEP + 1, Vec::new);
             }

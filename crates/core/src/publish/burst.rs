@@ -81,7 +81,8 @@ impl Router {
             if self.may_be_recorded(first.qos, from, clients) {
                 return None;
             }
-            most_packets = (most_packets / BURST_SLICES).min(MOST_ACKNOWLEDGED).min(most_bytes / first.packets.len() + 1);
+            most_packets =
+                (most_packets / BURST_SLICES).min(MOST_ACKNOWLEDGED).min(most_bytes / first.packets.len() + 1);
             memory += most_packets * (cost_of(0) + recipient_count * QUEUE_ENTRY_COST);
         }
         let payload_len = cx.env.settings.max_payload_size.unwrap_or(usize::MAX);
@@ -153,7 +154,13 @@ impl Router {
     }
 
     /// Sends a burst one message at a time, to recipients that cannot take it whole. It empties `to`.
-    fn fan_out_singly(&mut self, burst: Verbatim<'_>, to: &mut Vec<Recipient>, clients: &mut Clients, cx: &mut Context) {
+    fn fan_out_singly(
+        &mut self,
+        burst: Verbatim<'_>,
+        to: &mut Vec<Recipient>,
+        clients: &mut Clients,
+        cx: &mut Context,
+    ) {
         // `fan_out` sends to `self.recipients`, so `to` takes their place until the second swap.
         self.recipients.swap(to);
         for mut routed in burst.messages(cx.env.now) {

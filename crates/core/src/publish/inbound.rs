@@ -228,7 +228,8 @@ impl Router {
             payload,
             source: source.as_deref().or(path.as_ref().map(|path| &*path.source)).unwrap_or_default(),
         };
-        let verbatim = from.may_forward_verbatim.then(|| Verbatim::of(header, packet, &publish, from.version)).flatten();
+        let verbatim =
+            from.may_forward_verbatim.then(|| Verbatim::of(header, packet, &publish, from.version)).flatten();
 
         let admission = if path.as_ref().is_some_and(|path| path.is_ring) && would_loop(from, topic, clients, cx) {
             // This broker has routed the message before.

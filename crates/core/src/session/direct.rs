@@ -41,7 +41,13 @@ impl Session {
     }
 
     #[inline]
-    fn try_forward(&mut self, verbatim: &Verbatim<'_>, copy: &Recipient, connection: &mut Connection, cx: &mut Context) -> bool {
+    fn try_forward(
+        &mut self,
+        verbatim: &Verbatim<'_>,
+        copy: &Recipient,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> bool {
         if copy.subscription_id != 0 || !self.may_send_directly() {
             return false;
         } else if verbatim.qos == QoS::AtMostOnce {
@@ -58,7 +64,13 @@ impl Session {
 
     /// Encodes a message that was published at QoS 1 or 2 straight into the output.
     #[inline]
-    fn try_encode(&mut self, routed: &RoutedMessage<'_>, copy: &Recipient, connection: &mut Connection, cx: &mut Context) -> bool {
+    fn try_encode(
+        &mut self,
+        routed: &RoutedMessage<'_>,
+        copy: &Recipient,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> bool {
         let (content, envelope) = (&routed.content, &routed.content.envelope);
         let qos = outgoing_qos(envelope.qos, copy.qos, &cx.env.settings);
         if !self.may_open_without_messages(1, copy, cx)

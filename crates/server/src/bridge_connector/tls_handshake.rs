@@ -9,6 +9,7 @@ use weir_core::Remote;
 
 use super::deadline::Deadline;
 use super::error_text;
+use crate::platform;
 use crate::tls::bridge::{self, BridgeTls};
 use crate::tls::{lock_for_handshake, to_io_error};
 use crate::transport::BufferedSocket;
@@ -38,6 +39,7 @@ pub fn run(
         ErrorKind::TimedOut => "the TLS handshake has timed out".into(),
         _ => error_text(error),
     })?;
+    platform::free_key_exchange(stream.ssl());
     if transport.requires_ocsp {
         bridge::check_staple(stream.ssl(), &tls.context).map_err(|fault| format!("TLS: {fault}"))?;
     }

@@ -223,7 +223,7 @@ impl Socket {
         for _ in 0..4 {
             match self.stream.read(&mut bytes[len..]) {
                 Ok(Received::Bytes { count, .. }) => len += count,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::OutOfMemory) => {}
                 Ok(Received::End) | Err(_) => is_all = true,
             }
             if is_all || len == LAST_BYTES {
@@ -250,6 +250,7 @@ impl Socket {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 return self.is_peer_closed && self.stream.has_read();
             }
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => shard.wait_for_input_memory(self.id),
             Err(error) => shard.hang_up(self.id, Some(&error)),
         }
         false

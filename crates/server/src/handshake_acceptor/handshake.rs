@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use openssl::ssl::{Ssl, SslStream};
 use weir_config::ProxyVersion;
-use weir_core::Peer;
+use weir_core::{Peer, heap_size};
 use weir_framing::http::{self, Request};
 use weir_framing::proxy;
 
@@ -17,10 +17,10 @@ use super::client_hello;
 use crate::credentials::Credential;
 use crate::platform;
 use crate::setup::ListenerSetup;
-use crate::tls::{self, TLS_BYTES, TLS_HANDSHAKE_BYTES};
-use crate::transport::{MAX_CHUNK_BYTES, MaybeTls, Received};
+use crate::tls::{self, IDLE_TLS_BYTES, TLS_BYTES, TLS_HANDSHAKE_BYTES};
+use crate::transport::{LayerSizes, MAX_CHUNK_BYTES, MaybeTls, Received};
 
-/// The memory charged for a WebSocket without TLS: one chunk that waits for the socket, and the framing's state.
+/// The most memory of a WebSocket: one chunk that waits for the socket, and the framing's state.
 const FRAMES_BYTES: usize = MAX_CHUNK_BYTES + 1024;
 /// The memory charged for a parsed certificate, for each byte of its DER encoding.
 const MEMORY_PER_CERTIFICATE_BYTE: usize = 8;
@@ -67,8 +67,7 @@ pub struct Finished {
     /// `Some` for a WebSocket, with any bytes that arrived behind the upgrade request.
     pub early_frames: Option<Vec<u8>>,
     pub credential: Credential,
-    /// The most memory that the connection's TLS and WebSocket layers take from now on.
-    pub memory_bytes: usize,
+    pub sizes: LayerSizes,
 }
 
 /// One connection's progress through its handshake.
@@ -156,24 +155,32 @@ impl Handshake {
     pub fn finish(mut self) -> Finished {
         let credential = self.credential.take();
         let credential = credential.unwrap_or_else(|| Credential::new(self.peer.listener, None, &self.listener_setup));
-        let tls = match self.channel() {
+        let min_openssl_bytes = match self.channel() {
             MaybeTls::Plain(_) => 0,
             MaybeTls::Tls(tls) => {
                 let own = tls.ssl().peer_certificate();
                 let sent = tls.ssl().peer_cert_chain().into_iter().flatten();
                 let remembered = credential.chain().iter().filter(|_| tls.ssl().session_reused()).map(|it| &**it);
                 let chain = own.as_deref().into_iter().chain(sent).chain(remembered);
-                TLS_BYTES
+                // If OpenSSL's allocations cannot be counted, its buffers are paid for at the start.
+                platform::openssl_bytes().map_or(TLS_BYTES, |_| IDLE_TLS_BYTES)
                     + MEMORY_PER_CERTIFICATE_BYTE
                         * chain.map(|it| it.to_der().map_or(0, |der| der.len())).sum::<usize>()
             }
         };
+        let openssl_bytes = if platform::openssl_bytes().is_some() { self.openssl_bytes } else { 0 };
         let early_frames = self.listener_setup.endpoint.is_websocket().then_some(self.read);
-        let frames = early_frames
-            .as_ref()
-            .map_or(0, |early_frames| early_frames.len() + if tls == 0 { FRAMES_BYTES } else { 0 });
+        // The credential is in an `Arc`, and in the list for reloads.
+        let other_bytes = heap_size(size_of::<Credential>() + 32)
+            + credential.username().map_or(0, |name| 2 * heap_size(name.len()))
+            + early_frames.as_ref().map_or(0, Vec::capacity);
         let channel = self.channel.expect("the channel is only taken within begin_tls");
-        Finished { channel, early_frames, credential, memory_bytes: tls + frames }
+        Finished {
+            channel,
+            early_frames,
+            credential,
+            sizes: LayerSizes { openssl_bytes, min_openssl_bytes, other_bytes },
+        }
     }
 
     /// Continues the handshake without blocking. An error of kind `InvalidData` is the client's protocol error.
@@ -270,6 +277,7 @@ impl Handshake {
             Err(error) if error.kind() == ErrorKind::WouldBlock && stream.get_ref().has_read => return Ok(None),
             result => result?,
         }
+        platform::free_key_exchange(stream.ssl());
         if let Some(contexts) = &self.listener_setup.tls {
             platform::set_context(stream, &contexts.after_handshake);
         }

@@ -26,7 +26,7 @@ use limited_log::LimitedLog;
 use crate::listen::{Listener, RELOAD_POLL_INTERVAL};
 use crate::remote_call::{self, CallReceiver};
 use crate::threads::{IncomingConnection, ThreadHandles};
-use crate::transport::{BufferedSocket, MaybeTls, Stream};
+use crate::transport::{BufferedSocket, LayerMemory, MaybeTls, Stream};
 use crate::{platform, process, tls};
 
 /// The poll tokens that are not connections. Any other token is a key of `pending_connections`.
@@ -368,7 +368,7 @@ impl HandshakeAcceptor {
         let PendingConnection { mut handshake, mut charge, .. } = self.remove(number);
         let (peer, name) = (handshake.peer, handshake.tls_identity.take());
         let listener_setup = Arc::clone(&handshake.listener_setup);
-        let Finished { channel, early_frames, credential, memory_bytes } = handshake.finish();
+        let Finished { channel, early_frames, credential, sizes } = handshake.finish();
         let credential = Arc::new(credential);
         // The credential is registered before the setup is read again. So a concurrent reload either finds the
         // credential, or has replaced the setup already and the credential is rechecked here.
@@ -379,8 +379,9 @@ impl HandshakeAcceptor {
         }
         // If deregistering fails, this thread only gets spurious events.
         _ = self.poll.registry().deregister(&mut SourceFd(&channel.buffered().socket.as_raw_fd()));
-        if self.transport_budget.resize(&mut charge, memory_bytes) {
-            let stream = Stream::wrap(channel, early_frames, charge).with_credential(credential);
+        if self.transport_budget.resize(&mut charge, sizes.total(channel.buffered().heap_bytes())) {
+            let memory = LayerMemory::new(TransportBudget::new(&self.threads.broker), charge, sizes);
+            let stream = Stream::wrap(channel, early_frames, memory).with_credential(credential);
             self.threads.send(0, IncomingConnection::New(stream, peer, name));
         } else {
             self.log.disconnect(peer, "out of memory (no room for its certificates)");

@@ -11,7 +11,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_ulong, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use foreign_types::ForeignTypeRef;
+use foreign_types::{ForeignType, ForeignTypeRef};
 use nix::sys::signal::SigSet;
 use openssl::ssl::{SslContextBuilder, SslContextRef, SslRef, SslSession, SslStream};
 use openssl::x509::{X509NameRef, X509StoreContextRef};
@@ -122,7 +122,7 @@ pub fn lower_thread_priority() {
     unsafe { libc::nice(5) };
 }
 
-// SAFETY: these are the signatures in OpenSSL's `crypto.h`, `ssl.h`, `x509.h` and `x509_vfy.h`.
+// SAFETY: these are the signatures in OpenSSL's `crypto.h`, `evp.h`, `ssl.h`, `x509.h` and `x509_vfy.h`.
 unsafe extern "C" {
     fn CRYPTO_set_mem_functions(
         allocate: unsafe extern "C" fn(usize, *const c_char, c_int) -> *mut c_void,
@@ -130,6 +130,8 @@ unsafe extern "C" {
         free: unsafe extern "C" fn(*mut c_void, *const c_char, c_int),
     ) -> c_int;
     fn SSL_CTX_use_psk_identity_hint(context: *mut ffi::SSL_CTX, hint: *const c_char) -> c_int;
+    fn EVP_PKEY_set_type(key: *mut ffi::EVP_PKEY, kind: c_int) -> c_int;
+    fn SSL_rstate_string(ssl: *const ffi::SSL) -> *const c_char;
     fn SSL_has_pending(ssl: *const ffi::SSL) -> c_int;
     fn X509_STORE_CTX_set_flags(context: *mut ffi::X509_STORE_CTX, flags: c_ulong);
     fn X509_NAME_print_ex(out: *mut ffi::BIO, name: *const ffi::X509_NAME, indent: c_int, flags: c_ulong) -> c_int;
@@ -198,6 +200,23 @@ pub fn set_context<S>(stream: &mut SslStream<S>, context: &SslContextRef) {
 pub fn has_pending(ssl: &SslRef) -> bool {
     // SAFETY: the connection is alive, and the call only reads it.
     unsafe { SSL_has_pending(ssl.as_ptr()) == 1 }
+}
+
+/// Whether OpenSSL holds no part of a record, so that the next byte in the socket is the first of one.
+pub fn is_between_records(ssl: &SslRef) -> bool {
+    // SAFETY: the connection is alive, and OpenSSL returns a static string that ends in NUL.
+    !has_pending(ssl) && unsafe { CStr::from_ptr(SSL_rstate_string(ssl.as_ptr())) } == c"RH"
+}
+
+/// Frees the two keys of a finished key exchange, which OpenSSL would keep until the connection closes. They take up to
+/// 7 kB. Only a renegotiation could use them again, and that is turned off.
+pub fn free_key_exchange(ssl: &SslRef) {
+    let (own, peer) = (ssl.tmp_key().ok(), ssl.peer_tmp_key().ok());
+    for key in own.iter().map(|key| key.as_ptr()).chain(peer.iter().map(|key| key.as_ptr())) {
+        // SAFETY: the key is alive. The only other reference to it belongs to `ssl`, which no other thread is using.
+        // Giving a key a new type frees its contents, and leaves a valid, empty key.
+        unsafe { EVP_PKEY_set_type(key, ffi::EVP_PKEY_RSA) };
+    }
 }
 
 /// Has a client's handshake offer the session that `der` encodes. Returns whether OpenSSL accepted it.

@@ -28,8 +28,10 @@ use key::Key;
 
 /// The most memory that a handshake can take. OpenSSL allocates for a message whatever length the peer claims.
 pub const TLS_HANDSHAKE_BYTES: usize = 288 << 10;
-/// The memory of an established connection: OpenSSL's state, a partly received record, and an unsent one.
-pub const TLS_BYTES: usize = 52 << 10;
+/// About the least that OpenSSL keeps for an established connection, without the client's certificates.
+pub const IDLE_TLS_BYTES: usize = 16 << 10;
+/// The most memory of an established connection: OpenSSL's state, a partly received record, and an unsent one.
+pub const TLS_BYTES: usize = 60 << 10;
 const DEFAULT_CIPHERS: &str = "DEFAULT:!aNULL:!eNULL:!LOW:!EXPORT:@STRENGTH";
 
 /// The memory of the tables and caches that OpenSSL builds once for all connections, and of the code that they keep

@@ -4,6 +4,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use socket2::Socket;
+use weir_core::BufferRoom;
 
 use super::system_calls;
 
@@ -25,11 +26,23 @@ pub struct BufferedSocket {
     reads_left: u8,
     /// Whether any bytes were read in this turn.
     pub has_read: bool,
+    /// How many more bytes may be read in this turn.
+    pub bytes_left: usize,
+    /// The room for OpenSSL's buffer of a record.
+    pub buffer_room: BufferRoom,
 }
 
 impl BufferedSocket {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, unsent: Vec::new(), is_drained: false, reads_left: 0, has_read: false }
+        Self {
+            socket,
+            unsent: Vec::new(),
+            is_drained: false,
+            reads_left: 0,
+            has_read: false,
+            bytes_left: 0,
+            buffer_room: BufferRoom::Ample,
+        }
     }
 
     /// Allows reading again, up to [`READS_PER_TURN`] times.
@@ -37,6 +50,7 @@ impl BufferedSocket {
         self.is_drained = false;
         self.reads_left = READS_PER_TURN;
         self.has_read = false;
+        self.bytes_left = usize::MAX;
     }
 
     /// Whether any output is buffered.
@@ -55,7 +69,8 @@ impl BufferedSocket {
 
     /// Returns how many bytes the kernel took, which is zero if its buffer is full.
     fn try_write(socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
-        system_calls::send(socket, bytes).or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(0) } else { Err(error) })
+        system_calls::send(socket, bytes)
+            .or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(0) } else { Err(error) })
     }
 
     /// Writes buffered output. Fails with `WouldBlock` if some remains.
@@ -70,14 +85,16 @@ impl BufferedSocket {
 
 impl Read for BufferedSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.is_drained || self.reads_left == 0 {
+        if self.is_drained || self.reads_left == 0 || self.bytes_left == 0 {
             return Err(ErrorKind::WouldBlock.into());
         }
         self.reads_left -= 1;
-        let result = system_calls::receive(&self.socket, buffer);
+        let len = buffer.len().min(self.bytes_left);
+        let result = system_calls::receive(&self.socket, &mut buffer[..len]);
+        self.bytes_left -= result.as_ref().unwrap_or(&0);
         self.has_read |= result.as_ref().is_ok_and(|count| *count > 0);
         // A read of 0 bytes is the end of the stream. It does not count as drained, so the next read reports it again.
-        self.is_drained = result.as_ref().map_or(true, |count| (1..buffer.len()).contains(count));
+        self.is_drained = result.as_ref().map_or(true, |count| (1..len).contains(count));
         result
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use weir_framing::frames::{FrameDecoder, HEADER_ROOM, Role};
 
-use super::{BufferedSocket, MAX_CHUNK_BYTES, MaybeTls, Received};
+use super::{BufferedSocket, MaybeTls, Received};
 
 /// The layers of a connection below compression.
 pub struct Channel {
@@ -24,6 +24,10 @@ impl Channel {
 
     pub fn buffered(&self) -> &BufferedSocket {
         self.socket.buffered()
+    }
+
+    pub fn buffered_mut(&mut self) -> &mut BufferedSocket {
+        self.socket.buffered_mut()
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
@@ -65,10 +69,10 @@ impl Channel {
 
     /// Sends `bytes` without copying them to a chunk first, until the socket is full. Returns how many it has sent. The
     /// channel must be [unframed](Self::is_unframed).
-    pub fn send_unframed(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    pub fn send_unframed(&mut self, bytes: &[u8], chunk_len: usize) -> io::Result<usize> {
         let mut sent = 0;
         while sent < bytes.len() && !self.buffered().is_backed_up() {
-            let end = bytes.len().min(sent + MAX_CHUNK_BYTES);
+            let end = bytes.len().min(sent + chunk_len);
             self.socket.send(&bytes[sent..end])?;
             sent = end;
         }
@@ -80,15 +84,16 @@ impl Channel {
     pub fn send_chunk(
         &mut self,
         scratch: &mut Vec<u8>,
+        chunk_len: usize,
         fill: impl FnOnce(usize, &mut Vec<u8>) -> io::Result<()>,
     ) -> io::Result<()> {
         scratch.clear();
         let Some(role) = self.frames.as_ref().map(|frames| frames.role) else {
-            fill(MAX_CHUNK_BYTES, scratch)?;
+            fill(chunk_len, scratch)?;
             return self.socket.send(scratch);
         };
         scratch.resize(HEADER_ROOM, 0);
-        fill(MAX_CHUNK_BYTES - role.mask_len(), scratch)?;
+        fill(chunk_len - role.mask_len(), scratch)?;
         self.socket.send(role.frame_in_place(scratch))
     }
 

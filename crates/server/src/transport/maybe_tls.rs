@@ -3,7 +3,9 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use openssl::ssl::{ErrorCode, SslStream};
+use weir_core::BufferRoom;
 
+use super::whole_record::whole_record_len;
 use super::{BufferedSocket, Received, buffered_socket};
 use crate::platform;
 use crate::tls::to_io_error;
@@ -29,14 +31,27 @@ impl MaybeTls {
         }
     }
 
-    /// Reads until `buffer` is full or the socket has no more for this turn.
+    /// Reads until `buffer` is full or the socket has no more for this turn. Fails with `OutOfMemory` if the next record
+    /// is longer than `buffer`, and there is no room to keep the rest of it.
     pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
         self.buffered_mut().begin_turn();
+        if let Self::Tls(tls) = self
+            && tls.get_ref().buffer_room != BufferRoom::Ample
+            && platform::is_between_records(tls.ssl())
+        {
+            let Some(len) = whole_record_len(&tls.get_ref().socket)? else { return Ok(Received::End) };
+            if len > buffer.len() && tls.get_ref().buffer_room == BufferRoom::Lacking {
+                return Err(ErrorKind::OutOfMemory.into());
+            }
+            tls.get_mut().bytes_left = len;
+        }
         let mut count = 0;
         while count < buffer.len() {
             match self.read_once(&mut buffer[count..]) {
                 // Another call would only allocate OpenSSL's buffer, and free it again.
-                Ok(more @ 1..) if self.is_drained() => return Ok(Received::Bytes { count: count + more, may_have_more: false }),
+                Ok(more @ 1..) if self.is_drained() => {
+                    return Ok(Received::Bytes { count: count + more, may_have_more: false });
+                }
                 Ok(more @ 1..) => count += more,
                 Err(error) if error.kind() == ErrorKind::WouldBlock && count == 0 && self.buffered().is_drained => {
                     return Err(error);

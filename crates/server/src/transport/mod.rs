@@ -4,10 +4,12 @@
 mod buffered_socket;
 mod channel;
 mod compression;
+mod layer_memory;
 mod maybe_tls;
 mod slices;
 mod system_calls;
 mod traffic;
+mod whole_record;
 
 use std::io::{self, IoSlice, Write};
 use std::sync::Arc;
@@ -18,10 +20,12 @@ use weir_core::TransportCharge;
 use weir_framing::frames::Role;
 
 pub use buffered_socket::BufferedSocket;
+pub use layer_memory::{LayerMemory, LayerSizes};
 pub use maybe_tls::MaybeTls;
 pub use traffic::wire_traffic;
 
 use crate::credentials::Credential;
+use crate::platform;
 use channel::Channel;
 use compression::{Compressor, Decompressor};
 use slices::Slices;
@@ -44,8 +48,10 @@ pub struct Wrapped {
     decompressor: Option<Box<Decompressor>>,
     /// How the client passed its handshake. A bridge's connection has none.
     credential: Option<Arc<Credential>>,
-    /// Holds the memory of TLS and WebSocket against the budget. The core charges for compression.
-    _charge: Option<TransportCharge>,
+    /// Charges for the TLS and WebSocket of an accepted connection. The core charges for compression.
+    memory: Option<LayerMemory>,
+    /// A bridge's connection pays for all its buffers at the start, so that a lack of memory never slows it.
+    _prepaid: Option<TransportCharge>,
 }
 
 /// The result of a read.
@@ -59,20 +65,27 @@ pub enum Received {
 impl Stream {
     /// Wraps an accepted connection. `early_frames` is `Some` for a WebSocket. A connection with neither TLS nor
     /// WebSocket becomes a plain stream.
-    pub fn wrap(socket: MaybeTls, early_frames: Option<Vec<u8>>, charge: TransportCharge) -> Self {
+    pub fn wrap(socket: MaybeTls, early_frames: Option<Vec<u8>>, memory: LayerMemory) -> Self {
         match (socket, early_frames) {
             (MaybeTls::Plain(buffered), None) => Self::Plain(buffered.socket),
-            (socket, early_frames) => Self::over(Channel::new(socket, early_frames, Role::Server), Some(charge)),
+            (socket, early_frames) => Self::over(Channel::new(socket, early_frames, Role::Server), Some(memory), None),
         }
     }
 
     /// Wraps a bridge's connection, which has TLS or WebSocket. `early_frames` is `Some` for a WebSocket.
     pub fn wrap_dialled(socket: MaybeTls, early_frames: Option<Vec<u8>>, charge: TransportCharge) -> Self {
-        Self::over(Channel::new(socket, early_frames, Role::Client), Some(charge))
+        Self::over(Channel::new(socket, early_frames, Role::Client), None, Some(charge))
     }
 
-    fn over(channel: Channel, _charge: Option<TransportCharge>) -> Self {
-        Self::Wrapped(Box::new(Wrapped { channel, compressor: None, decompressor: None, credential: None, _charge }))
+    fn over(channel: Channel, memory: Option<LayerMemory>, _prepaid: Option<TransportCharge>) -> Self {
+        Self::Wrapped(Box::new(Wrapped {
+            channel,
+            compressor: None,
+            decompressor: None,
+            credential: None,
+            memory,
+            _prepaid,
+        }))
     }
 
     /// Keeps a client's credential for as long as its connection is open. A plain stream has none to keep.
@@ -100,7 +113,7 @@ impl Stream {
     fn make_wrapped(&mut self) -> &mut Wrapped {
         replace_with_or_abort(self, |stream| match stream {
             Self::Plain(socket) => {
-                Self::over(Channel::new(MaybeTls::Plain(BufferedSocket::new(socket)), None, Role::Server), None)
+                Self::over(Channel::new(MaybeTls::Plain(BufferedSocket::new(socket)), None, Role::Server), None, None)
             }
             wrapped => wrapped,
         });
@@ -135,7 +148,7 @@ impl Stream {
                 0 => Received::End,
                 count => Received::Bytes { count, may_have_more: count == buffer.len() },
             }),
-            Self::Wrapped(wrapped) => wrapped.read(buffer),
+            Self::Wrapped(wrapped) => wrapped.charged(|wrapped| wrapped.read(buffer)),
         }
     }
 
@@ -156,7 +169,7 @@ impl Stream {
         match (self, bytes) {
             (Self::Plain(socket), [only]) => system_calls::send(socket, only),
             (Self::Plain(socket), several) => socket.write_vectored(several),
-            (Self::Wrapped(wrapped), _) => wrapped.write(bytes, scratch),
+            (Self::Wrapped(wrapped), _) => wrapped.charged(|wrapped| wrapped.write(bytes, scratch)),
         }
     }
 
@@ -164,7 +177,7 @@ impl Stream {
     #[inline]
     pub fn flush_pending(&mut self) {
         if let Self::Wrapped(wrapped) = self {
-            _ = wrapped.channel.flush_pending();
+            _ = wrapped.charged(|wrapped| wrapped.channel.flush_pending());
         }
     }
 
@@ -178,7 +191,21 @@ impl Stream {
 }
 
 impl Wrapped {
+    /// Calls `work`, and then charges for the buffers that it has left.
+    #[inline]
+    fn charged<T>(&mut self, work: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
+        let before = platform::openssl_bytes();
+        let result = work(self);
+        if let Some(memory) = &mut self.memory {
+            memory.update(before, self.channel.buffered().heap_bytes())?;
+        }
+        result
+    }
+
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
+        if let Some(memory) = &self.memory {
+            self.channel.buffered_mut().buffer_room = memory.room();
+        }
         match &mut self.decompressor {
             Some(decompressor) => decompressor.read(&mut self.channel, buffer),
             None => self.channel.read(buffer),
@@ -187,15 +214,18 @@ impl Wrapped {
 
     fn write(&mut self, slices: &[IoSlice<'_>], scratch: &mut Vec<u8>) -> io::Result<usize> {
         self.channel.flush_pending()?;
+        // The charge for compression includes a whole chunk.
+        let memory = self.memory.as_ref().filter(|_| self.compressor.is_none());
+        let chunk_len = memory.map_or(MAX_CHUNK_BYTES, LayerMemory::chunk_len);
         if let ([only], None) = (slices, &self.compressor)
             && self.channel.is_unframed()
         {
-            return self.channel.send_unframed(only);
+            return self.channel.send_unframed(only, chunk_len);
         }
         let mut input = Slices::new(slices);
         let total = input.bytes_left();
         while input.bytes_left() > 0 && !self.channel.buffered().is_backed_up() {
-            self.channel.send_chunk(scratch, |max_len, chunk| match &mut self.compressor {
+            self.channel.send_chunk(scratch, chunk_len, |max_len, chunk| match &mut self.compressor {
                 Some(compressor) => compressor.fill(&mut input, max_len, chunk),
                 None => {
                     input.copy_to(max_len, chunk);

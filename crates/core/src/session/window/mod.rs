@@ -256,7 +256,9 @@ impl Window {
     /// How many messages the client has not confirmed, wherever they are.
     pub fn message_count(&self) -> usize {
         let is_unconfirmed = |slot: &&Slot| {
-            slot.delivery.is_some() || slot.is_unloaded() || (slot.is_without_message && slot.awaits != AckKind::PubComp)
+            slot.delivery.is_some()
+                || slot.is_unloaded()
+                || (slot.is_without_message && slot.awaits != AckKind::PubComp)
         };
         self.open().slots.iter().filter(is_unconfirmed).count()
     }
