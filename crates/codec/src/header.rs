@@ -21,13 +21,17 @@ pub struct Header {
 
 impl Header {
     /// Reads the header at the start of `bytes`, or returns `None` if more must arrive first.
-    #[inline]
+    #[inline(always)]
     pub fn decode(bytes: &[u8]) -> Result<Option<Self>, Error> {
         match *bytes {
             // Most packets are a short PUBLISH or its acknowledgement.
             [first @ 0x30..0x80, len @ 0..0x80, ..] => {
                 let kind = PacketKind::from_first_byte(first).ok_or(Error::ReservedType)?;
                 Ok(Some(Self { kind, flags: first & 0x0f, header_len: 2, body_len: len.into() }))
+            }
+            [first @ 0x30..0x40, low @ 0x80..=0xff, high @ 0..0x80, ..] => {
+                let body_len = u32::from(low & 0x7f) | u32::from(high) << 7;
+                Ok(Some(Self { kind: PacketKind::Publish, flags: first & 0x0f, header_len: 3, body_len }))
             }
             _ => Self::decode_any(bytes),
         }

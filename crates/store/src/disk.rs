@@ -104,6 +104,9 @@ pub trait Disk: Sized {
     /// Allocates `len` bytes of disk space to a file without writing them.
     fn allocate(&mut self, name: FileName, len: u64) -> io::Result<()>;
     fn sync(&mut self, name: FileName) -> io::Result<()>;
+    /// Lets the disk begin the [`Self::sync`] that the caller is about to ask for, while the caller does other work. The
+    /// caller must not change the disk in between.
+    fn begin_sync(&mut self, _name: FileName) {}
     fn rename(&mut self, from: FileName, to: FileName) -> io::Result<()>;
     /// Removes a file. It is not an error if the file does not exist.
     fn remove(&mut self, name: FileName) -> io::Result<()>;

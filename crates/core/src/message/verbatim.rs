@@ -1,6 +1,6 @@
 //! PUBLISH packets that subscribers can be sent as they arrived, so that they need not be encoded again.
 
-use weir_codec::{Header, PacketId, PacketKind, Publish, QoS, TopicName, Version};
+use weir_codec::{Header, PacketId, PacketKind, Properties, Publish, QoS, TopicName, Version};
 
 use super::{Content, Envelope, MAX_COPIED_LEN, RoutedMessage, SortedProperties};
 use crate::base::Instant;
@@ -57,6 +57,12 @@ impl<'a> Verbatim<'a> {
         &self.packets[header_of(self.packets).header_len.into()..][..TOPIC_LEN_BYTES + usize::from(self.topic_len)]
     }
 
+    /// Where the topic ends in the packet that has this header.
+    #[inline]
+    fn topic_end(&self, header: Header) -> usize {
+        usize::from(header.header_len) + TOPIC_LEN_BYTES + usize::from(self.topic_len)
+    }
+
     #[inline]
     pub fn topic(&self) -> TopicName<'a> {
         TopicName::trusted(&self.topic_field()[TOPIC_LEN_BYTES..])
@@ -70,7 +76,7 @@ impl<'a> Verbatim<'a> {
 
     /// Finds the packets like these that `bytes` starts with, which may be none. At QoS 1 and 2, a packet that passes
     /// every other check is taken only if `accept` returns true for its identifier.
-    #[inline]
+    #[inline(never)]
     pub fn find_following<'b>(
         &self,
         bytes: &'b [u8],
@@ -87,7 +93,13 @@ impl<'a> Verbatim<'a> {
             && payload.len() <= limits.payload_len
             && id.is_none_or(&mut accept)
         {
-            (rest, count, payload_len) = (after, count + 1, payload_len + payload.len());
+            // At QoS 0, a packet that is the same up to its payload needs no other check. Devices often send many such.
+            let head = &packet[..packet.len() - payload.len()];
+            let most_repeats = if id.is_none() { limits.most_packets - count - 1 } else { 0 };
+            let repeats = count_repeats(after, head, packet.len(), most_repeats);
+            rest = &after[repeats * packet.len()..];
+            count += 1 + repeats;
+            payload_len += (1 + repeats) * payload.len();
         }
         Verbatim { count, payload_len, ..self.moved_to(&bytes[..bytes.len() - rest.len()]) }
     }
@@ -101,11 +113,22 @@ impl<'a> Verbatim<'a> {
         packet: &'b [u8],
         topic_field: &[u8],
     ) -> Option<(Option<PacketId>, &'b [u8])> {
-        let body = &packet[header.header_len.into()..];
-        let (own_field, mut rest) = body.split_at_checked(topic_field.len())?;
+        let (own_field, rest) = packet[header.header_len.into()..].split_at_checked(topic_field.len())?;
         if !is_equal(own_field, topic_field) || !header.is_shortest() || packet.len() > MAX_COPIED_LEN {
             return None;
         }
+        let (id, properties, payload) = self.parse_after_topic(header, packet, rest)?;
+        SortedProperties::are_all_forwarded(properties).then_some((id, payload))
+    }
+
+    /// Parses `rest`, which follows the topic in `packet`, into the identifier, the properties and the payload.
+    #[inline(always)]
+    fn parse_after_topic<'b>(
+        &self,
+        header: Header,
+        packet: &'b [u8],
+        mut rest: &'b [u8],
+    ) -> Option<(Option<PacketId>, Properties<'b>, &'b [u8])> {
         let mut id = None;
         if self.qos != QoS::AtMostOnce {
             let id_bytes;
@@ -113,19 +136,16 @@ impl<'a> Verbatim<'a> {
             id = Some(PacketId::new(u16::from_be_bytes(*id_bytes))?);
         }
         match rest {
-            _ if !self.version.is_5() => Some((id, rest)),
+            _ if !self.version.is_5() => Some((id, Properties::default(), rest)),
             // The length of the properties is 0.
-            [0, payload @ ..] => Some((id, payload)),
-            _ => {
-                let publish = self.decode(header, body)?;
-                SortedProperties::are_all_forwarded(publish.properties).then_some((id, publish.payload))
-            }
+            [0, payload @ ..] => Some((id, Properties::default(), payload)),
+            _ => self.decode(header, packet).map(|publish| (id, publish.properties, publish.payload)),
         }
     }
 
     #[inline(never)]
-    fn decode<'b>(&self, header: Header, body: &'b [u8]) -> Option<Publish<'b>> {
-        Publish::decode_after(Some(self.topic()), header.flags, body, self.version).ok()
+    fn decode<'b>(&self, header: Header, packet: &'b [u8]) -> Option<Publish<'b>> {
+        Publish::decode_after(Some(self.topic()), header.flags, header.body(packet)?, self.version).ok()
     }
 
     /// Replaces the packet identifiers in `copy`, which is a copy of these packets at QoS 1 or 2.
@@ -133,7 +153,7 @@ impl<'a> Verbatim<'a> {
     pub fn renumber(&self, mut copy: &mut [u8], ids: impl Iterator<Item = PacketId>) {
         for id in ids.take(self.count) {
             let header = header_of(copy);
-            let at = usize::from(header.header_len) + TOPIC_LEN_BYTES + usize::from(self.topic_len);
+            let at = self.topic_end(header);
             copy[at..at + 2].copy_from_slice(&id.get().to_be_bytes());
             copy = &mut copy[header.packet_len()..];
         }
@@ -146,8 +166,9 @@ impl<'a> Verbatim<'a> {
         (0..self.count).map(move |_| {
             let header = header_of(rest);
             let packet = rest.split_off(..header.packet_len()).expect("the packets are whole");
-            let body = &packet[header.header_len.into()..];
-            let Publish { properties, payload, .. } = self.decode(header, body).expect("the packets are valid");
+            let after_topic = &packet[self.topic_end(header)..];
+            let (_, properties, payload) =
+                self.parse_after_topic(header, packet, after_topic).expect("the packets are valid");
             let verbatim = Self { count: 1, payload_len: payload.len(), ..self.moved_to(packet) };
             let content = Content { envelope, topic, properties, payload, source: &[] };
             RoutedMessage { content, verbatim: Some(verbatim), owned: None }
@@ -159,6 +180,20 @@ impl<'a> Verbatim<'a> {
 fn header_of(packets: &[u8]) -> Header {
     let header = Header::decode(packets).ok().flatten().filter(|header| header.kind == PacketKind::Publish);
     header.expect("verbatim packets have been decoded before")
+}
+
+/// How many packets in a row, up to `most`, are `len` bytes long and start with `head`. The position of each is known
+/// without reading the one before, so the processor can check several at once.
+#[inline(always)]
+fn count_repeats(mut bytes: &[u8], head: &[u8], len: usize, most: usize) -> usize {
+    let mut count = 0;
+    while count < most
+        && let Some((packet, rest)) = bytes.split_at_checked(len)
+        && is_equal(&packet[..head.len()], head)
+    {
+        (bytes, count) = (rest, count + 1);
+    }
+    count
 }
 
 /// Compares slices of one length a word at a time. For a topic, the call that `==` makes costs more than the comparison.

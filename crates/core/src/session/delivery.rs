@@ -163,6 +163,10 @@ impl Session {
     fn finish_send(&mut self, delivery: Delivery, result: SendResult, cx: &mut Context) -> Growth {
         let copy_index = self.record_dequeued(&delivery, result.unwrap_or(None), &mut cx.out);
         match result {
+            Ok(Some(_)) if !self.must_keep_in_flight(delivery.share_group, cx) => {
+                cx.memory.spares.recycle(delivery.message);
+                return self.outgoing.window.push_without_messages(1, delivery.qos);
+            }
             Ok(Some(_)) => {
                 let is_recorded = delivery.is_recorded_when_sent(self.persistent_key().is_some());
                 return self.outgoing.window.push(delivery, copy_index, is_recorded);

@@ -97,15 +97,23 @@ impl Session {
         self.forwarding.is_none() && !self.credentials.may_be_pending() && !self.has_waiting()
     }
 
-    /// Whether the window can take `count` exchanges now, and nothing will need their messages once they are sent. A
-    /// share group needs them for its other members, and `max_inflight_bytes` counts them.
+    /// Whether a message must stay in the window once it has been sent. A session that can be resumed retransmits it, a
+    /// share group gives it to another member, and `max_inflight_bytes` counts it.
+    #[inline]
+    pub(super) fn must_keep_in_flight(&self, share_group: u32, cx: &Context) -> bool {
+        self.is_persistent()
+            || self.outgoing.stored().is_some()
+            || self.forwarding.is_some()
+            || share_group != 0
+            || cx.env.settings.max_inflight_bytes.is_some()
+    }
+
+    /// Whether the window can take `count` exchanges now, and needs none of their messages.
     #[inline]
     fn may_open_without_messages(&self, count: usize, copy: &Recipient, cx: &Context) -> bool {
         let window = &self.outgoing.window;
-        !self.is_persistent()
-            && self.outgoing.stored().is_none()
-            && (copy.share_group, copy.storage) == (0, CopyStorage::Memory)
-            && cx.env.settings.max_inflight_bytes.is_none()
+        !self.must_keep_in_flight(copy.share_group, cx)
+            && copy.storage == CopyStorage::Memory
             && window.has_consecutive_ids(count)
             && window.allocation_for(count).is_none_or(|bytes| cx.memory.has_room(bytes, Tier::Backlog))
     }

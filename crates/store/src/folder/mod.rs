@@ -56,6 +56,8 @@ pub struct Folder {
     unsynced: BTreeMap<FileName, u64>,
     /// Started by the first sync.
     sync_thread: Option<SyncThread>,
+    /// The file whose sync has begun and has not been waited for, with the bytes that it has to write.
+    begun_sync: Option<(FileName, u64)>,
     /// Started when the disk first proves to be slow.
     background_thread: Option<BackgroundThread>,
     read_speed: ReadSpeed,
@@ -172,12 +174,17 @@ impl Folder {
         }
     }
 
-    fn sync_with(&mut self, file: Arc<File>, sync: fn(&File) -> io::Result<()>, unsynced_bytes: u64) -> io::Result<()> {
-        let thread = match &mut self.sync_thread {
+    fn sync_thread(&mut self) -> io::Result<&mut SyncThread> {
+        Ok(match &mut self.sync_thread {
             Some(thread) => thread,
             none => none.insert(SyncThread::start()?),
-        };
-        thread.sync((file, sync), unsynced_bytes)
+        })
+    }
+
+    fn sync_with(&mut self, file: Arc<File>, sync: fn(&File) -> io::Result<()>, unsynced_bytes: u64) -> io::Result<()> {
+        let thread = self.sync_thread()?;
+        thread.begin((file, sync))?;
+        thread.finish(unsynced_bytes)
     }
 
     fn background_thread(&mut self) -> Option<&BackgroundThread> {
@@ -246,8 +253,23 @@ impl Disk for Folder {
     }
 
     fn sync(&mut self, name: FileName) -> io::Result<()> {
+        if let Some((begun, unsynced_bytes)) = self.begun_sync.take() {
+            let is_unchanged = self.unsynced.get(&name).is_none_or(|bytes| *bytes == 0);
+            assert!(begun == name && is_unchanged, "a sync that has begun is finished before the disk changes");
+            return self.sync_thread()?.finish(unsynced_bytes);
+        }
         let (file, unsynced_bytes) = (Arc::clone(self.file(name, true)?), self.unsynced.remove(&name));
         self.sync_with(file, File::sync_data, unsynced_bytes.unwrap_or(0))
+    }
+
+    /// If the sync cannot begin, [`Self::sync`] meets the same error and reports it.
+    fn begin_sync(&mut self, name: FileName) {
+        let file = self.file(name, true).cloned();
+        if file.and_then(|file| self.sync_thread()?.begin((file, File::sync_data))).is_ok() {
+            self.begun_sync = Some((name, self.unsynced.remove(&name).unwrap_or(0)));
+            // On one core, the disk would otherwise get its request only after the caller's work.
+            std::thread::yield_now();
+        }
     }
 
     fn rename(&mut self, from: FileName, to: FileName) -> io::Result<()> {

@@ -70,10 +70,14 @@ impl SyncThread {
         Ok(())
     }
 
-    /// Runs a sync on the thread and waits for it, for a time that grows with `unsynced_bytes`.
-    pub fn sync(&mut self, request: Request, unsynced_bytes: u64) -> io::Result<()> {
+    /// Starts a sync on the thread. If that succeeds, [`Self::finish`] must come next.
+    pub fn begin(&mut self, request: Request) -> io::Result<()> {
         self.check_not_stuck()?;
-        self.requests.send(request).map_err(|_| io::Error::other("the sync thread has ended"))?;
+        self.requests.send(request).map_err(|_| io::Error::other("the sync thread has ended"))
+    }
+
+    /// Waits for the sync, for a time that grows with `unsynced_bytes`.
+    pub fn finish(&mut self, unsynced_bytes: u64) -> io::Result<()> {
         let timeout = MIN_TIMEOUT + Duration::from_secs(unsynced_bytes / SLOWEST_BYTES_PER_SECOND);
         let (result, took) = self.wait(timeout.max(2 * self.slowest))?;
         // A slow sync is forgotten gradually, by an eighth at each later one.
@@ -95,7 +99,9 @@ mod tests {
                 Ok(())
             };
             std::thread::current().unpark();
-            SyncThread::start().unwrap().sync((Arc::new(File::open("/").unwrap()), slow), 0).unwrap();
+            let mut thread = SyncThread::start().unwrap();
+            thread.begin((Arc::new(File::open("/").unwrap()), slow)).unwrap();
+            thread.finish(0).unwrap();
             std::thread::park();
             done.send(()).unwrap();
         });

@@ -118,13 +118,14 @@ impl SegmentWriter {
     }
 
     /// Writes a group to the open segment. On success it applies the records to `state` and the index, and empties the
-    /// group.
+    /// group. With `begins_sync`, the disk syncs meanwhile, and [`Self::sync`] must come next.
     pub fn append(
         &mut self,
         volume: &mut Volume<impl Disk>,
         segments: &mut Segments,
         state: &mut State,
         group: &mut RecordGroup,
+        begins_sync: bool,
     ) -> io::Result<()> {
         let (open, closed) = segments.list.split_last_mut().expect("the caller has checked that a segment is open");
         let start = open.len;
@@ -139,6 +140,10 @@ impl SegmentWriter {
         let written = rewritten.as_mut().unwrap_or(group);
         // After a failure, the file may lack definitions that the writer of the audiences counts as written.
         self.write_at_end(volume, open, written).inspect_err(|_| self.audiences = None)?;
+        // If the padding fails, the sync tries it again and reports the error.
+        if begins_sync && !self.must_rewrite && self.pad(volume, open).is_ok() {
+            volume.begin_sync(open.name());
+        }
         let (index, release) = (index_of(open), &mut |released| count_released(closed, released));
         for (offset, body) in written.frames() {
             apply_frame(state, Some(index), (start + offset, body), release);
@@ -174,6 +179,15 @@ impl SegmentWriter {
             return Ok(());
         }
         let open = open_segment(segments);
+        self.pad(volume, open)?;
+        self.sync_without_padding(volume, open)
+    }
+
+    /// Fills the last block of the open segment, so that a later write never touches a block that has been synced.
+    fn pad(&mut self, volume: &mut Volume<impl Disk>, open: &mut Segment) -> io::Result<()> {
+        if open.len.is_multiple_of(BLOCK) && !self.has_stray_tail {
+            return Ok(());
+        }
         let mut padding = RecordGroup::default();
         if !open.len.is_multiple_of(BLOCK) {
             // A frame's body has at least one byte.
@@ -181,8 +195,7 @@ impl SegmentWriter {
             let zeros = (body_start + 1).next_multiple_of(BLOCK) - body_start;
             padding.push_raw(|bytes| bytes.resize(bytes.len() + zeros as usize, 0));
         }
-        self.write_at_end(volume, open, &mut padding)?;
-        self.sync_without_padding(volume, open)
+        self.write_at_end(volume, open, &mut padding)
     }
 
     fn sync_without_padding(&mut self, volume: &mut Volume<impl Disk>, open: &Segment) -> io::Result<()> {

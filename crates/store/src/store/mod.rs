@@ -95,6 +95,16 @@ impl<D: Disk> Store<D> {
     ///
     /// On success the group is emptied. After a failure it is unchanged, and the call can be repeated.
     pub fn append(&mut self, group: &mut RecordGroup) -> io::Result<()> {
+        self.append_with(group, false)
+    }
+
+    /// Like [`Self::append`], for a caller whose next call after a success is [`Self::sync`]. The disk then works while
+    /// the records are applied to the state.
+    pub fn append_before_sync(&mut self, group: &mut RecordGroup) -> io::Result<()> {
+        self.append_with(group, true)
+    }
+
+    fn append_with(&mut self, group: &mut RecordGroup, begins_sync: bool) -> io::Result<()> {
         if self.writer.is_full(&self.segments, &self.options) {
             self.seal()?;
         }
@@ -109,9 +119,9 @@ impl<D: Disk> Store<D> {
         if self.is_synced() || self.time.broker_millis >= self.state.time.broker_millis + MARK_INTERVAL_MILLIS {
             let mut mark = RecordGroup::default();
             mark.push(&self.mark(self.writer.synced_len()));
-            self.writer.append(&mut self.volume, &mut self.segments, &mut self.state, &mut mark)?;
+            self.writer.append(&mut self.volume, &mut self.segments, &mut self.state, &mut mark, false)?;
         }
-        self.writer.append(&mut self.volume, &mut self.segments, &mut self.state, group)?;
+        self.writer.append(&mut self.volume, &mut self.segments, &mut self.state, group, begins_sync)?;
         if !self.state.unaccounted.is_empty() {
             let gone = self.state.unaccounted.drain(..);
             let queued = gone.map(|(session, count)| QueueLoss { session, count, payload_bytes: 0 }).collect();

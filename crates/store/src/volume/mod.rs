@@ -137,6 +137,13 @@ impl<D: Disk> Volume<D> {
         result
     }
 
+    /// See [`Disk::begin_sync`].
+    pub fn begin_sync(&mut self, name: FileName) {
+        if self.overlay.is_none() {
+            self.disk.begin_sync(name);
+        }
+    }
+
     pub fn sync_folder(&mut self) -> io::Result<()> {
         self.syncs += 1;
         if self.overlay.is_some() { Ok(()) } else { self.disk.sync_folder() }

@@ -239,9 +239,13 @@ impl<D: Disk> JournalWriter<D> {
 
     /// Writes the group to the store, without a sync.
     fn append(&mut self) -> io::Result<()> {
+        self.append_by(Store::append)
+    }
+
+    fn append_by(&mut self, append: fn(&mut Store<D>, &mut RecordGroup) -> io::Result<()>) -> io::Result<()> {
         let projected = self.group.projected_bytes();
         if projected > 0 {
-            self.store.append(&mut self.group)?;
+            append(&mut self.store, &mut self.group)?;
             self.after_append();
             self.journal.remove_unwritten(projected, std::mem::take(&mut self.bookkeeping));
             if self.group.capacity() > 2 * self.journal.write_buffer_bytes {
@@ -263,8 +267,8 @@ impl<D: Disk> JournalWriter<D> {
     /// Writes the group and publishes its ticket. In between it syncs if an acknowledgement waits for that, a sync is
     /// due, or the last commit failed.
     fn commit(&mut self) -> io::Result<()> {
-        self.append()?;
         let is_awaited = self.ticket > self.journal.committed() && self.journal.settings.sync_interval.is_none();
+        self.append_by(if is_awaited { Store::append_before_sync } else { Store::append })?;
         if is_awaited || self.sync_due <= self.env.now || self.faults.commit.is_some() {
             self.store.sync()?;
             self.sync_due = Instant::NEVER;

@@ -28,7 +28,7 @@ use crate::routing::Delivery;
 /// How many packet identifiers there are. They run from 1 to 65,535.
 const IDS: u64 = u16::MAX as u64;
 /// A window begins with this capacity, because one message for many subscribers opens a window for each.
-const SMALLEST_CAPACITY: usize = 2;
+const SMALLEST_CAPACITY: usize = 4;
 /// Most windows never hold more exchanges than this. A window grows to it without asking for room.
 const USUAL_CAPACITY: usize = 16;
 
@@ -173,8 +173,7 @@ impl Exchanges {
     #[inline]
     fn capacity_for(&self, more: usize) -> Option<usize> {
         let needed = self.slots.len() + more;
-        let capacity = if needed <= SMALLEST_CAPACITY { SMALLEST_CAPACITY } else { USUAL_CAPACITY };
-        (needed > self.slots.capacity()).then(|| capacity.max(needed).max(2 * self.slots.len()))
+        (needed > self.slots.capacity()).then(|| needed.max(2 * self.slots.len()).max(SMALLEST_CAPACITY))
     }
 
     /// Makes room for `more` exchanges, and says whether that took an allocation.

@@ -1,4 +1,4 @@
-//! Exchanges whose messages are not kept, because their session will never retransmit them. See `session/direct.rs`.
+//! Exchanges whose messages are not kept, because their session will never retransmit them.
 
 use weir_codec::{AckKind, PacketId, QoS};
 
