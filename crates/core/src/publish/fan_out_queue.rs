@@ -3,7 +3,6 @@
 //! Such a message has been recorded and acknowledged, and waits here much as it would in a mailbox. A later message
 //! waits behind it only for the sessions that have a copy here. Every other session gets that message at once.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use super::fan_out::{count_fan_out, deliver_from_elsewhere, share_if_needed};
@@ -43,6 +42,8 @@ pub struct FanOutQueue {
     /// Messages of shared subscriptions whose session had gone when they arrived. The routes may be locked then, so
     /// they go to other members at the end of the turn. There are no more than the mailbox and the queue held.
     pub(super) undeliverable: VecDeque<Delivery>,
+    /// An empty list that [`Self::deliver_verbatim`] reuses.
+    pub(super) spare_list: Vec<Recipient>,
 }
 
 impl FanOutQueue {
@@ -93,7 +94,7 @@ impl FanOutQueue {
         clients: &mut Clients,
         cx: &mut Context,
     ) {
-        let mut others = Cow::Borrowed(recipients);
+        let mut others = std::mem::take(&mut self.spare_list);
         if self.is_empty() && recipients.len() <= cx.out.work.slice() {
             let (topic, dirty_before) = (verbatim.topic(), cx.out.buffers.dirty.len());
             cx.out.buffers.share(&mut verbatim, recipients.len(), &cx.memory.account);
@@ -101,8 +102,10 @@ impl FanOutQueue {
                 clients.sessions.get(copy.address.session).is_some_and(|session| session.may_read(topic))
                     && clients.try_forward(&verbatim, copy, cx)
             };
-            others = recipients.iter().copied().filter(|copy| !is_forwarded(copy)).collect();
+            others.extend(recipients.iter().filter(|copy| !is_forwarded(copy)));
             count_fan_out(recipients.len(), dirty_before, clients, cx);
+        } else {
+            others.extend(recipients);
         }
         if !others.is_empty() {
             for mut routed in verbatim.messages(received) {
@@ -110,6 +113,8 @@ impl FanOutQueue {
                 self.deliver_or_queue(&mut routed, &others, clients, cx);
             }
         }
+        others.clear();
+        self.spare_list = others;
     }
 
     #[cold]

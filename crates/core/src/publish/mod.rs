@@ -134,6 +134,6 @@ impl Router {
         self.mail.release_buffers(env);
         self.departures.release_if_empty();
         self.fan_outs.undeliverable.shrink_to_fit();
-        (self.recipients, self.scratch) = Default::default();
+        (self.recipients, self.scratch, self.fan_outs.spare_list) = Default::default();
     }
 }

@@ -8,6 +8,7 @@ mod support;
 
 mod access;
 mod bridges;
+mod bursts;
 mod connect;
 mod ctl;
 mod delivery;
@@ -39,6 +40,7 @@ mod slow_handshakes;
 mod stored_wills;
 mod subscriptions;
 mod sys;
+mod tls_memory;
 mod transports;
 mod watchdog;
 mod wills;

@@ -3,13 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
-use openssl::asn1::Asn1Time;
-use openssl::ec::{EcGroup, EcKey};
-use openssl::hash::MessageDigest;
-use openssl::nid::Nid;
-use openssl::pkey::PKey;
-use openssl::ssl::{HandshakeError, SslConnector, SslMethod, SslVerifyMode};
-use openssl::x509::X509;
+use openssl::ssl::HandshakeError;
 
 use crate::support::*;
 
@@ -23,30 +17,15 @@ const STALLED: usize = 100;
 const TLS_LIBRARY_BYTES: u64 = 3 << 20;
 
 fn start() -> Weir {
-    let key = EcKey::generate(&EcGroup::from_curve_name(Nid::X9_62_PRIME256V1).unwrap()).unwrap();
-    let (key, mut certificate) = (PKey::from_ec_key(key).unwrap(), X509::builder().unwrap());
-    certificate.set_pubkey(&key).unwrap();
-    certificate.set_not_before(&Asn1Time::days_from_now(0).unwrap()).unwrap();
-    certificate.set_not_after(&Asn1Time::days_from_now(1).unwrap()).unwrap();
-    certificate.sign(&key, MessageDigest::sha256()).unwrap();
-    let [certificate, key] = [certificate.build().to_pem(), key.private_key_to_pem_pkcs8()]
-        .map(|pem| String::from_utf8(pem.unwrap()).unwrap());
-    let files = "certfile {dir}/server.crt\nkeyfile {dir}/server.key";
     // Half of this limit, less the library, leaves 7 MiB for handshakes before any has to wait.
     let config = format!(
         "memory_limit 20MiB\nsys_interval 1\nconnect_timeout 600\n\
-         listener {{port}} {TLS}\n{files}\n\
+         listener {{port}} {TLS}\n{CERTIFICATE}\n\
          listener {{port}} {WEBSOCKET}\nprotocol websockets\n\
-         listener {{port}} {PROXY_AND_TLS}\nenable_proxy_protocol 1\n{files}\n\
-         listener {{port}} {SECURE_WEBSOCKET}\nprotocol websockets\n{files}"
+         listener {{port}} {PROXY_AND_TLS}\nenable_proxy_protocol 1\n{CERTIFICATE}\n\
+         listener {{port}} {SECURE_WEBSOCKET}\nprotocol websockets\n{CERTIFICATE}"
     );
-    Weir::with_files(&config, &[("server.crt", &certificate), ("server.key", &key)])
-}
-
-fn connector() -> SslConnector {
-    let mut builder = SslConnector::builder(SslMethod::tls_client()).unwrap();
-    builder.set_verify(SslVerifyMode::NONE);
-    builder.build()
+    Weir::with_certificate(&config)
 }
 
 /// Collects what is written, and never has anything to read.
@@ -70,7 +49,8 @@ impl Write for Recorder {
 }
 
 fn client_hello() -> Vec<u8> {
-    let Err(HandshakeError::WouldBlock(stream)) = connector().connect("localhost", Recorder(Vec::new())) else {
+    let Err(HandshakeError::WouldBlock(stream)) = trusting_connector().connect("localhost", Recorder(Vec::new()))
+    else {
         panic!("the handshake does not wait for the server");
     };
     stream.get_ref().0.clone()
@@ -87,7 +67,7 @@ fn send(weir: &Weir, host: &str, bytes: &[u8]) -> TcpStream {
 fn expect_little_held<T>(most_bytes: u64, stall: impl Fn(&Weir) -> T) {
     let weir = start();
     let _stalled: Vec<T> = (0..STALLED).map(|_| stall(&weir)).collect();
-    let secure = connector().connect("localhost", weir.tcp(TLS)).unwrap();
+    let secure = trusting_connector().connect("localhost", weir.tcp(TLS)).unwrap();
     Client::over(secure, 5).connected_as(&connect_packet("secure", 5)).disconnect();
     Client::over(upgrade(weir.tcp(WEBSOCKET), &[]).unwrap(), 5).connected_as(&connect_packet("framed", 5));
     let used = weir.fresh_sys_value("heap/current") - TLS_LIBRARY_BYTES;
@@ -129,7 +109,7 @@ fn a_whole_client_hello_and_then_silence() {
 
 #[test]
 fn a_whole_tls_handshake_and_then_part_of_an_http_request() {
-    let connector = connector();
+    let connector = trusting_connector();
     expect_little_held(72 << 10, |weir| {
         let mut stream = connector.connect("localhost", weir.tcp(SECURE_WEBSOCKET)).unwrap();
         stream.write_all(b"G").unwrap();

@@ -26,7 +26,7 @@ fn sockets(send_buffer: usize) -> [Socket; 2] {
 }
 
 fn websocket(socket: Socket, role: Role) -> Stream {
-    Stream::over(Channel::new(MaybeTls::Plain(BufferedSocket::new(socket)), Some(Vec::new()), role), None)
+    Stream::over(Channel::new(MaybeTls::Plain(BufferedSocket::new(socket)), Some(Vec::new()), role), None, None)
 }
 
 /// Runs a handshake with a cipher that needs no certificate.
@@ -45,7 +45,7 @@ fn tls(near: Socket, far: Socket) -> (Stream, Stream) {
         client.connect().is_ok() & server.accept().is_ok()
     });
     assert!(has_finished);
-    [client, server].map(|end| Stream::over(Channel::new(MaybeTls::Tls(end), None, Role::Server), None)).into()
+    [client, server].map(|end| Stream::over(Channel::new(MaybeTls::Tls(end), None, Role::Server), None, None)).into()
 }
 
 /// Reads as an event loop does after one event: until the stream says that it has no more.

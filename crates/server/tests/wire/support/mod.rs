@@ -10,6 +10,7 @@ mod links;
 mod packets;
 mod proxy;
 mod remote;
+mod tls;
 
 pub use admin::*;
 pub use broker::*;
@@ -20,6 +21,7 @@ pub use links::*;
 pub use packets::*;
 pub use proxy::*;
 pub use remote::*;
+pub use tls::*;
 
 /// Runs `test` against a fresh broker with one shard, and against one with several.
 pub fn on_each_shard_count(config: &str, test: impl Fn(Weir) + Sync) {

@@ -1,0 +1,130 @@
+//! A TLS connection is charged for what it holds, and goes on without buffers when there is no room for them.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use openssl::ssl::SslStream;
+
+use crate::support::*;
+
+const TLS: &str = "127.0.0.2";
+
+fn start(memory_limit: &str) -> Weir {
+    Weir::with_certificate(&format!(
+        "memory_limit {memory_limit}\nsys_interval 1\nlistener {{port}} {TLS}\n{CERTIFICATE}"
+    ))
+}
+
+/// A socket that can keep back the end of what is written to it.
+#[derive(Debug)]
+struct Withholding {
+    tcp: TcpStream,
+    /// While this is set, writes collect here.
+    withheld: Option<Vec<u8>>,
+}
+
+impl Read for Withholding {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        self.tcp.read(buffer)
+    }
+}
+
+impl Write for Withholding {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        match &mut self.withheld {
+            Some(withheld) => withheld.write(bytes),
+            None => self.tcp.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Device(SslStream<Withholding>);
+
+impl Device {
+    /// Returns `None` if the broker has no room for another client.
+    fn connect(weir: &Weir, number: usize) -> Option<Self> {
+        let tcp = weir.tcp(TLS);
+        tcp.set_read_timeout(Some(std::time::Duration::from_secs(10))).unwrap();
+        let mut stream = trusting_connector().connect("localhost", Withholding { tcp, withheld: None }).ok()?;
+        stream.write_all(&connect_packet(&format!("device{number}"), 4).keepalive(0).encode()).ok()?;
+        let mut connack = [0; 4];
+        stream.read_exact(&mut connack).ok()?;
+        (connack == [0x20, 2, 0, 0]).then_some(Self(stream))
+    }
+
+    /// Sends the first `len` bytes of a record that has `message`.
+    fn begin_record(&mut self, message: &Message, len: usize) {
+        self.0.get_mut().withheld = Some(Vec::new());
+        self.0.write_all(&message.encode(4)).unwrap();
+        let Withholding { tcp, withheld: Some(record) } = self.0.get_mut() else { unreachable!() };
+        tcp.write_all(record.drain(..len).as_slice()).unwrap();
+    }
+
+    fn finish_record(&mut self) {
+        let socket = self.0.get_mut();
+        socket.tcp.write_all(&socket.withheld.take().unwrap()).unwrap();
+    }
+}
+
+#[test]
+fn a_connection_is_charged_for_a_buffer_only_while_it_has_part_of_a_record() {
+    const COUNT: u64 = 60;
+    let weir = start("256MiB");
+    let mut reader = weir.client("reader", 4).subscribed("a", 0);
+    // The first connection also pays for what OpenSSL sets up once.
+    let _first = Device::connect(&weir, 1000);
+    let before = weir.fresh_sys_value("heap/current");
+    let expect_each = |kib: std::ops::Range<u64>| {
+        let each = || weir.fresh_sys_value("heap/current").saturating_sub(before) / COUNT / 1024;
+        eventually(&format!("{kib:?} KiB for each connection"), || kib.contains(&each()).then_some(()));
+    };
+    let mut devices: Vec<_> = (0..COUNT as usize).map(|number| Device::connect(&weir, number).unwrap()).collect();
+    expect_each(16..28);
+    // A record can stop within its header, right after it, or anywhere else.
+    for (number, device) in devices.iter_mut().enumerate() {
+        device.begin_record(&numbered("a", number, 10_000, 0), [1, 5, 9000][number % 3]);
+    }
+    expect_each(34..46);
+    for (number, device) in devices.iter_mut().enumerate() {
+        device.finish_record();
+        assert_eq!(reader.message(), numbered("a", number, 10_000, 0));
+    }
+    expect_each(16..28);
+    drop(devices);
+    expect_each(0..2);
+}
+
+#[test]
+fn a_full_broker_stays_within_its_limit_and_serves_tls_clients_while_the_rest_stop_within_records() {
+    let weir = start("8MiB\ncontrol_socket {dir}/control");
+    let secure = |id| {
+        let stream = trusting_connector().connect("localhost", weir.tcp(TLS)).unwrap();
+        Client::over(stream, 4).connected_as(&connect_packet(id, 4))
+    };
+    let (mut reader, mut publisher) = (secure("reader").subscribed("a", 1), secure("publisher"));
+    let mut devices: Vec<_> = (0..400).map_while(|number| Device::connect(&weir, number)).collect();
+    assert!((150..400).contains(&devices.len()), "{} clients were admitted", devices.len());
+    for (number, device) in devices.iter_mut().enumerate() {
+        device.begin_record(&numbered("a", number, 16_000, 0), [1, 5, 15_000][number % 3]);
+    }
+    for (number, len) in [8, 300, 5000, 16_000, 8].into_iter().enumerate() {
+        publisher.publish(&numbered("a", number, len, 1));
+        assert_eq!(reader.receive_and_ack().payload, numbered("a", number, len, 1).payload);
+    }
+    assert!(weir.ctl("status")["memory"]["used_bytes"].as_u64().unwrap() < 8 << 20);
+
+    // Some hang up in the middle of their records, and the others finish theirs.
+    for (number, mut device) in devices.into_iter().enumerate().rev() {
+        if number % 4 == 0 {
+            drop(device);
+            weir.wait_for_log(&[&format!("Client device{number} "), "disconnected"]);
+        } else {
+            device.finish_record();
+            assert_eq!(reader.message(), numbered("a", number, 16_000, 0));
+        }
+    }
+}
