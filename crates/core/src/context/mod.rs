@@ -50,6 +50,8 @@ pub struct TurnOutput {
     pub scratch: Vec<u8>,
     /// Other shards that have been sent mail, or told to resume.
     pub shards_to_wake: Vec<ShardId>,
+    /// See [`crate::Shard::take_busy_subscriber`].
+    pub busy_subscriber: Option<ConnectionId>,
     pub login_jobs: Vec<LoginJob>,
     /// The connections that start to compress or decompress at the next flush.
     pub compression_starts: Vec<ConnectionId>,
@@ -92,6 +94,7 @@ impl Context {
             report_rate: ReportRate::default(),
             scratch: Vec::new(),
             shards_to_wake: Vec::new(),
+            busy_subscriber: None,
             login_jobs: Vec::new(),
             compression_starts: Vec::new(),
             lagging: Vec::new(),

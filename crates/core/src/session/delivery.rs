@@ -90,6 +90,9 @@ impl Session {
             let growth = self.outgoing.push(to_delivery(routed.ensure_owned(&mut cx.memory).clone()));
             self.account_for(growth, cx);
             cx.schedule_expiry(envelope.expires());
+            if qos != QoS::AtMostOnce {
+                self.report_if_busy(1, cx);
+            }
         }
         if let Some(connection) = connection.filter(|connection| connection.output.accepts_messages()) {
             // The flush calls `send_waiting` for a dirty connection.

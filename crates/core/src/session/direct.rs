@@ -15,6 +15,10 @@ use crate::memory::Tier;
 use crate::message::{MAX_COPIED_LEN, PublishOptions, RoutedMessage, Verbatim};
 use crate::routing::{CopyStorage, Recipient, outgoing_qos};
 
+/// A read that finds no acknowledgement costs about as much as queuing a few messages, so it is tried only once in this
+/// many.
+const BUSY_STEP: usize = 256;
+
 impl Clients {
     /// Copies packets to the connection of a session on this shard. Returns false if it cannot take them all as they
     /// are, at once.
@@ -122,6 +126,17 @@ impl Session {
     fn open_without_messages(&mut self, count: usize, qos: QoS, cx: &mut Context) {
         if self.outgoing.window.push_without_messages(count, qos) == Growth::Major {
             self.update_accounting(cx);
+        }
+        self.report_if_busy(count, cx);
+    }
+
+    /// Has the client's acknowledgements read early, each time that the last `added` messages take its unacknowledged
+    /// ones past another [`BUSY_STEP`].
+    #[inline]
+    pub(super) fn report_if_busy(&self, added: usize, cx: &mut Context) {
+        let unacknowledged = self.outgoing.window.len() + self.outgoing.queued_len();
+        if unacknowledged % BUSY_STEP < added && unacknowledged >= BUSY_STEP && self.connection.is_some() {
+            cx.out.busy_subscriber = self.connection;
         }
     }
 }

@@ -142,6 +142,14 @@ impl Shard {
         self.cx.out.buffers.wants_flush() || self.router.is_turn_spent(&self.cx.out)
     }
 
+    /// A subscriber that has been given hundreds of messages to acknowledge. The caller should read from it and flush,
+    /// before it reads from more publishers. Many publishers would otherwise fill its window within one turn, and their
+    /// messages would be queued although its acknowledgements have arrived.
+    #[inline]
+    pub fn take_busy_subscriber(&mut self) -> Option<ConnectionId> {
+        self.cx.out.busy_subscriber.take()
+    }
+
     /// Does the work that was put off during the turn, fires the timers that are due, and flushes.
     pub fn finish_turn(&mut self, io: &mut impl Io) {
         if self.router.has_commands() {

@@ -170,7 +170,10 @@ impl Sockets {
         reading.extend(self.hung_up.drain(..self.hung_up.len().min(HANG_UPS_PER_TURN)));
         let mut hang_ups = 0;
         for index in reading.drain(..) {
-            if shard.wants_flush() {
+            if let Some(id) = shard.take_busy_subscriber() {
+                self.read_early(id, shard);
+                shard.flush(self);
+            } else if shard.wants_flush() {
                 shard.flush(self);
             }
             let Some(socket) = self.table[index].as_mut().filter(|socket| socket.is_in_ready_list) else { continue };
@@ -191,6 +194,14 @@ impl Sockets {
             }
         }
         self.reading = reading;
+    }
+
+    /// Reads from a socket for which the poll may have reported nothing.
+    fn read_early(&mut self, id: ConnectionId, shard: &mut Shard) {
+        let socket = self.table[id.index()].as_mut().filter(|socket| socket.id == id);
+        if socket.is_some_and(|socket| socket.read(shard)) {
+            self.mark_ready(id.index());
+        }
     }
 
     /// Publishes this turn's log lines to their `$SYS` topics.

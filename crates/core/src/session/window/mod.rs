@@ -247,6 +247,12 @@ impl Window {
         self.open().slots.capacity()
     }
 
+    /// How many exchanges are open.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.open().slots.len()
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.open().slots.is_empty()
