@@ -5,7 +5,9 @@ use std::sync::Arc;
 use weir_codec::{SubscriptionFilter, TopicName};
 
 use crate::auth::{AccessWaiter, Action, Login, Verdict};
-use crate::routing::Subscriber;
+use crate::base::ConnectionId;
+use crate::broker::Env;
+use crate::routing::{Delivery, Subscriber};
 
 /// The login with which a session's client last connected.
 #[derive(Default)]
@@ -19,14 +21,18 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    fn new(login: Option<Arc<Login>>, is_rebuilt: bool) -> Self {
+        Self { may_be_pending: login.as_deref().is_some_and(Login::may_be_pending), login, is_rebuilt }
+    }
+
     /// For a woken session whose login was [in use by its routes](Self::in_use_by_routes).
     pub fn kept(login: Arc<Login>) -> Self {
-        Self { is_rebuilt: false, ..Self::rebuilt(Some(login)) }
+        Self::new(Some(login), false)
     }
 
     /// For a woken session whose routes check no message.
     pub fn rebuilt(login: Option<Arc<Login>>) -> Self {
-        Self { may_be_pending: login.as_deref().is_some_and(Login::may_be_pending), login, is_rebuilt: true }
+        Self::new(login, true)
     }
 
     /// The login, if any of the session's routes checks messages against it.
@@ -59,6 +65,13 @@ impl Credentials {
         self.login.as_ref().map_or(Verdict::Allow, |login| login.check(action, topic, waiter))
     }
 
+    /// Whether a message that has waited may be sent. If the verdict is pending, `connection` is woken when it is known.
+    #[inline]
+    pub fn check_delivery(&self, delivery: &Delivery, connection: ConnectionId, env: &Env) -> Verdict {
+        let waiter = AccessWaiter::Connection(env.shard, connection);
+        self.check(Action::Receive, delivery.message.topic_bytes(), Some(waiter))
+    }
+
     /// Whether routing may have let a message through whose verdict is still pending.
     #[inline]
     pub fn may_be_pending(&self) -> bool {
@@ -80,7 +93,7 @@ impl Credentials {
         // Even with the same rules, a route must not keep the old login alive, since that is no longer charged for.
         let is_old_in_use = self.login.as_ref().is_some_and(|old| Arc::strong_count(old) > 1);
         let may_lack_checks = std::mem::take(&mut self.is_rebuilt) && with_rules(&login).is_some();
-        *self = Self { is_rebuilt: false, ..Self::rebuilt(login) };
+        *self = Self::new(login, false);
         !has_same_rules || is_old_in_use || may_lack_checks
     }
 }

@@ -12,7 +12,7 @@ use super::outgoing::{Growth, Head, Queue, Receiver, fetch, send_release};
 use super::replay::Advance;
 use super::sender::{InOrder, Sender};
 use super::transmit::{SendResult, log_sent, may_open_exchange, may_record, send};
-use crate::auth::{AccessWaiter, Action, Login, Verdict};
+use crate::auth::{Action, Verdict};
 use crate::base::{Barrier, DropReason, Priority};
 use crate::broker::Announcement;
 use crate::connection::{CloseReason, Connection, TooLarge};
@@ -366,9 +366,7 @@ impl Session {
         let Some((next, window)) = self.outgoing.front_and_window(head) else { return false };
         // The client's rights may have changed while the message waited. Dropping a recorded message makes a record,
         // so that too must wait for room in the journal.
-        let waiter = Some(AccessWaiter::Connection(cx.env.shard, connection.id));
-        let check = |login: &Login| login.check(Action::Receive, next.message.topic_bytes(), waiter);
-        let result = match self.credentials.login().map_or(Verdict::Allow, check) {
+        let result = match self.credentials.check_delivery(next, connection.id, &cx.env) {
             Verdict::Allow => send(next, &self.client_id, is_persistent, window, sender, connection, cx),
             Verdict::Pending => {
                 end_stall(&mut self.outgoing);

@@ -4,7 +4,7 @@
 use weir_codec::{Ack, AckKind, PacketId, QoS};
 
 use super::Outgoing;
-use crate::auth::{AccessWaiter, Action, Verdict};
+use crate::auth::Verdict;
 use crate::base::{Barrier, DropReason};
 use crate::connection::{CloseReason, Connection, TooLarge};
 use crate::context::{Context, TurnOutput};
@@ -59,8 +59,7 @@ impl Outgoing {
                     break;
                 }
                 Retransmit::Publish(id, delivery) => {
-                    let waiter = Some(AccessWaiter::Connection(cx.env.shard, connection.id));
-                    let verdict = to.credentials.check(Action::Receive, delivery.message.topic_bytes(), waiter);
+                    let verdict = to.credentials.check_delivery(delivery, connection.id, &cx.env);
                     if verdict == Verdict::Pending {
                         break;
                     }

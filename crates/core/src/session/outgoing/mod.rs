@@ -162,7 +162,6 @@ impl Outgoing {
     pub fn head(&self) -> Option<Head> {
         let in_memory = self.queue().and_then(Queue::head);
         let Some(stored) = self.stored() else { return in_memory };
-        let after_seq = self.queue().zip(in_memory).map_or(Seq::MAX, |(queue, head)| queue.after_seq_of(head));
         // A stored `critical` message goes before any other priority. Within `critical`, and within the rest, a stored
         // message goes first only if it arrived before the head in memory.
         let is_critical = match in_memory {
@@ -170,21 +169,22 @@ impl Outgoing {
             _ if !stored.read_ahead(true).is_empty() => return Some(Head::Stored { is_critical: true }),
             _ => false,
         };
-        if stored.read_ahead(is_critical).has_message_through(after_seq) {
-            Some(Head::Stored { is_critical })
-        } else {
-            in_memory
-        }
+        self.older_of(in_memory, is_critical)
+    }
+
+    /// The head in memory, unless the stored queue of that priority has a message that arrived before it.
+    #[inline]
+    fn older_of(&self, in_memory: Option<Head>, is_critical: bool) -> Option<Head> {
+        let after_seq = self.queue().zip(in_memory).map_or(Seq::MAX, |(queue, head)| queue.after_seq_of(head));
+        let is_stored = self.stored().is_some_and(|it| it.read_ahead(is_critical).has_message_through(after_seq));
+        if is_stored { Some(Head::Stored { is_critical }) } else { in_memory }
     }
 
     /// The oldest message that is not `critical`, from either queue.
     pub fn head_below_critical(&self) -> Option<Head> {
         let oldest =
             self.queue().and_then(|queue| queue.oldest([SubQueue::Normal, SubQueue::Low, SubQueue::NormalQos0]));
-        let in_memory = oldest.map(|(_, sub_queue)| Head::Memory(sub_queue));
-        let after_seq = self.queue().zip(in_memory).map_or(Seq::MAX, |(queue, head)| queue.after_seq_of(head));
-        let is_stored = self.stored().is_some_and(|stored| stored.read_ahead(false).has_message_through(after_seq));
-        if is_stored { Some(Head::Stored { is_critical: false }) } else { in_memory }
+        self.older_of(oldest.map(|(_, sub_queue)| Head::Memory(sub_queue)), false)
     }
 
     /// The message at `head`, if it is in memory, and the window that sending it needs.
