@@ -66,9 +66,9 @@ pub use base::{Barrier, ConnectionId, Instant, LogKind, LogKinds, Priorities, Pr
 pub use bridge::{BridgeView, Dial, Traffic};
 pub use broker::{Broker, Overview};
 pub use client::ClientCommandError;
-pub use connection::{COMPRESSION_BYTES, MovedConnection, Peer, READ_CHUNK};
+pub use connection::{COMPRESSION_BYTES, MovedConnection, Peer, READ_CHUNK, RECORD_BUFFER_BYTES};
 pub use journal::{JournalSettings, default_disk_limit, downtime};
-pub use memory::{BufferRoom, Heap, Resident, TransportBudget, TransportCharge, heap_size};
+pub use memory::{Heap, Resident, TransportBudget, TransportCharge, heap_size};
 pub use retained::RetainedView;
 pub use session::stored_owner_name;
 pub use settings::{

@@ -1,6 +1,6 @@
 //! A CONNECT that has to wait. The test answers the login checks itself, so it decides what happens during the wait.
 
-use std::io::IoSlice;
+use std::io::{IoSlice, Read};
 use std::sync::Arc;
 
 use weir_codec::{Connect, Packet, Properties, QoS, TopicName, Version, Will};
@@ -114,11 +114,15 @@ impl Rig {
         (0..).map(|number| format!("c{number}")).find(|id| self.broker.shard_of(id).index() == shard).unwrap()
     }
 
-    fn open_and_send(&mut self, bytes: &[u8]) {
+    fn open_and_send(&mut self, mut bytes: &[u8]) {
         let id = self.shards[0].open(Peer::new(None, 0)).unwrap();
-        self.shards[0].read_buffer(id)[..bytes.len()].copy_from_slice(bytes);
-        self.shards[0].receive(id, bytes.len());
-        self.run();
+        while !bytes.is_empty() {
+            let buffer = self.shards[0].read_buffer(id);
+            let len = bytes.read(buffer).unwrap();
+            assert!(len > 0, "the shard has stopped reading");
+            self.shards[0].receive(id, len);
+            self.run();
+        }
     }
 
     /// Runs enough turns for a connection to move, and for mail to go from one shard to the other.

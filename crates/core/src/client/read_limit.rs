@@ -42,10 +42,15 @@ pub fn read_limit_mid_packet(
     if input.bytes().len() < MIN_READ && !cx.memory.has_room(growth, Tier::InTransit) {
         return Ok(MIN_READ - input.bytes().len());
     }
-    let may_go_on = if len > SMALL_PACKET {
+    let reads_records = clients.connections[id].reads_records();
+    let may_go_on = if reads_records && !clients.connections[id].reserve_for_record(cx) {
+        false
+    } else if len > SMALL_PACKET {
         reserve_large(id, header, growth, priority, clients, cx)?
     } else {
-        try_make_room(growth, Tier::Reserve, reach, clients, cx) || fits_critical_reserve(growth, priority, cx)
+        reads_records
+            || try_make_room(growth, Tier::Reserve, reach, clients, cx)
+            || fits_critical_reserve(growth, priority, cx)
     };
     let connection = &mut clients.connections[id];
     if connection.input().is_none() {

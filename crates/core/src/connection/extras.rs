@@ -1,6 +1,7 @@
 //! The state that few connections ever need. It has an allocation of its own, so that an idle connection stays small.
 
 use super::aliases::Aliases;
+use super::record_reservation::RecordReservation;
 use super::weir_peer::WeirPeer;
 use super::{Connection, StallDebt};
 use crate::base::Instant;
@@ -17,6 +18,9 @@ pub(super) struct Extras {
     pub is_refused_by_store: bool,
     /// How many bytes are still to come of a packet that has been refused unread.
     pub bytes_to_skip: u32,
+    /// The connection has TLS. See `record_reservation.rs` for both fields.
+    pub reads_records: bool,
+    pub record_reservation: Option<RecordReservation>,
 }
 
 impl Connection {

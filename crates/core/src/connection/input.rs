@@ -19,7 +19,8 @@ use crate::message::{Allocator, MAX_COPIED_LEN};
 pub const READ_CHUNK: usize = 128 << 10;
 /// The size of a read while memory is short, or once the turn has done its work.
 pub const SMALL_READ: usize = 4 << 10;
-/// The size of a read when memory is full. Every connection has paid for this much, so acknowledgements always flow.
+/// The size of a read when memory is full. Every connection has paid for this much, so acknowledgements always flow,
+/// unless they are in a longer TLS record.
 pub const MIN_READ: usize = 256;
 /// A packet up to this size may use the budget's reserve, so that it flows when the rest of memory is taken.
 pub const SMALL_PACKET: usize = 16 << 10;

@@ -25,6 +25,8 @@ pub struct Context {
     pub env: Env,
     pub memory: Allocator,
     pub out: TurnOutput,
+    /// Each reservation for a TLS record holds a clone, so the count of references says how many the shard has.
+    pub record_reservations: Arc<()>,
     /// Counts of dropped messages that belong to no session.
     unowned_drops: Drops,
     /// The handle of the timer for the next sweep for expired messages.
@@ -108,6 +110,7 @@ impl Context {
             env,
             memory,
             out,
+            record_reservations: Arc::default(),
             unowned_drops,
             expiry_timer,
             earliest_sweep: Instant::START,

@@ -21,7 +21,7 @@ use read_back::ReadBack;
 pub use read_back::ReadRequest;
 use reservation_queue::ReservationQueue;
 pub use shed_order::{ShedClass, ShedRank};
-pub use transport::{BufferRoom, TransportBudget, TransportCharge};
+pub use transport::{TransportBudget, TransportCharge};
 
 /// What memory is asked for. Each tier may fill the budget further than the one before it. So a broker that is full of
 /// backlog still passes live traffic, admits the client that will drain it, and reads acknowledgements.

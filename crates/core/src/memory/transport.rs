@@ -11,17 +11,7 @@ impl TransportCharge {
     }
 }
 
-/// How much room there is for a buffer that a connection needs only for a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BufferRoom {
-    /// The buffer may be held for as long as the peer likes.
-    Ample,
-    /// The buffer may be held only until the broker has read it.
-    Scarce,
-    Lacking,
-}
-
-/// One thread's access to the budget, in the tier for connections.
+/// Access to the budget for one thread or one connection, in the tier for connections.
 pub struct TransportBudget(pub(crate) Account);
 
 impl TransportBudget {
@@ -35,15 +25,10 @@ impl TransportBudget {
         self.0.budget().excess_over_half(bytes) == 0
     }
 
+    /// Whether there is room for a buffer that a peer could hold for as long as it likes.
     #[inline]
-    pub fn room_for_buffer(&self, bytes: usize) -> BufferRoom {
-        if self.0.has_room(bytes, Tier::Persistent) {
-            BufferRoom::Ample
-        } else if self.0.has_room(bytes, Tier::Reserve) {
-            BufferRoom::Scarce
-        } else {
-            BufferRoom::Lacking
-        }
+    pub fn has_room_for_buffer(&self, bytes: usize) -> bool {
+        self.0.has_room(bytes, Tier::Persistent)
     }
 
     /// Changes a charge to the size of what has been allocated already. Says whether the budget is still within its limit.

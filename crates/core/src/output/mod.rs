@@ -172,7 +172,7 @@ impl Output {
         packets.filter(|(_, end)| *end > self.written()).map(|(header, _)| header)
     }
 
-    /// How many messages would be lost with the connection. At QoS 1 and 2 the session still has them.
+    /// How many messages would be lost with the connection. At QoS 1 and 2 the session accounts for them.
     pub fn unwritten_qos0(&self) -> usize {
         const QOS_BITS: u8 = 0b110;
         self.unwritten_packets()

@@ -78,7 +78,7 @@ impl OutputBuffers {
             most_writes: (2 * steps_per_slice).div_ceil(steps::WRITE),
             added_while_deferred: 0,
             writes_owed: 0,
-            shared: SharedOutput::default(),
+            shared: SharedOutput::new(memory_share),
             read_len: 0,
             spare: Vec::new(),
             spare_bytes: 0,

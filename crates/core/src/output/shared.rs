@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 /// The read buffer has room for the packets that wait in it, the start of a packet from an earlier read, and one read.
 const READ_BUFFER_LEN: usize = 256 << 10;
+/// A shard with less memory than this for its output has a read buffer of half the length. The buffer is not charged.
+const MIN_SHARE_FOR_WHOLE_BUFFER: usize = 1 << 20;
 /// Packets wait in the read buffer only if they leave this much of it for further reads.
 const MIN_FREE: usize = 4 << 10;
 /// The position of the first copy. It leaves a gap behind the read buffer, so that no range can span both.
 const COPIES_START: usize = READ_BUFFER_LEN + 1;
 
-#[derive(Default)]
 pub struct SharedOutput {
     /// It is behind an `Arc`, so that its packets can be handled while the rest of the shard's state changes.
     read_buffer: Arc<Vec<u8>>,
@@ -37,17 +38,20 @@ impl std::ops::Deref for ReadBytes {
 }
 
 impl SharedOutput {
+    pub fn new(memory_share: usize) -> Self {
+        let len = if memory_share < MIN_SHARE_FOR_WHOLE_BUFFER { READ_BUFFER_LEN / 2 } else { READ_BUFFER_LEN };
+        Self { read_buffer: Arc::new(vec![0; len]), waiting_end: 0, read_start: 0, copies: Vec::new() }
+    }
+
     /// Room for a read of up to `limit` bytes. If possible, `gap` bytes before it are left free for
     /// [`Self::read_behind`].
     #[inline]
     pub fn room_to_read(&mut self, gap: usize, limit: usize) -> &mut [u8] {
-        if self.read_buffer.is_empty() {
-            self.read_buffer = Arc::new(vec![0; READ_BUFFER_LEN]);
-        }
-        let has_room_for_gap = self.waiting_end + gap + MIN_FREE <= READ_BUFFER_LEN;
+        let len = self.read_buffer.len();
+        let has_room_for_gap = self.waiting_end + gap + MIN_FREE <= len;
         let start = self.waiting_end + if has_room_for_gap { gap } else { 0 };
         self.read_start = start;
-        &mut self.read_buffer_mut()[start..READ_BUFFER_LEN.min(start + limit)]
+        &mut self.read_buffer_mut()[start..len.min(start + limit)]
     }
 
     #[inline]

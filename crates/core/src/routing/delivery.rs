@@ -128,7 +128,7 @@ pub fn may_be_acknowledged(content: &Content<'_>, settings: &Settings) -> bool {
     content.envelope.qos != QoS::AtMostOnce || settings.upgrade_outgoing_qos
 }
 
-/// Whether a message must be copied out of the input buffer, even for a subscriber that takes it at once.
+/// Whether a message may need an owned copy even for a subscriber that takes it at once. It is granted the memory for one.
 #[inline]
 pub fn needs_owned_copy(content: &Content<'_>, settings: &Settings) -> bool {
     may_be_acknowledged(content, settings) || content.len() > MAX_COPIED_LEN

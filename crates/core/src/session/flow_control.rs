@@ -104,7 +104,7 @@ impl FlowControl {
         } else {
             FlowState::Busy
         };
-        // A client that reads, but does not acknowledge, holds its backlog in the window.
+        // A client that reads, but does not acknowledge, holds its backlog in the window, if that keeps messages.
         if state <= FlowState::Busy && outgoing.window.unrecorded_weight() > backlog_allowance(&cx.memory) {
             FlowState::Lagging
         } else {

@@ -235,12 +235,6 @@ impl Shard {
         self.receive(id, 0);
     }
 
-    /// Pauses a connection whose transport has no memory to read, until [`Io::resume`] has it try again.
-    pub fn wait_for_input_memory(&mut self, id: ConnectionId) {
-        self.cx.env.broker.record_memory_shortage(self.cx.env.now);
-        self.close_or_pause(id, Stop::Pause(Pause::InputMemory));
-    }
-
     /// How many bytes may be read from a connection now.
     #[inline]
     fn read_limit(&mut self, id: ConnectionId) -> usize {

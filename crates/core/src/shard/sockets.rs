@@ -9,7 +9,7 @@ use crate::client::{
     accept, client_hung_up, close_client, close_unauthorised, evict_unconnected, is_awaiting_login,
     receive_before_hang_up,
 };
-use crate::connection::{CloseReason, MovedConnection, Peer};
+use crate::connection::{CloseReason, MovedConnection, Pause, Peer};
 
 impl Shard {
     /// Reports that a socket which was full accepts bytes again.
@@ -90,6 +90,34 @@ impl Shard {
     /// Gives a connection that has just been opened the name in its certificate or pre-shared key.
     pub fn set_tls_identity(&mut self, id: ConnectionId, name: Box<str>) {
         self.clients.connections[id].set_tls_identity(name, &self.cx.memory.account)
+    }
+
+    /// Says that a connection has TLS, and is charged for the buffer of a record only while it has one.
+    pub fn set_reads_records(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.clients.connections.get_mut(id) {
+            connection.set_reads_records();
+        }
+    }
+
+    /// Whether the connection may decrypt a record that is longer than its [`Self::read_buffer`], however short memory is.
+    #[inline]
+    pub fn has_record_reservation(&self, id: ConnectionId) -> bool {
+        self.clients.connections.get(id).is_some_and(|connection| connection.has_record_reservation())
+    }
+
+    /// Makes that reservation, and says whether it could. If not, the connection waits for [`super::Io::resume`].
+    pub fn reserve_for_record(&mut self, id: ConnectionId) -> bool {
+        let is_reserved = self.clients.connections[id].reserve_for_record(&self.cx);
+        if !is_reserved {
+            self.cx.env.broker.record_memory_shortage(self.cx.env.now);
+            self.clients.connections.pause(id, Pause::InputMemory, &mut self.cx);
+        }
+        is_reserved
+    }
+
+    /// Reports that a connection with that reservation holds no part of a record.
+    pub fn release_record_reservation(&mut self, id: ConnectionId) {
+        self.clients.connections[id].release_record_reservation();
     }
 
     /// Frees a file descriptor by closing the oldest client that has no CONNACK yet, unless that has only just been

@@ -93,6 +93,9 @@ impl Sockets {
         if let Some(why) = stream.refusal() {
             shard.close_unauthorised(id, why);
         }
+        if stream.is_charged_for_records() {
+            shard.set_reads_records(id);
+        }
         if self.table.len() <= id.index() {
             self.table.resize_with(id.index() + 1, || None);
         }
@@ -247,6 +250,20 @@ impl Socket {
     /// Reads once, and gives the bytes to the shard. Returns whether the socket may have more.
     #[inline]
     fn read(&mut self, shard: &mut Shard) -> bool {
+        if !self.stream.is_charged_for_records() {
+            return self.read_once(shard);
+        }
+        let had_reservation = shard.has_record_reservation(self.id);
+        self.stream.set_has_record_reservation(had_reservation);
+        let may_have_more = self.read_once(shard);
+        if had_reservation && shard.has_record_reservation(self.id) && self.stream.is_between_records() {
+            shard.release_record_reservation(self.id);
+        }
+        may_have_more
+    }
+
+    #[inline]
+    fn read_once(&mut self, shard: &mut Shard) -> bool {
         let buffer = shard.read_buffer(self.id);
         if buffer.is_empty() {
             return false;
@@ -261,7 +278,7 @@ impl Socket {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 return self.is_peer_closed && self.stream.has_read();
             }
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => shard.wait_for_input_memory(self.id),
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => return shard.reserve_for_record(self.id),
             Err(error) => shard.hang_up(self.id, Some(&error)),
         }
         false

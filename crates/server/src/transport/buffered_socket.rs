@@ -4,7 +4,6 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use socket2::Socket;
-use weir_core::BufferRoom;
 
 use super::system_calls;
 
@@ -28,8 +27,10 @@ pub struct BufferedSocket {
     pub has_read: bool,
     /// How many more bytes may be read in this turn.
     pub bytes_left: usize,
-    /// The room for OpenSSL's buffer of a record.
-    pub buffer_room: BufferRoom,
+    /// There is no room for OpenSSL to keep a part of a record for as long as the peer likes.
+    pub reads_whole_records: bool,
+    /// There is room for OpenSSL to keep the rest of a whole record, until that has been read.
+    pub has_record_reservation: bool,
 }
 
 impl BufferedSocket {
@@ -41,7 +42,8 @@ impl BufferedSocket {
             reads_left: 0,
             has_read: false,
             bytes_left: 0,
-            buffer_room: BufferRoom::Ample,
+            reads_whole_records: false,
+            has_record_reservation: false,
         }
     }
 

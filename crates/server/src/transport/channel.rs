@@ -26,6 +26,10 @@ impl Channel {
         self.socket.buffered()
     }
 
+    pub fn socket(&self) -> &MaybeTls {
+        &self.socket
+    }
+
     pub fn buffered_mut(&mut self) -> &mut BufferedSocket {
         self.socket.buffered_mut()
     }

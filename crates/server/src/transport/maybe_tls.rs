@@ -3,7 +3,6 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use openssl::ssl::{ErrorCode, SslStream};
-use weir_core::BufferRoom;
 
 use super::whole_record::whole_record_len;
 use super::{BufferedSocket, Received, buffered_socket};
@@ -32,15 +31,15 @@ impl MaybeTls {
     }
 
     /// Reads until `buffer` is full or the socket has no more for this turn. Fails with `OutOfMemory` if the next record
-    /// is longer than `buffer`, and there is no room to keep the rest of it.
+    /// is longer than `buffer`, and the connection must first reserve room for the rest of it.
     pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
         self.buffered_mut().begin_turn();
         if let Self::Tls(tls) = self
-            && tls.get_ref().buffer_room != BufferRoom::Ample
+            && tls.get_ref().reads_whole_records
             && platform::is_between_records(tls.ssl())
         {
             let Some(len) = whole_record_len(&tls.get_ref().socket)? else { return Ok(Received::End) };
-            if len > buffer.len() && tls.get_ref().buffer_room == BufferRoom::Lacking {
+            if len > buffer.len() && !tls.get_ref().has_record_reservation {
                 return Err(ErrorKind::OutOfMemory.into());
             }
             tls.get_mut().bytes_left = len;
@@ -65,6 +64,11 @@ impl MaybeTls {
             }
         }
         Ok(Received::Bytes { count, may_have_more: true })
+    }
+
+    /// Whether OpenSSL holds no part of a record, decrypted or not.
+    pub fn is_between_records(&self) -> bool {
+        !matches!(self, Self::Tls(tls) if !platform::is_between_records(tls.ssl()))
     }
 
     /// Whether the socket has had no more in this turn, and OpenSSL holds nothing of what has been read.

@@ -148,8 +148,28 @@ impl Stream {
                 0 => Received::End,
                 count => Received::Bytes { count, may_have_more: count == buffer.len() },
             }),
-            Self::Wrapped(wrapped) => wrapped.charged(|wrapped| wrapped.read(buffer)),
+            Self::Wrapped(wrapped) => {
+                let result = wrapped.charged(|wrapped| wrapped.read(buffer));
+                wrapped.memory.as_ref().map_or(Ok(()), LayerMemory::check_within_limit).and(result)
+            }
         }
+    }
+
+    /// Whether the stream has TLS, and has not paid for the buffer of a record at its start.
+    #[inline]
+    pub fn is_charged_for_records(&self) -> bool {
+        matches!(self, Self::Wrapped(it) if it.memory.is_some() && matches!(it.channel.socket(), MaybeTls::Tls(_)))
+    }
+
+    /// See [`weir_core::Shard::has_record_reservation`].
+    pub fn set_has_record_reservation(&mut self, has_reservation: bool) {
+        if let Self::Wrapped(wrapped) = self {
+            wrapped.channel.buffered_mut().has_record_reservation = has_reservation;
+        }
+    }
+
+    pub fn is_between_records(&self) -> bool {
+        !matches!(self, Self::Wrapped(wrapped) if !wrapped.channel.socket().is_between_records())
     }
 
     /// Why a reload has made the client's certificate or pre-shared key invalid, if it has.
@@ -197,14 +217,14 @@ impl Wrapped {
         let before = platform::openssl_bytes();
         let result = work(self);
         if let Some(memory) = &mut self.memory {
-            memory.update(before, self.channel.buffered().heap_bytes())?;
+            memory.update(before, self.channel.buffered());
         }
         result
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<Received> {
         if let Some(memory) = &self.memory {
-            self.channel.buffered_mut().buffer_room = memory.room();
+            self.channel.buffered_mut().reads_whole_records = !memory.has_room_for_buffer();
         }
         match &mut self.decompressor {
             Some(decompressor) => decompressor.read(&mut self.channel, buffer),

@@ -83,11 +83,16 @@ fn a_dead_link_with_the_largest_messages() {
 #[test]
 fn a_subscriber_that_reads_and_never_acknowledges() {
     within_the_limit(|weir| {
-        let mut mute = weir.connect(&connect_packet("mute", 5).with(receive_maximum(65_535))).subscribed("a", 1);
+        // A clean session keeps its messages in flight only for a share group.
+        let mute =
+            |id, filter| weir.connect(&connect_packet(id, 5).with(receive_maximum(65_535))).subscribed(filter, 1);
+        let mut mutes = vec![mute("mute", "a"), mute("member", "$share/group/a")];
         let mut publisher = weir.client("publisher", 5);
         for number in 0..3000 {
             publisher.publish(&numbered("a", number, 20_000, 1));
-            assert_eq!(mute.message().number(), number);
+            for mute in &mut mutes {
+                assert_eq!(mute.message().number(), number);
+            }
         }
         // Messages that are shed in flight are not counted unless they have to be sent again.
         if weir.store().exists() {
@@ -95,7 +100,7 @@ fn a_subscriber_that_reads_and_never_acknowledges() {
         } else {
             weir.expect_at_least("heap/maximum", (LIMIT_KIB << 10) / 100 * 78);
         }
-        vec![mute]
+        mutes
     });
 }
 

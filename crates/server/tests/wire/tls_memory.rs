@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use nix::sys::signal::Signal;
 use openssl::ssl::SslStream;
 
 use crate::support::*;
@@ -99,15 +100,15 @@ fn a_connection_is_charged_for_a_buffer_only_while_it_has_part_of_a_record() {
 }
 
 #[test]
-fn a_full_broker_stays_within_its_limit_and_serves_tls_clients_while_the_rest_stop_within_records() {
+fn clients_that_stop_within_records_take_no_memory_that_others_need() {
     let weir = start("8MiB\ncontrol_socket {dir}/control");
+    let percent_used = || weir.ctl("status")["memory"]["used_bytes"].as_u64().unwrap() * 100 / (8 << 20);
     let secure = |id| {
         let stream = trusting_connector().connect("localhost", weir.tcp(TLS)).unwrap();
         Client::over(stream, 4).connected_as(&connect_packet(id, 4))
     };
     let (mut reader, mut publisher) = (secure("reader").subscribed("a", 1), secure("publisher"));
-    let mut devices: Vec<_> = (0..400).map_while(|number| Device::connect(&weir, number)).collect();
-    assert!((150..400).contains(&devices.len()), "{} clients were admitted", devices.len());
+    let mut devices: Vec<_> = (0..150).map(|number| Device::connect(&weir, number).unwrap()).collect();
     for (number, device) in devices.iter_mut().enumerate() {
         device.begin_record(&numbered("a", number, 16_000, 0), [1, 5, 15_000][number % 3]);
     }
@@ -115,7 +116,7 @@ fn a_full_broker_stays_within_its_limit_and_serves_tls_clients_while_the_rest_st
         publisher.publish(&numbered("a", number, len, 1));
         assert_eq!(reader.receive_and_ack().payload, numbered("a", number, len, 1).payload);
     }
-    assert!(weir.ctl("status")["memory"]["used_bytes"].as_u64().unwrap() < 8 << 20);
+    assert!((80..88).contains(&percent_used()), "{}% are in use", percent_used());
 
     // Some hang up in the middle of their records, and the others finish theirs.
     for (number, mut device) in devices.into_iter().enumerate().rev() {
@@ -125,6 +126,32 @@ fn a_full_broker_stays_within_its_limit_and_serves_tls_clients_while_the_rest_st
         } else {
             device.finish_record();
             assert_eq!(reader.message(), numbered("a", number, 16_000, 0));
+        }
+    }
+}
+
+#[test]
+fn a_broker_that_is_full_of_connections_reads_long_records_from_all_at_once() {
+    let weir = start("8MiB");
+    let mut devices: Vec<_> = (0..400).map_while(|number| Device::connect(&weir, number)).collect();
+    assert!((150..400).contains(&devices.len()), "{} clients were admitted", devices.len());
+    let packets =
+        |count, len| (0..count).flat_map(|number| numbered("a", number, len, 1).encode(4)).collect::<Vec<_>>();
+    // Each case has the packets, and the length of the first record. The others are as long as they can be.
+    for (count, len, first_len) in [(1, 15_000, 16_384), (1, 8000, 7), (4, 9000, 16_384), (4, 15_000, 100)] {
+        let bytes = packets(count, len);
+        let (first, rest) = bytes.split_at(first_len.min(bytes.len()));
+        // The broker is stopped, so that it finds all of them in one turn.
+        weir.signal(Signal::SIGSTOP);
+        for Device(stream) in &mut devices {
+            [first, rest].into_iter().for_each(|part| stream.write_all(part).unwrap());
+        }
+        weir.signal(Signal::SIGCONT);
+        let expected: Vec<_> = (1..=count as u16).flat_map(|id| ack(PUBACK, id)).collect();
+        for Device(stream) in &mut devices {
+            let mut acks = vec![0; expected.len()];
+            stream.read_exact(&mut acks).unwrap();
+            assert_eq!(acks, expected);
         }
     }
 }

@@ -43,7 +43,7 @@ struct Slot {
     serial: u64,
     /// The acknowledgement that must come next.
     awaits: AckKind,
-    /// `None` after PUBREC, and while the message is shed or only on disk.
+    /// `None` after PUBREC, while the message is shed or only on disk, and if it was never kept.
     delivery: Option<Delivery>,
     /// The message's sequence number in the journal, or 0 if it is not recorded.
     seq: Seq,

@@ -88,7 +88,12 @@ fn a_remote_broker_that_is_full_gets_everything_later() {
         let cloud = Weir::start("memory_limit 4MiB\noverflow_policy refuse");
         cloud.create_offline_session("reader", "a/#", 1);
         let mut filler = cloud.client("", 5);
-        repeat_until("a refusal", || filler.try_publish(&numbered("a/filler", 0, 1000, 1))).find(|it| *it != Some(0));
+        // The broker frees its spare buffers after a second, which makes a little room again.
+        for pause_ms in [1500, 0] {
+            let fill = || filler.try_publish(&numbered("a/filler", 0, 1000, 1));
+            repeat_until("a refusal", fill).find(|it| *it != Some(0));
+            sleep_ms(pause_ms);
+        }
         let mut beats = cloud.client("", 5).subscribed("beat", 0);
         let gateway = Weir::start(&bridge_to(cloud.port, &format!("bridge_protocol_version {version}\ntopic # out 1")));
         publish_numbered(&gateway, "a/reading", 0..1, 2000, 1);
