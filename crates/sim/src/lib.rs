@@ -65,7 +65,7 @@ pub struct World {
     /// messages again on each connection.
     has_retained: bool,
     network: Network,
-    now: Instant,
+    pub now: Instant,
 }
 
 /// The broker, its shards, and the journal writer if there is a store.

@@ -10,11 +10,15 @@ use std::time::Duration;
 use fastrand::Rng;
 use seeds::seeds;
 use weir_codec::{QoS, Version};
-use weir_core::{Backoff, BridgeSettings, Direction, JournalSettings, Policies, Policy, Remote, Rule, Settings};
+use weir_core::{
+    Backoff, BridgeSettings, Direction, Instant, JournalSettings, Policies, Policy, Remote, Rule, Settings,
+};
 use weir_sim::{Pair, SimulatedDisk, Storage, World, settings};
 use weir_store::Options;
 
 const MEMORY_LIMIT: usize = 6 << 20;
+/// A backlog that has waited this long for the newest messages gets a turn ahead of them.
+const LONGEST_HOLD: Duration = Duration::from_secs(15);
 const HOUR: Duration = Duration::from_secs(3600);
 
 fn world(seed: u64, side: usize, bridge: Option<BridgeSettings>) -> World {
@@ -34,6 +38,8 @@ struct Stream {
     /// The messages that were published and acknowledged in the outage: before its long pause, and after it.
     in_outage: [Vec<u32>; 2],
     received: Vec<u32>,
+    /// After the outage, nothing arrived for [`LONGEST_HOLD`]. The simulated disk can be that slow.
+    was_held_up: bool,
     /// How often the gateway has crashed.
     crashes: usize,
 }
@@ -52,11 +58,36 @@ impl Stream {
     }
 }
 
-/// Takes random steps with faults, and returns how often the gateway has crashed.
-fn run_with_faults(pair: &mut Pair, rng: &mut Rng) -> usize {
+/// Finds the publishers of which nothing arrives for [`LONGEST_HOLD`] after an outage.
+struct WaitAfterOutage {
+    last_step: Instant,
+    /// It is added up step by step, because a crash sets the gateway's clock back.
+    elapsed: Duration,
+    received_before: Vec<usize>,
+    is_held_up: Vec<bool>,
+}
+
+impl WaitAfterOutage {
+    fn new(pair: &Pair) -> Self {
+        let received_before: Vec<_> = pair.worlds[1].devices[1].received.iter().map(Vec::len).collect();
+        let is_held_up = vec![true; received_before.len()];
+        Self { last_step: pair.worlds[0].now, elapsed: Duration::ZERO, received_before, is_held_up }
+    }
+
+    fn observe(&mut self, pair: &Pair) {
+        self.elapsed += pair.worlds[0].now - std::mem::replace(&mut self.last_step, pair.worlds[0].now);
+        for (at, received) in pair.worlds[1].devices[1].received.iter().enumerate() {
+            self.is_held_up[at] &= self.elapsed >= LONGEST_HOLD || received.len() == self.received_before[at];
+        }
+    }
+}
+
+/// Takes random steps with faults, and returns how often the gateway has crashed. It calls `observe` after each step.
+fn run_with_faults(pair: &mut Pair, rng: &mut Rng, mut observe: impl FnMut(&Pair)) -> usize {
     let mut crashes = 0;
     for _ in 0..[500, 1500, 4000][rng.usize(..3)] {
         pair.step(2000);
+        observe(pair);
         if rng.u16(..600) == 0 {
             let side = rng.usize(..2);
             pair.worlds[side].crash();
@@ -81,13 +112,13 @@ fn run(seed: u64, policy: Policy, run_length: u32) -> Vec<Stream> {
     let mut pair = Pair::new(seed, [world(seed, 0, Some(bridge)), world(seed, 1, None)]);
     pair.worlds[0].devices.iter_mut().for_each(|device| device.run_length = run_length);
 
-    let mut crashes = run_with_faults(&mut pair, &mut rng);
+    let mut crashes = run_with_faults(&mut pair, &mut rng, |_| {});
     pair.run_until_idle(Pair::has_no_backlog);
     pair.set_outage(true);
     let accepted = |pair: &Pair| pair.worlds[0].devices.iter().map(|it| it.accepted.len()).collect::<Vec<_>>();
     let mut ends = vec![accepted(&pair)];
     for pause in [2 * HOUR, Duration::ZERO] {
-        crashes += run_with_faults(&mut pair, &mut rng);
+        crashes += run_with_faults(&mut pair, &mut rng, |_| {});
         pair.run_until_idle(|_| true);
         ends.push(accepted(&pair));
         pair.pass_time(pause);
@@ -96,9 +127,14 @@ fn run(seed: u64, policy: Policy, run_length: u32) -> Vec<Stream> {
         pair.run_until_idle(|_| true);
     }
     pair.set_outage(false);
+    let mut wait = WaitAfterOutage::new(&pair);
     // With new messages, those of the outage would not be the newest.
     if !policy.is_latest_only || rng.bool() {
-        crashes += run_with_faults(&mut pair, &mut rng);
+        crashes += run_with_faults(&mut pair, &mut rng, |pair| wait.observe(pair));
+    }
+    while policy.is_live_first && wait.elapsed < LONGEST_HOLD {
+        pair.run_without_faults(pair.worlds[0].devices.len());
+        wait.observe(&pair);
     }
     pair.run_until_idle(Pair::has_no_backlog);
 
@@ -115,6 +151,7 @@ fn run(seed: u64, policy: Policy, run_length: u32) -> Vec<Stream> {
         accepted: publisher.accepted.clone(),
         in_outage: [0, 1].map(|part| publisher.accepted[ends[part][at]..ends[part + 1][at]].to_vec()),
         received: cloud.devices[1].received[at].clone(),
+        was_held_up: wait.is_held_up[at],
         crashes,
     };
     publishers.map(stream).collect()
@@ -148,8 +185,9 @@ fn live_first_loses_nothing_and_leads_with_the_newest() {
         let (firsts, outage) = (stream.firsts(), stream.in_outage.concat());
         assert_eq!(stream.count_received(&stream.accepted), stream.accepted.len(), "lost");
         let first_since = firsts.iter().find(|number| outage.first().is_some_and(|oldest| *number >= oldest));
-        assert!(!stream.is_exactly_once || first_since >= outage.last(), "{outage:?} {firsts:?}");
-        usize::from(!firsts.is_sorted())
+        let is_checked = stream.is_exactly_once && !stream.was_held_up;
+        assert!(!is_checked || first_since >= outage.last(), "{outage:?} {firsts:?}");
+        usize::from(is_checked && !firsts.is_sorted())
     });
 }
 
