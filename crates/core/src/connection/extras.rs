@@ -1,9 +1,9 @@
 //! The state that few connections ever need. It has an allocation of its own, so that an idle connection stays small.
 
+use super::StallDebt;
 use super::aliases::Aliases;
 use super::record_reservation::RecordReservation;
 use super::weir_peer::WeirPeer;
-use super::{Connection, StallDebt};
 use crate::base::Instant;
 
 #[derive(Default)]
@@ -12,7 +12,7 @@ pub(super) struct Extras {
     pub weir_peer: Option<Box<WeirPeer>>,
     /// How long this publisher has lately been paused for slow subscribers.
     pub stall_debt: StallDebt,
-    /// When the connection is closed at the latest, if it [is draining](Connection::is_draining).
+    /// When the connection is closed at the latest, if it [is draining](super::Connection::is_draining).
     pub drain_deadline: Option<Instant>,
     /// The store, and not memory, had no room for the last message that was refused.
     pub is_refused_by_store: bool,
@@ -21,11 +21,4 @@ pub(super) struct Extras {
     /// The connection has TLS. See `record_reservation.rs` for both fields.
     pub reads_records: bool,
     pub record_reservation: Option<RecordReservation>,
-}
-
-impl Connection {
-    /// Allocates the extras if there are none yet. [`Connection::COST`] includes them.
-    pub(super) fn extras_mut(&mut self) -> &mut Extras {
-        self.extras.get_or_insert_default()
-    }
 }

@@ -131,6 +131,11 @@ impl Connection {
         }
     }
 
+    /// Allocates the extras if there are none yet. [`Self::COST`] includes them.
+    fn extras_mut(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+
     /// Whether this broker made the connection, and is the MQTT client on it.
     #[inline]
     pub fn is_outgoing(&self) -> bool {

@@ -11,7 +11,7 @@ use crate::context::Context;
 use crate::memory::Tier;
 use crate::message::{RoutedMessage, Verbatim};
 use crate::routing::{CopyStorage, Recipient, needs_owned_copy};
-use crate::session::Clients;
+use crate::session::{Clients, try_send_directly};
 
 /// A message with no more recipients than this is always written by the next flush.
 const FEW_RECIPIENTS: usize = 64;
@@ -45,7 +45,7 @@ impl Router {
             }
             if let Some(session) = clients.sessions.get_mut(copy.address.session) {
                 let mut connection = session.connection.map(|id| &mut clients.connections[id]);
-                if !connection.as_mut().is_some_and(|it| session.try_send_directly(routed, copy, it, cx)) {
+                if !connection.as_mut().is_some_and(|it| try_send_directly(session, routed, copy, it, cx)) {
                     share_if_needed(routed, cx);
                     session.deliver(routed, copy, connection, cx);
                 }
@@ -112,7 +112,7 @@ pub(super) fn deliver_from_elsewhere(
     let session = &mut clients.sessions[id];
     let mut connection = session.connection.map(|id| &mut clients.connections[id]);
     if session.may_read(routed.content.topic) {
-        if !connection.as_mut().is_some_and(|it| session.try_send_directly(routed, copy, it, cx)) {
+        if !connection.as_mut().is_some_and(|it| try_send_directly(session, routed, copy, it, cx)) {
             session.deliver(routed, copy, connection, cx);
         }
         return;

@@ -7,6 +7,7 @@ use weir_codec::{Ack, AckKind, PacketId, QoS};
 use weir_store::Record;
 
 use super::Session;
+use super::direct::{must_keep_in_flight, report_if_busy};
 use super::flow_control::{backlog_allowance, end_lag_if_caught_up, end_stall};
 use super::outgoing::{Growth, Head, Queue, Receiver, fetch, send_release};
 use super::replay::Advance;
@@ -91,7 +92,7 @@ impl Session {
             self.account_for(growth, cx);
             cx.schedule_expiry(envelope.expires());
             if qos != QoS::AtMostOnce {
-                self.report_if_busy(1, cx);
+                report_if_busy(self, 1, cx);
             }
         }
         if let Some(connection) = connection.filter(|connection| connection.output.accepts_messages()) {
@@ -166,7 +167,7 @@ impl Session {
     fn finish_send(&mut self, delivery: Delivery, result: SendResult, cx: &mut Context) -> Growth {
         let copy_index = self.record_dequeued(&delivery, result.unwrap_or(None), &mut cx.out);
         match result {
-            Ok(Some(_)) if !self.must_keep_in_flight(delivery.share_group, cx) => {
+            Ok(Some(_)) if !must_keep_in_flight(self, delivery.share_group, cx) => {
                 cx.memory.spares.recycle(delivery.message);
                 return self.outgoing.window.push_without_messages(1, delivery.qos);
             }

@@ -25,118 +25,116 @@ impl Clients {
     #[inline]
     pub fn try_forward(&mut self, verbatim: &Verbatim<'_>, copy: &Recipient, cx: &mut Context) -> bool {
         self.sessions.get_mut(copy.address.session).is_some_and(|session| {
-            session.connection.is_some_and(|id| session.try_forward(verbatim, copy, &mut self.connections[id], cx))
+            session.connection.is_some_and(|id| try_forward(session, verbatim, copy, &mut self.connections[id], cx))
         })
     }
 }
 
-impl Session {
-    /// Sends a new message if a fast path can. Otherwise it returns false, and [`Self::deliver`] must follow.
-    #[inline]
-    pub fn try_send_directly(
-        &mut self,
-        routed: &RoutedMessage<'_>,
-        copy: &Recipient,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
-        routed.verbatim.as_ref().is_some_and(|verbatim| self.try_forward(verbatim, copy, connection, cx))
-            || (routed.content.envelope.qos != QoS::AtMostOnce && self.try_encode(routed, copy, connection, cx))
-    }
+/// Sends a new message if a fast path can. Otherwise it returns false, and [`Session::deliver`] must follow.
+#[inline]
+pub fn try_send_directly(
+    session: &mut Session,
+    routed: &RoutedMessage<'_>,
+    copy: &Recipient,
+    connection: &mut Connection,
+    cx: &mut Context,
+) -> bool {
+    routed.verbatim.as_ref().is_some_and(|verbatim| try_forward(session, verbatim, copy, connection, cx))
+        || (routed.content.envelope.qos != QoS::AtMostOnce && try_encode(session, routed, copy, connection, cx))
+}
 
-    #[inline]
-    fn try_forward(
-        &mut self,
-        verbatim: &Verbatim<'_>,
-        copy: &Recipient,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
-        if copy.subscription_id != 0 || !self.may_send_directly() {
-            return false;
-        } else if verbatim.qos == QoS::AtMostOnce {
-            return connection.try_forward(verbatim, cx);
-        }
-        let is_sent = verbatim.qos <= copy.qos
-            && self.may_open_without_messages(verbatim.count, copy, cx)
-            && connection.try_forward_renumbered(verbatim, self.outgoing.window.next_ids(), cx);
-        if is_sent {
-            self.open_without_messages(verbatim.count, verbatim.qos, cx);
-        }
-        is_sent
+#[inline]
+fn try_forward(
+    session: &mut Session,
+    verbatim: &Verbatim<'_>,
+    copy: &Recipient,
+    connection: &mut Connection,
+    cx: &mut Context,
+) -> bool {
+    if copy.subscription_id != 0 || !may_send_directly(session) {
+        return false;
+    } else if verbatim.qos == QoS::AtMostOnce {
+        return connection.try_forward(verbatim, cx);
     }
-
-    /// Encodes a message that was published at QoS 1 or 2 straight into the output.
-    #[inline]
-    fn try_encode(
-        &mut self,
-        routed: &RoutedMessage<'_>,
-        copy: &Recipient,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
-        let (content, envelope) = (&routed.content, &routed.content.envelope);
-        let qos = outgoing_qos(envelope.qos, copy.qos, &cx.env.settings);
-        if !self.may_open_without_messages(1, copy, cx)
-            || !self.may_send_directly()
-            || qos == QoS::AtMostOnce
-            || content.len() > MAX_COPIED_LEN
-            || envelope.expires() <= cx.env.now
-        {
-            return false;
-        }
-        let (retain, packet_id) = (envelope.retain && copy.retain_as_published, self.outgoing.window.next_ids().next());
-        let options = PublishOptions { qos, retain, dup: false, packet_id, subscription_id: copy.subscription_id };
-        let is_sent = matches!(connection.try_publish(content, None, options, cx), Ok(true));
-        if is_sent {
-            log_sent(&self.client_id, content, options, cx);
-            self.open_without_messages(1, qos, cx);
-        }
-        is_sent
+    let is_sent = verbatim.qos <= copy.qos
+        && may_open_without_messages(session, verbatim.count, copy, cx)
+        && connection.try_forward_renumbered(verbatim, session.outgoing.window.next_ids(), cx);
+    if is_sent {
+        open_without_messages(session, verbatim.count, verbatim.qos, cx);
     }
+    is_sent
+}
 
-    /// Whether a new message has nothing to wait for: no other message, no bridge's pacing and no plugin's verdict.
-    #[inline]
-    fn may_send_directly(&self) -> bool {
-        self.forwarding.is_none() && !self.credentials.may_be_pending() && !self.has_waiting()
+/// Encodes a message that was published at QoS 1 or 2 straight into the output.
+#[inline]
+fn try_encode(
+    session: &mut Session,
+    routed: &RoutedMessage<'_>,
+    copy: &Recipient,
+    connection: &mut Connection,
+    cx: &mut Context,
+) -> bool {
+    let (content, envelope) = (&routed.content, &routed.content.envelope);
+    let qos = outgoing_qos(envelope.qos, copy.qos, &cx.env.settings);
+    if !may_open_without_messages(session, 1, copy, cx)
+        || !may_send_directly(session)
+        || qos == QoS::AtMostOnce
+        || content.len() > MAX_COPIED_LEN
+        || envelope.expires() <= cx.env.now
+    {
+        return false;
     }
-
-    /// Whether a message must stay in the window once it has been sent. A session that can be resumed retransmits it, a
-    /// share group gives it to another member, and `max_inflight_bytes` counts it.
-    #[inline]
-    pub(super) fn must_keep_in_flight(&self, share_group: u32, cx: &Context) -> bool {
-        self.is_persistent()
-            || self.outgoing.stored().is_some()
-            || self.forwarding.is_some()
-            || share_group != 0
-            || cx.env.settings.max_inflight_bytes.is_some()
+    let (retain, packet_id) = (envelope.retain && copy.retain_as_published, session.outgoing.window.next_ids().next());
+    let options = PublishOptions { qos, retain, dup: false, packet_id, subscription_id: copy.subscription_id };
+    let is_sent = matches!(connection.try_publish(content, None, options, cx), Ok(true));
+    if is_sent {
+        log_sent(&session.client_id, content, options, cx);
+        open_without_messages(session, 1, qos, cx);
     }
+    is_sent
+}
 
-    /// Whether the window can take `count` exchanges now, and needs none of their messages.
-    #[inline]
-    fn may_open_without_messages(&self, count: usize, copy: &Recipient, cx: &Context) -> bool {
-        let window = &self.outgoing.window;
-        !self.must_keep_in_flight(copy.share_group, cx)
-            && copy.storage == CopyStorage::Memory
-            && window.has_consecutive_ids(count)
-            && window.allocation_for(count).is_none_or(|bytes| cx.memory.has_room(bytes, Tier::Backlog))
+/// Whether a new message has nothing to wait for: no other message, no bridge's pacing and no plugin's verdict.
+#[inline]
+fn may_send_directly(session: &Session) -> bool {
+    session.forwarding.is_none() && !session.credentials.may_be_pending() && !session.has_waiting()
+}
+
+/// Whether a message must stay in the window once it has been sent. A session that can be resumed retransmits it, a
+/// share group gives it to another member, and `max_inflight_bytes` counts it.
+#[inline]
+pub(super) fn must_keep_in_flight(session: &Session, share_group: u32, cx: &Context) -> bool {
+    session.is_persistent()
+        || session.outgoing.stored().is_some()
+        || session.forwarding.is_some()
+        || share_group != 0
+        || cx.env.settings.max_inflight_bytes.is_some()
+}
+
+/// Whether the window can take `count` exchanges now, and needs none of their messages.
+#[inline]
+fn may_open_without_messages(session: &Session, count: usize, copy: &Recipient, cx: &Context) -> bool {
+    let window = &session.outgoing.window;
+    !must_keep_in_flight(session, copy.share_group, cx)
+        && copy.storage == CopyStorage::Memory
+        && window.has_consecutive_ids(count)
+        && window.allocation_for(count).is_none_or(|bytes| cx.memory.has_room(bytes, Tier::Backlog))
+}
+
+#[inline]
+fn open_without_messages(session: &mut Session, count: usize, qos: QoS, cx: &mut Context) {
+    if session.outgoing.window.push_without_messages(count, qos) == Growth::Major {
+        session.update_accounting(cx);
     }
+    report_if_busy(session, count, cx);
+}
 
-    #[inline]
-    fn open_without_messages(&mut self, count: usize, qos: QoS, cx: &mut Context) {
-        if self.outgoing.window.push_without_messages(count, qos) == Growth::Major {
-            self.update_accounting(cx);
-        }
-        self.report_if_busy(count, cx);
-    }
-
-    /// Has the client's acknowledgements read early, each time that the last `added` messages take its unacknowledged
-    /// ones past another [`BUSY_STEP`].
-    #[inline]
-    pub(super) fn report_if_busy(&self, added: usize, cx: &mut Context) {
-        let unacknowledged = self.outgoing.window.len() + self.outgoing.queued_len();
-        if unacknowledged % BUSY_STEP < added && unacknowledged >= BUSY_STEP && self.connection.is_some() {
-            cx.out.busy_subscriber = self.connection;
-        }
+/// Has the client's acknowledgements read early, each time that the last `added` messages take its unacknowledged
+/// ones past another [`BUSY_STEP`].
+#[inline]
+pub(super) fn report_if_busy(session: &Session, added: usize, cx: &mut Context) {
+    let unacknowledged = session.outgoing.window.len() + session.outgoing.queued_len();
+    if unacknowledged % BUSY_STEP < added && unacknowledged >= BUSY_STEP && session.connection.is_some() {
+        cx.out.busy_subscriber = session.connection;
     }
 }

@@ -9,10 +9,10 @@
 //! | this one | Connect, disconnect and end the session, and account for its memory and its drops |
 //! | `subscribe` | Subscribe and unsubscribe |
 //! | `delivery` | Send a message, at once or from a queue, and handle acknowledgements |
-//! | `direct` | Send a new message without a copy of its own, where that is possible |
 //! | `persistence` | Keep the session's entry in the journal |
 //! | `forwarding`, `owner_access`, `owner_queue` | Serve a bridge. A client's session needs none of them. |
 //!
+//! `direct` has the fast paths, which send a new message without a copy of its own.
 //! `transmit` sends one PUBLISH, in the way that a `sender` decides. `replay` finds the retained messages for a new
 //! subscription. `table` and `owned_ids` are a shard's tables of sessions. `dormant` keeps offline sessions in a packed
 //! form, and `memberships` lets a message reach many of them without a visit to each.
@@ -47,6 +47,7 @@ use weir_codec::{PacketId, QoS, TopicName};
 use weir_store::Record;
 
 use credentials::Credentials;
+pub use direct::try_send_directly;
 pub use dormant::{has_room_to_wake, pack_if_idle};
 use flow_control::{Backpressure, FlowControl, stall_deadline};
 pub use forwarding::{Forwarding, ReplayScope, is_imported_without_port, stored_owner_name};

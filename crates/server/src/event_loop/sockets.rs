@@ -256,7 +256,9 @@ impl Socket {
         let had_reservation = shard.has_record_reservation(self.id);
         self.stream.set_has_record_reservation(had_reservation);
         let may_have_more = self.read_once(shard);
-        if had_reservation && shard.has_record_reservation(self.id) && self.stream.is_between_records() {
+        // A reservation that has just been made for a record must last until that is read.
+        let has_been_used = had_reservation || self.stream.has_read();
+        if has_been_used && shard.has_record_reservation(self.id) && self.stream.is_between_records() {
             shard.release_record_reservation(self.id);
         }
         may_have_more
