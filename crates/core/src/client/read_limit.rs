@@ -6,7 +6,7 @@ use std::sync::Arc;
 use weir_codec::Header;
 
 use crate::base::{ConnectionId, Priority};
-use crate::connection::{MIN_READ, Pause, READ_CHUNK, SMALL_PACKET, Stop};
+use crate::connection::{MIN_READ, Pause, READ_CHUNK, RECORD_RESERVATION_ROOM, SMALL_PACKET, Stop};
 use crate::context::Context;
 use crate::memory::Tier;
 use crate::publish::{Room, make_room, refuse_unread, try_make_room};
@@ -43,7 +43,7 @@ pub fn read_limit_mid_packet(
         return Ok(MIN_READ - input.bytes().len());
     }
     let reads_records = clients.connections[id].reads_records();
-    let may_go_on = if reads_records && !clients.connections[id].reserve_for_record(cx) {
+    let may_go_on = if reads_records && !reserve_for_record(id, priority, clients, cx) {
         false
     } else if len > SMALL_PACKET {
         reserve_large(id, header, growth, priority, clients, cx)?
@@ -63,6 +63,15 @@ pub fn read_limit_mid_packet(
     }
     connection.reserve_input(header, cx);
     Ok(limit_if_allocated)
+}
+
+/// Makes a TLS connection's reservation for a packet of this priority, and sheds for it if that is needed.
+fn reserve_for_record(id: ConnectionId, priority: Priority, clients: &mut Clients, cx: &mut Context) -> bool {
+    if !clients.connections[id].has_record_reservation() {
+        try_make_room(RECORD_RESERVATION_ROOM, Tier::Reserve, cx.env.settings.shed_reach(priority), clients, cx);
+    }
+    let tier = if priority == Priority::Critical { Tier::CriticalInput } else { Tier::Reserve };
+    clients.connections[id].reserve_for_record(tier, cx)
 }
 
 fn fits_critical_reserve(growth: usize, priority: Priority, cx: &Context) -> bool {

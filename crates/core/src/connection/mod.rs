@@ -34,7 +34,7 @@ pub use pause::{Pause, PausedLists, Stop};
 pub use peer::Peer;
 pub use phase::ConnectWait;
 use phase::Phase;
-pub use record_reservation::RECORD_BUFFER_BYTES;
+pub use record_reservation::{RECORD_BUFFER_BYTES, RECORD_RESERVATION_ROOM};
 pub use stall_debt::StallDebt;
 pub use table::{Connections, MovedConnection};
 pub use transmit::TooLarge;

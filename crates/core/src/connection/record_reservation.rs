@@ -6,12 +6,15 @@
 
 use std::sync::Arc;
 
-use super::{Connection, SMALL_PACKET};
+use super::{Connection, MIN_READ, PROGRESS_INTERVAL, SMALL_PACKET};
 use crate::context::Context;
 use crate::memory::{Charge, Tier};
 
 /// The most that the buffer of a record takes, which is more than a small packet does.
 pub const RECORD_BUFFER_BYTES: usize = SMALL_PACKET + (2 << 10);
+
+/// The room that a reservation needs.
+pub const RECORD_RESERVATION_ROOM: usize = 2 * RECORD_BUFFER_BYTES;
 
 pub(super) struct RecordReservation {
     _charge: Charge,
@@ -39,18 +42,20 @@ impl Connection {
     /// buffer, because the first is charged as the caller takes it.
     ///
     /// A shard's first reservation needs no room, so that its TLS connections go on even if `critical` messages fill memory.
-    pub fn reserve_for_record(&mut self, cx: &Context) -> bool {
+    pub fn reserve_for_record(&mut self, tier: Tier, cx: &mut Context) -> bool {
         let is_first = Arc::strong_count(&cx.record_reservations) == 1;
-        if is_first || (!self.has_record_reservation() && cx.memory.has_room(2 * RECORD_BUFFER_BYTES, Tier::Reserve)) {
+        if is_first || (!self.has_record_reservation() && cx.memory.has_room(RECORD_RESERVATION_ROOM, tier)) {
             let (_charge, _counted) = (cx.memory.charge(RECORD_BUFFER_BYTES), Arc::clone(&cx.record_reservations));
             self.extras_mut().record_reservation = Some(RecordReservation { _charge, _counted });
+            self.set_timer(cx.env.now + PROGRESS_INTERVAL, &mut cx.out);
         }
         self.has_record_reservation()
     }
 
-    /// Ends the reservation unless a packet is unfinished. The transport must hold no part of a record.
+    /// Ends the reservation unless the input holds more than every connection has paid for. The transport must hold no
+    /// part of a record.
     pub fn release_record_reservation(&mut self) {
-        if self.input.is_none() {
+        if self.input.as_ref().is_none_or(|input| input.capacity() <= MIN_READ) {
             self.extras_mut().record_reservation = None;
         }
     }

@@ -28,6 +28,10 @@ const LONGEST_STUCK_WRITE: Duration = Duration::from_secs(15);
 /// When a deadline must next be checked, or why the connection must be closed.
 pub type Check = Result<Instant, Box<CloseReason>>;
 
+fn too_slow() -> Box<CloseReason> {
+    CloseReason::new(Reason::QUOTA_EXCEEDED, "too slow while others wait for memory")
+}
+
 impl Connection {
     /// Checks every deadline after the connection's timer has fired. The caller sets the timer again.
     ///
@@ -38,6 +42,7 @@ impl Connection {
         Ok(self
             .check_drain(drain_grace, env)?
             .min(self.check_phase(env)?)
+            .min(self.check_record_reservation(env)?)
             .min(self.check_input(env)?)
             .min(self.check_output(env)?))
     }
@@ -91,9 +96,18 @@ impl Connection {
         }
     }
 
+    /// Closes a connection that has gone silent with a reservation for a TLS record, if others wait for memory.
+    fn check_record_reservation(&self, env: &Env) -> Check {
+        if !self.has_record_reservation() {
+            return Ok(Instant::NEVER);
+        }
+        let is_silent = !self.is_paused_by_broker() && env.now - self.last_activity >= PROGRESS_INTERVAL;
+        if is_silent && env.broker.is_memory_short(env.now) { Err(too_slow()) } else { Ok(env.now + PROGRESS_INTERVAL) }
+    }
+
     /// Closes a connection whose half-received packet has stopped, or is too slow for the memory that it holds.
     fn check_input(&mut self, env: &Env) -> Check {
-        let is_connecting = self.connect_wait().is_some();
+        let (is_connecting, has_reservation) = (self.connect_wait().is_some(), self.has_record_reservation());
         let Some(input) = &mut self.input else { return Ok(Instant::NEVER) };
         let is_overdue = env.now - self.last_activity >= LONGEST_SILENCE_IN_PACKET;
         match self.pause {
@@ -110,8 +124,9 @@ impl Connection {
                 let arrived = input.bytes().len() - input.checked_len;
                 input.restart_progress_check(env.now);
                 let is_slow = input.unfinished().is_some_and(|it| arrived < it.packet_len() / MOST_CHECKS_PER_PACKET);
-                if is_slow && input.capacity() > WORTH_RECLAIMING && env.broker.is_memory_short(env.now) {
-                    return Err(CloseReason::new(Reason::QUOTA_EXCEEDED, "too slow while others wait for memory"));
+                let is_worth_reclaiming = has_reservation || input.capacity() > WORTH_RECLAIMING;
+                if is_slow && is_worth_reclaiming && env.broker.is_memory_short(env.now) {
+                    return Err(too_slow());
                 }
             }
         }

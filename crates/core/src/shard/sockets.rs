@@ -10,6 +10,7 @@ use crate::client::{
     receive_before_hang_up,
 };
 use crate::connection::{CloseReason, MovedConnection, Pause, Peer};
+use crate::memory::Tier;
 
 impl Shard {
     /// Reports that a socket which was full accepts bytes again.
@@ -107,7 +108,7 @@ impl Shard {
 
     /// Makes that reservation, and says whether it could. If not, the connection waits for [`super::Io::resume`].
     pub fn reserve_for_record(&mut self, id: ConnectionId) -> bool {
-        let is_reserved = self.clients.connections[id].reserve_for_record(&self.cx);
+        let is_reserved = self.clients.connections[id].reserve_for_record(Tier::Reserve, &mut self.cx);
         if !is_reserved {
             self.cx.env.broker.record_memory_shortage(self.cx.env.now);
             self.clients.connections.pause(id, Pause::InputMemory, &mut self.cx);

@@ -155,3 +155,31 @@ fn a_broker_that_is_full_of_connections_reads_long_records_from_all_at_once() {
         }
     }
 }
+
+#[test]
+fn clients_that_stop_within_packets_do_not_keep_others_from_sending_long_records() {
+    in_parallel([0, 1], |case| {
+        let weir = start("8MiB");
+        let mut devices: Vec<_> = (0..400).map_while(|number| Device::connect(&weir, number)).collect();
+        let packet = numbered("a", 0, 600, 1).encode(4);
+        // A few bytes are within what each connection has paid for. A client that leaves more is closed.
+        let unfinished = &packet[..[1, 400][usize::from(case)]];
+        for Device(stream) in &mut devices[..50] {
+            stream.write_all(&[&packet, unfinished].concat()).unwrap();
+        }
+        sleep_ms(300);
+        for Device(stream) in &mut devices[50..] {
+            stream.get_ref().tcp.set_read_timeout(Some(WAIT_LIMIT / 2)).unwrap();
+            stream.write_all(&packet).unwrap();
+            let mut puback = [0; 4];
+            stream.read_exact(&mut puback).unwrap();
+            assert_eq!(puback[..], ack(PUBACK, 1));
+        }
+        let too_slow = "too slow while others wait for memory";
+        if case == 1 {
+            weir.wait_for_log(&[too_slow]);
+        } else {
+            assert!(!weir.log().contains(too_slow));
+        }
+    });
+}
