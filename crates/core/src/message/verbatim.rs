@@ -185,15 +185,28 @@ fn header_of(packets: &[u8]) -> Header {
 /// How many packets in a row, up to `most`, are `len` bytes long and start with `head`. The position of each is known
 /// without reading the one before, so the processor can check several at once.
 #[inline(always)]
-fn count_repeats(mut bytes: &[u8], head: &[u8], len: usize, most: usize) -> usize {
-    let mut count = 0;
-    while count < most
-        && let Some((packet, rest)) = bytes.split_at_checked(len)
-        && is_equal(&packet[..head.len()], head)
-    {
-        (bytes, count) = (rest, count + 1);
+fn count_repeats(bytes: &[u8], head: &[u8], len: usize, most: usize) -> usize {
+    if most == 0 || !bytes.get(..head.len()).is_some_and(|next| is_equal(next, head)) {
+        return 0;
     }
-    count
+    let packets = bytes.chunks_exact(len).take(most);
+    // Three words, which may overlap, cover the usual head and stay in registers.
+    match head.len() {
+        8..=24 => count_with_words::<8>(packets, head),
+        25..=48 => count_with_words::<16>(packets, head),
+        _ => packets.take_while(|packet| packet.starts_with(head)).count(),
+    }
+}
+
+/// How many of the first `packets` start with `head`, which is from one to three words long.
+#[inline(never)]
+fn count_with_words<'a, const WORD: usize>(packets: impl Iterator<Item = &'a [u8]>, head: &[u8]) -> usize {
+    let last = head.len() - WORD;
+    let word = |bytes: &[u8], at: usize| -> [u8; WORD] { bytes[at..at + WORD].try_into().expect("it is one word") };
+    let (first_word, middle_word, last_word) = (word(head, 0), word(head, last / 2), word(head, last));
+    let has_head =
+        |it: &&[u8]| word(it, 0) == first_word && word(it, last / 2) == middle_word && word(it, last) == last_word;
+    packets.take_while(has_head).count()
 }
 
 /// Compares slices of one length a word at a time. For a topic, the call that `==` makes costs more than the comparison.
@@ -203,4 +216,24 @@ fn is_equal(left: &[u8], right: &[u8]) -> bool {
         return left.iter().eq(right);
     };
     left_end == right_end && left.as_chunks::<8>().0.iter().zip(right.as_chunks::<8>().0).all(|(a, b)| a == b)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeats_end_at_a_packet_that_differs_in_any_byte_of_a_head_of_any_length() {
+        for head_len in 1..60 {
+            let packet: Vec<u8> = (0..head_len as u8 + 2).collect();
+            let count = |bytes: &[u8], most| count_repeats(bytes, &packet[..head_len], packet.len(), most);
+            for (changed, at) in (0..3).flat_map(|changed| (0..packet.len()).map(move |at| (changed, at))) {
+                let mut bytes = packet.repeat(3);
+                bytes[changed * packet.len() + at] ^= 0x80;
+                assert_eq!(count(&bytes, 9), if at < head_len { changed } else { 3 }, "byte {at} of {head_len}");
+            }
+            assert_eq!((count(&packet.repeat(3), 2), count(&packet.repeat(2)[1..], 9)), (2, 0));
+            assert_eq!(count(&packet.repeat(2)[..2 * packet.len() - 1], 9), 1);
+        }
+    }
 }
