@@ -184,3 +184,36 @@ fn a_clean_session_keeps_no_message_in_flight_and_counts_those_that_it_never_ack
         weir.expect_drops("disconnected", 59);
     });
 }
+
+/// [MQTT-3.3.4-9]
+#[test]
+fn a_clean_sessions_window_counts_right_in_any_order_of_acknowledgements() {
+    in_memory("sys_interval 1", |weir| {
+        let connect = connect_packet("reader", 5).with(receive_maximum(18)).with(u32_property(0x27, 100));
+        let (mut reader, mut publisher) = (weir.connect(&connect).subscribed("a", 2), weir.client("publisher", 5));
+        let (mut random, mut open) = (fastrand::Rng::with_seed(1), Vec::<Message>::new());
+        for number in 0..2000 {
+            // Most rounds end with nothing open, and a message that is too large leaves a gap in the identifiers.
+            while open.len() == 18 || (!open.is_empty() && (number % 25 == 0 || random.u8(..5) == 0)) {
+                let message = open.remove(if random.u8(..8) == 0 { random.usize(..open.len()) } else { 0 });
+                reader.send(&ack(if message.qos == 1 { PUBACK } else { PUBREC }, message.id));
+                if message.qos == 2 {
+                    reader.expect(&ack(PUBREL, message.id));
+                    reader.send(&ack(PUBCOMP, message.id));
+                }
+            }
+            let (len, qos) = (if random.u8(..40) == 0 { 200 } else { 8 }, 1 + u8::from(random.u8(..40) == 0));
+            publisher.publish(&numbered("a", number, len, qos));
+            if len == 8 {
+                let message = reader.message();
+                assert!(message.number() == number && open.iter().all(|it| it.id != message.id));
+                open.push(message);
+            }
+        }
+        (0..20).for_each(|number| publisher.publish(&numbered("a", number, 8, 1)));
+        (open.len()..18).for_each(|_| _ = reader.message());
+        reader.expect_nothing();
+        reader.drop_connection();
+        weir.expect_drops("disconnected", open.len() + 20);
+    });
+}

@@ -62,6 +62,11 @@ impl Slot {
         Self { serial, awaits, delivery: None, seq: 0, copy: 0, is_recorded: false, is_without_message: false }
     }
 
+    #[inline]
+    fn without_message(serial: u64, awaits: AckKind) -> Self {
+        Self { is_without_message: true, ..Self::new(serial, awaits) }
+    }
+
     /// Whether the message is needed for a retransmission, and is only on disk.
     fn is_unloaded(&self) -> bool {
         self.seq != 0 && self.delivery.is_none() && self.awaits != AckKind::PubComp
@@ -146,6 +151,9 @@ pub struct Window {
     next_serial: u64,
     /// The most exchanges that the client accepts at once. 0 while it is offline.
     pub limit: u16,
+    /// The last this many serial numbers are open exchanges at QoS 1 without messages. They need no slots while they are
+    /// few and are acknowledged in order. This is 0 unless `open` is `None`.
+    counted: u16,
 }
 
 /// The part of a [`Window`] that only open exchanges need.
@@ -210,9 +218,14 @@ impl Window {
         self.open.as_deref().unwrap_or(&NO_EXCHANGES)
     }
 
+    /// Gives the [counted](Self::counted) exchanges slots, so call it before `next_serial` changes.
     #[inline]
     fn open_mut(&mut self) -> &mut Exchanges {
-        self.open.get_or_insert_with(|| Box::new(Exchanges::new()))
+        self.open.get_or_insert_with(|| {
+            let serials = self.next_serial - u64::from(std::mem::take(&mut self.counted))..self.next_serial;
+            let slots: VecDeque<_> = serials.map(|serial| Slot::without_message(serial, AckKind::PubAck)).collect();
+            Box::new(Exchanges { sent: slots.len(), slots, ..Exchanges::new() })
+        })
     }
 
     /// The heap bytes that the window takes, apart from its messages.
@@ -250,12 +263,12 @@ impl Window {
     /// How many exchanges are open.
     #[inline]
     pub fn len(&self) -> usize {
-        self.open().slots.len()
+        self.open().slots.len() + usize::from(self.counted)
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.open().slots.is_empty()
+        self.len() == 0
     }
 
     /// How many messages the client has not confirmed, wherever they are.
@@ -265,13 +278,16 @@ impl Window {
                 || slot.is_unloaded()
                 || (slot.is_without_message && slot.awaits != AckKind::PubComp)
         };
-        self.open().slots.iter().filter(is_unconfirmed).count()
+        self.open().slots.iter().filter(is_unconfirmed).count() + usize::from(self.counted)
     }
 
     /// What is in flight now, including recorded messages.
     #[inline]
     pub fn in_flight_totals(&self) -> InFlightTotals {
-        InFlightTotals { count: self.open().sent, weight: self.open().totals.weights.iter().sum() }
+        InFlightTotals {
+            count: self.open().sent + usize::from(self.counted),
+            weight: self.open().totals.weights.iter().sum(),
+        }
     }
 
     pub fn payload_bytes(&self) -> usize {
@@ -310,7 +326,7 @@ impl Window {
     /// How many more exchanges the client would accept.
     #[inline]
     pub fn free_slots(&self) -> usize {
-        usize::from(self.limit).saturating_sub(self.open().slots.len())
+        usize::from(self.limit).saturating_sub(self.len())
     }
 
     /// Whether another exchange may begin. `max_bytes` is `max_inflight_bytes`.
@@ -361,6 +377,9 @@ impl Window {
     /// Leaves a gap in the packet identifiers, for dropped messages. Mosquitto numbers messages as it queues them, so
     /// its clients see such gaps too.
     pub fn skip_ids(&mut self, count: usize) {
+        if self.counted > 0 {
+            self.open_mut();
+        }
         self.next_serial += count as u64;
     }
 
@@ -369,7 +388,6 @@ impl Window {
     #[inline]
     pub fn push(&mut self, delivery: Delivery, copy: u32, is_recorded: bool) -> Growth {
         let (serial, awaits, seq) = (self.next_serial, first_ack(delivery.qos), delivery.seq());
-        self.next_serial += 1;
         let open = self.open_mut();
         let growth = if open.reserve(1) {
             Growth::Major
@@ -379,6 +397,7 @@ impl Window {
         open.totals.apply(&delivery, |total, part| *total += part);
         open.slots.push_back(Slot { delivery: Some(delivery), seq, copy, is_recorded, ..Slot::new(serial, awaits) });
         open.sent += 1;
+        self.next_serial += 1;
         if self.free_slots() == 0 { Growth::Major } else { growth }
     }
 
@@ -419,6 +438,13 @@ impl Window {
         is_failure: bool,
         spares: &mut SpareBlocks,
     ) -> Result<AckOutcome, UnexpectedAck> {
+        if self.counted > 0 {
+            if kind == AckKind::PubAck && id == id_of(self.next_serial - u64::from(self.counted)) {
+                self.counted -= 1;
+                return Ok(AckOutcome { is_known: true, must_record: false });
+            }
+            self.open_mut();
+        }
         let Some(at) = self.position(id) else { return Ok(AckOutcome::default()) };
         let open = self.open_mut();
         let slot = &mut open.slots[at];
@@ -454,7 +480,9 @@ impl Window {
 
     /// The open exchanges, oldest first, each with its message if that is in memory.
     pub fn exchanges(&self) -> impl Iterator<Item = (PacketId, Option<&Delivery>)> {
-        self.open().slots.iter().map(|slot| (id_of(slot.serial), slot.delivery.as_ref()))
+        let counted =
+            (self.next_serial - u64::from(self.counted)..self.next_serial).map(|serial| (id_of(serial), None));
+        self.open().slots.iter().map(|slot| (id_of(slot.serial), slot.delivery.as_ref())).chain(counted)
     }
 
     /// The serial number of the next exchange.

@@ -35,6 +35,6 @@ impl Window {
             Slot { seq, copy: copy as u32, is_recorded: is_unrecorded == 0, ..Slot::new(serial, awaits) }
         });
         let open = (count > 0).then(|| Box::new(Exchanges { slots: slots.collect(), ..Exchanges::new() }));
-        Self { open, next_serial, limit: 0 }
+        Self { open, next_serial, limit: 0, counted: 0 }
     }
 }
