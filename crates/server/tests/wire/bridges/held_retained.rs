@@ -1,5 +1,7 @@
 //! A reconnect leaves out the retained messages that the remote broker has, and sends those that it may have lost.
 
+use std::collections::BTreeSet;
+
 use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 
 use super::*;
@@ -119,6 +121,9 @@ fn values_are_sent_on_each_connection_if_the_option_says_so_or_nothing_has_confi
         gateway.wait_for_bridge_value("backlog/messages", 0);
         relay.cut();
         await_connections(&gateway, 2);
-        assert_eq!(count_arrivals(&gateway, &mut reader), COUNT);
+        // The cut may come before the last acknowledgement, so the earlier end may be sent again.
+        gateway.client("", 5).publish(&message("data/second-end", "", 1));
+        let values = reader.receive_until("data/second-end").into_iter().filter(|it| it.topic != "data/end");
+        assert_eq!(values.map(|it| it.number()).collect::<BTreeSet<_>>().len(), COUNT);
     });
 }

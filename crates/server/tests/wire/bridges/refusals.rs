@@ -85,18 +85,15 @@ fn a_retained_message_that_is_too_large_for_the_remote_broker_lets_the_others_cr
 #[test]
 fn a_remote_broker_that_is_full_gets_everything_later() {
     for version in ["mqttv311", "mqttv50"] {
-        let cloud = Weir::start("memory_limit 4MiB\noverflow_policy refuse");
+        // At a smaller limit the program's resident code decides when the broker is full, and that comes and goes.
+        let cloud = Weir::start("memory_limit 16MiB\noverflow_policy refuse");
         cloud.create_offline_session("reader", "a/#", 1);
         let mut filler = cloud.client("", 5);
-        // The broker frees its spare buffers after a second, which makes a little room again.
-        for pause_ms in [1500, 0] {
-            let fill = || filler.try_publish(&numbered("a/filler", 0, 1000, 1));
-            repeat_until("a refusal", fill).find(|it| *it != Some(0));
-            sleep_ms(pause_ms);
-        }
+        repeat_until("a refusal", || filler.try_publish(&numbered("a/filler", 0, 1000, 1))).find(|it| *it != Some(0));
         let mut beats = cloud.client("", 5).subscribed("beat", 0);
         let gateway = Weir::start(&bridge_to(cloud.port, &format!("bridge_protocol_version {version}\ntopic # out 1")));
-        publish_numbered(&gateway, "a/reading", 0..1, 2000, 1);
+        // The message is larger than the room that spare buffers give back.
+        publish_numbered(&gateway, "a/reading", 0..1, 200_000, 1);
         for _ in 0..10 {
             publish_numbered(&gateway, "beat", 0..1, 10, 1);
             sleep_ms(1000);
